@@ -1,0 +1,21 @@
+PYTHON ?= python3
+
+.PHONY: setup demo test lint
+
+setup: .venv/installed
+
+.venv/installed: setup.py pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install -e ".[dev]"
+	touch $@
+
+demo: setup
+	.venv/bin/lockstep demo
+
+test: setup
+	.venv/bin/python -m pytest
+
+lint: setup
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
