@@ -1,0 +1,87 @@
+"""Typed settings of the networks. Sizes that come from the corpus are constructor arguments instead."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class StackConfig(_Settings):
+    """The shape of one transformer."""
+
+    width: int = Field(default=128, ge=2)
+    layers: int = Field(default=2, ge=1)
+    heads: int = Field(default=2, ge=1)
+    ffn_ratio: float = Field(
+        default=2.0, ge=0.5, le=16, description="Inner width of the SwiGLU over `width`."
+    )
+    kernel_size: int = Field(
+        default=5, ge=0, description="Of each block's depthwise convolution; 0 for none."
+    )
+    qk_norm: bool = Field(default=True, description="Normalise queries and keys, which bounds the attention.")
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+
+    @model_validator(mode="after")
+    def _check_shape(self) -> "StackConfig":
+        if self.width % (2 * self.heads):
+            raise ValueError(
+                f"width ({self.width}) must be a multiple of twice the heads ({self.heads}), "
+                "because rotary positions turn each head's channels in pairs"
+            )
+        if self.kernel_size and self.kernel_size % 2 == 0:
+            raise ValueError(f"kernel_size ({self.kernel_size}) must be odd, or 0 for no convolution")
+        return self
+
+
+class AcousticConfig(_Settings):
+    """What the two text-to-mel models have in common."""
+
+    encoder: StackConfig = StackConfig()
+    decoder: StackConfig = StackConfig()
+    frames_per_position: int = Field(default=1, ge=1, le=8, description="Frames in one decoder position.")
+    diagonal_prior: float = Field(default=1.0, ge=0, description="Pull of the alignment to an even pace.")
+    prior_weight: float = Field(default=1.0, gt=0)
+    duration_weight: float = Field(default=1.0, gt=0)
+    activation_checkpointing: bool = False
+
+
+class FlowConfig(AcousticConfig):
+    """Settings of `FlowMatchingTTS`."""
+
+    name: Literal["flow_tts"] = "flow_tts"
+    condition_dropout: float = Field(default=0.1, ge=0, lt=1, description="Share of unconditioned examples.")
+    embedding_noise: float = Field(default=0.0, ge=0, description="Added to the standardised embedding.")
+    cv_draws: int = Field(default=4, ge=1, le=256, description="Flow times per utterance in CV.")
+
+
+class MelRegressionConfig(AcousticConfig):
+    """Settings of `MelRegression`."""
+
+    name: Literal["mel_regression"] = "mel_regression"
+
+
+class CausalConfig(StackConfig):
+    """What the two language models have in common."""
+
+    layers: int = Field(default=4, ge=1)
+    heads: int = Field(default=4, ge=1)
+    ffn_ratio: float = Field(default=2.75, ge=0.5, le=16)
+    kernel_size: int = Field(default=3, ge=0)
+    activation_checkpointing: bool = False
+
+
+class GPTConfig(CausalConfig):
+    """Settings of `GPT`."""
+
+    name: Literal["gpt"] = "gpt"
+    context: int = Field(default=64, ge=1, description="The most tokens that one prediction looks at.")
+
+
+class SpeechLMConfig(CausalConfig):
+    """Settings of `SpeechTokenLM`."""
+
+    name: Literal["speech_lm"] = "speech_lm"
+    speech_vocab_size: int = Field(default=6561, ge=1, description="Speech tokens are 0 to this less one.")

@@ -1,0 +1,52 @@
+"""Small layers. Each initialises its own tensors, and no others, in `reset_parameters`."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def length_mask(lengths: Tensor, size: int) -> Tensor:
+    """(B,) lengths -> (B, size), true on the real positions."""
+    return torch.arange(size, device=lengths.device) < lengths[:, None]
+
+
+class Linear(nn.Linear):
+    """A linear layer that starts out multiplying the spread of its input by `gain`."""
+
+    def __init__(self, inputs: int, outputs: int, *, gain: float = 1.0, bias: bool = True) -> None:
+        self.gain = gain
+        super().__init__(inputs, outputs, bias=bias)
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self.gain * self.in_features**-0.5)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+
+class DepthwiseConv(nn.Module):
+    """A residual convolution over time, each channel on its own: (B, T, C) -> (B, T, C)."""
+
+    def __init__(self, channels: int, kernel_size: int, *, causal: bool = False) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(channels, kernel_size))
+        self.kernel_size = kernel_size
+        self.causal = causal
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.5 * self.kernel_size**-0.5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Seen as (B, C, 1, T) the input is already channels-last, so it is not copied.
+        padding = self.kernel_size - 1 if self.causal else self.kernel_size // 2
+        image = x.unsqueeze(1).permute(0, 3, 1, 2)
+        mixed = F.conv2d(image, self.weight[:, None, None], padding=(0, padding), groups=x.shape[2])
+        mixed = mixed.permute(0, 2, 3, 1).squeeze(1)
+        return x + (mixed[:, : x.shape[1]] if self.causal else mixed)
+
+
+def weight_flops(positions: int, *modules: nn.Module) -> float:
+    """Forward and backward operations of using each weight matrix of `modules` at `positions` places."""
+    layers = (layer for module in modules for layer in module.modules())
+    weights = sum(layer.weight.numel() for layer in layers if isinstance(layer, nn.Linear | DepthwiseConv))
+    return 6.0 * positions * weights
