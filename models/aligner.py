@@ -52,7 +52,7 @@ class Aligner(nn.Module):
         """
         tokens = length_mask(text_lengths, text.shape[1])
         hidden, means, log_durations = self._encode(text, tokens, voice)
-        with torch.autocast(mel.device.type, enabled=False):
+        with torch.autocast("cuda" if mel.is_cuda else "cpu", enabled=False):
             scores = self._scores(means.detach(), text_lengths, mel, mel_lengths)
             durations = search_durations(scores, text_lengths, mel_lengths)
             layout = _lay_out(hidden, means, durations, mel.shape[1])

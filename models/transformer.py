@@ -1,5 +1,7 @@
 """The one transformer that every model here is built from."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,7 +15,7 @@ _ROTARY_BASE = 10_000.0
 
 def rotary_table(length: int, head_width: int, device: torch.device) -> Tensor:
     """Cosines and signed sines for `rotate`: (2, length, 1, head_width), in fp32."""
-    rates = _ROTARY_BASE ** (torch.arange(0, head_width, 2, device=device) / -head_width)
+    rates = (torch.arange(0, head_width, 2, device=device) * (-math.log(_ROTARY_BASE) / head_width)).exp()
     angles = torch.arange(length, device=device)[:, None, None] * rates
     cos, sin = angles.cos(), angles.sin()
     return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])

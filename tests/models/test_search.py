@@ -1,0 +1,82 @@
+import importlib.util
+import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from models import ModelError
+from models.search import best_starts, move_gains, search_durations
+
+
+def case(seed, tokens=5, frames=10):
+    generator = torch.Generator().manual_seed(seed)
+    text_lengths = torch.randint(1, tokens + 1, (3,), generator=generator)
+    mel_lengths = torch.randint(1, frames + 1, (3,), generator=generator).maximum(text_lengths)
+    return torch.randn(3, tokens, frames, generator=generator), text_lengths, mel_lengths
+
+
+def by_trying_every_cut(scores):
+    tokens, frames = scores.shape
+    cuts = [(0, *inner, frames) for inner in itertools.combinations(range(1, frames), tokens - 1)]
+    rows = scores.tolist()
+    best = max(cuts, key=lambda cut: sum(sum(row[cut[i] : cut[i + 1]]) for i, row in enumerate(rows)))
+    return [end - start for start, end in itertools.pairwise(best)]
+
+
+def test_finds_the_best_cut_whatever_is_in_the_padding():
+    for seed in range(60):
+        scores, text_lengths, mel_lengths = case(seed)
+        expected = []
+        for row, tokens, frames in zip(scores, text_lengths, mel_lengths, strict=True):
+            expected.append(by_trying_every_cut(row[:tokens, :frames]) + [0] * int(5 - tokens))
+            row[tokens:] = row[:, frames:] = torch.nan
+        assert search_durations(scores, text_lengths, mel_lengths).tolist() == expected, seed
+
+
+@pytest.mark.parametrize("value", [0.0, torch.nan, torch.inf, -torch.inf])
+def test_ties_and_broken_scores_give_a_valid_cut(value):
+    for seed in range(10):
+        scores, text_lengths, mel_lengths = case(seed)
+        durations = search_durations(
+            scores.masked_fill(scores > seed / 3 - 2, value), text_lengths, mel_lengths
+        )
+        assert torch.equal(durations.sum(1), mel_lengths)
+        assert torch.equal((durations > 0).sum(1), text_lengths)
+
+
+def test_more_tokens_than_frames_is_refused():
+    with pytest.raises(ModelError, match="a frame for every token"):
+        search_durations(torch.zeros(1, 4, 3), torch.tensor([4]), torch.tensor([3]))
+
+
+@pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
+def test_kernel_in_tritons_interpreter():
+    # Triton reads the variable when it is first imported, so this needs a process of its own.
+    subprocess.run(
+        [sys.executable, "-c", "from tests.models.test_search import compare_kernel; compare_kernel()"],
+        env={**os.environ, "TRITON_INTERPRET": "1"},
+        cwd=Path(__file__).parents[2],
+        check=True,
+        timeout=120,
+    )
+
+
+def compare_kernel():
+    from models.search_kernel import best_starts_triton
+
+    for seed, shape in enumerate([(1, 1), (5, 5), (5, 10), (5, 10), (4, 300)]):
+        scores, *lengths = case(seed, *shape)
+        gains = move_gains(scores.round() if seed % 2 else scores)  # whole numbers make ties
+        assert torch.equal(best_starts_triton(gains.clone(), *lengths), best_starts(gains, *lengths)), seed
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(1, 1), (5, 10), (60, 300), (300, 3000)])
+def test_gpu_gives_the_cpu_result(shape):
+    arguments = case(0, *shape)
+    on_gpu = search_durations(*(argument.cuda() for argument in arguments))
+    assert torch.equal(on_gpu.cpu(), search_durations(*arguments))
