@@ -1,0 +1,156 @@
+"""Reading, checking, resampling and writing audio."""
+
+import functools
+import io
+import math
+import os
+import stat
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import soundfile
+import torch
+import torchaudio
+from torch import Tensor
+
+from frontend.errors import BadClip, DataError
+
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".aif", ".aiff", ".sph")
+SILENCE_PEAK = 1e-3  # -60 dB of full scale
+MAX_SECONDS = 3600.0
+SEGMENT_OVERSHOOT = 0.5  # seconds by which a segment may end after its recording, as in Kaldi
+_UNKNOWN_LENGTH = 2**62
+_MAX_KERNEL = 2_000_000
+
+
+def read_audio(path: str | os.PathLike[str], rate: int) -> Tensor:
+    """A file's samples as (N,) float32, mixed down to mono and resampled to `rate`."""
+    samples, own_rate = decode(os.fspath(path), os.fspath(path))
+    return resample(torch.from_numpy(samples), own_rate, rate)
+
+
+def write_audio(path: str | os.PathLike[str], wav: Tensor, rate: int) -> None:
+    """Write (N,) samples, clipped to [-1, 1], in the format that the file's suffix names."""
+    samples = wav.detach().float().cpu().clamp(-1, 1).numpy()
+    try:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        soundfile.write(path, samples, rate)
+    except (OSError, TypeError, soundfile.SoundFileError) as error:
+        raise DataError(f"cannot write {path}: {error}. Give a writable path that ends in .wav.") from error
+
+
+def decode(
+    source: str | bytes, name: str, start: float = 0.0, end: float = -1.0, max_seconds: float = MAX_SECONDS
+) -> tuple[np.ndarray, int]:
+    """Mono (N,) float32 samples and the rate of a file, or of a file's bytes. Raises `BadClip`.
+
+    `start` and `end` are seconds; a negative `end` is the end of the file.
+    """
+    with _open(source, name) as sound:
+        rate = sound.samplerate
+        first, count = _span(sound, name, start, end)
+        if count > max_seconds * rate:
+            raise BadClip("too_long", f"{name} lasts {count / rate:.2f} s; the limit is {max_seconds:g} s")
+        if first:
+            sound.seek(first)
+        samples = sound.read(count, dtype="float32", always_2d=True)
+        # The length of an MP3 is an estimate that includes the encoder's padding.
+        slack = max(2304, count // 100) if sound.format == "MP3" else 0
+    if len(samples) < max(count - slack, 1):
+        raise BadClip("truncated_audio", f"{name} is cut off after {len(samples)} of {count} samples")
+    if not np.isfinite(samples).all():
+        raise BadClip("nan_samples", f"{name} holds samples that are NaN or infinite")
+    return (samples[:, 0] if samples.shape[1] == 1 else samples.mean(axis=1)), rate
+
+
+def decode_speech(
+    source: str | bytes, name: str, start: float, end: float, max_seconds: float
+) -> tuple[np.ndarray, int]:
+    """As `decode`, but silence is a fault too."""
+    samples, rate = decode(source, name, start, end, max_seconds)
+    if samples.max() - samples.min() < 2 * SILENCE_PEAK:
+        raise BadClip("silence", f"{name} is silent (its peak is below -60 dB)")
+    return samples, rate
+
+
+def resample(wav: Tensor, source_rate: int, target_rate: int) -> Tensor:
+    """(N,) samples at another rate."""
+    if source_rate == target_rate:
+        return wav
+    with torch.autocast("cpu", enabled=False):
+        if source_rate * target_rate // math.gcd(source_rate, target_rate) ** 2 > _MAX_KERNEL:
+            return _resample_by_fft(wav, math.ceil(len(wav) * target_rate / source_rate))
+        return _resampler(source_rate, target_rate)(wav)
+
+
+@functools.lru_cache(maxsize=16)
+def _resampler(source_rate: int, target_rate: int) -> torchaudio.transforms.Resample:
+    return torchaudio.transforms.Resample(source_rate, target_rate, lowpass_filter_width=16)
+
+
+def _resample_by_fft(wav: Tensor, length: int) -> Tensor:
+    """For rates with few common factors, such as 22,051 Hz, whose polyphase kernel would take gigabytes."""
+    spectrum = torch.fft.rfft(torch.nn.functional.pad(wav, (0, len(wav))), norm="forward")
+    return torch.fft.irfft(spectrum, 2 * length, norm="forward")[:length]
+
+
+@contextmanager
+def _open(source: str | bytes, name: str) -> Iterator[soundfile.SoundFile]:
+    try:
+        if isinstance(source, str) and not stat.S_ISREG(os.stat(source).st_mode):
+            raise BadClip("missing_audio", f"{name} is not a regular file")
+        with open(source, "rb", buffering=0) if isinstance(source, str) else io.BytesIO(source) as file:
+            _check_size(file, name)
+            handle = file.fileno() if isinstance(source, str) else file
+            # libsndfile closes a descriptor that it cannot read, whatever it is told, so it gets its own.
+            with soundfile.SoundFile(os.dup(handle) if isinstance(handle, int) else handle) as sound:
+                yield sound
+    except (FileNotFoundError, NotADirectoryError):
+        raise BadClip("missing_audio", f"{name} does not exist") from None
+    except (OSError, ValueError, soundfile.SoundFileError) as error:
+        cause = getattr(error, "error_string", None) or getattr(error, "strerror", None) or error
+        if source and any(sign in str(cause) for sign in ("lost sync", "psf_fseek")):
+            raise BadClip("truncated_audio", f"{name} is cut off or damaged: {cause}") from None
+        raise BadClip("unreadable_audio", f"{name} cannot be read as audio: {cause}") from None
+
+
+def _check_size(file: BinaryIO, name: str) -> None:
+    """Refuse an empty file, and a WAV or Ogg file that stops early, which libsndfile reads silently."""
+    size = file.seek(0, os.SEEK_END)
+    if size == 0:
+        raise BadClip("empty_audio", f"{name} is empty")
+    file.seek(0)
+    magic = file.read(12)
+    if magic[:4] == b"RIFF" and magic[8:] == b"WAVE":
+        while len(header := file.read(8)) == 8:
+            kind, length = struct.unpack("<4sI", header)
+            if kind == b"data":
+                # Programs that write to a pipe leave a huge placeholder for the length.
+                if size - file.tell() + 1 < length < 0x7FFF0000:
+                    raise BadClip("truncated_audio", f"{name} is cut off: its header promises {length} bytes")
+                break
+            file.seek(length + length % 2, os.SEEK_CUR)
+    elif magic[:4] == b"OggS":
+        file.seek(max(size - 65536, 0))
+        tail = file.read()
+        page = tail[tail.rfind(b"OggS\0") :]
+        if len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]]):
+            raise BadClip("truncated_audio", f"{name} is cut off inside its last Ogg page")
+    file.seek(0)
+
+
+def _span(sound: soundfile.SoundFile, name: str, start: float, end: float) -> tuple[int, int]:
+    """The first sample and the number of samples between two times."""
+    total, rate = sound.frames, sound.samplerate
+    if total == 0:
+        raise BadClip("empty_audio", f"{name} holds no samples")
+    if total > _UNKNOWN_LENGTH:
+        raise BadClip("unreadable_audio", f"{name} does not state its length; encode it again to a file")
+    first, last = round(start * rate), total if end < 0 else round(end * rate)
+    if first >= total or last > total + SEGMENT_OVERSHOOT * rate:
+        raise BadClip("bad_segment", f"{name} ends at {total / rate:.2f} s, before {start:g} to {end:g} s")
+    return first, min(last, total) - first

@@ -1,0 +1,301 @@
+"""The CAM++ network (Wang et al., 2023), for inference only.
+
+It is built from a published state dict, with every batch norm folded into a neighbouring layer.
+The clips of a batch lie end to end on one time axis with a few zero frames between them. No work
+is spent on padding, and each convolution sees zeros beyond a clip's ends, as it would for the clip alone.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+State = Mapping[str, Tensor]
+
+BLOCKS = ((12, 1), (24, 2), (16, 2))  # layers and dilation
+GROWTH = 32
+BOTTLENECK = 128
+SEGMENT = 100  # frames that share a gate
+REACH = 2  # frames that a dense layer sees on each side, at most
+_STAGES = ("layer1.0", "layer1.1", "layer2.0", "layer2.1")
+
+
+def state_shapes(dim: int) -> dict[str, tuple[int, ...]]:
+    """The keys and shapes of a published weight file whose embedding has `dim` values."""
+    shapes: dict[str, tuple[int, ...]] = {}
+
+    def norm(name: str, channels: int, affine: bool = True) -> None:
+        for field in ("weight", "bias") * affine + ("running_mean", "running_var"):
+            shapes[f"{name}.{field}"] = (channels,)
+        shapes[f"{name}.num_batches_tracked"] = ()
+
+    for prefix in ("head", *(f"head.{stage}" for stage in _STAGES)):
+        for number in (1, 2):
+            shapes[f"{prefix}.conv{number}.weight"] = (32, 1 if (prefix, number) == ("head", 1) else 32, 3, 3)
+            norm(f"{prefix}.bn{number}", 32)
+        if prefix.endswith(".0"):
+            shapes[f"{prefix}.shortcut.0.weight"] = (32, 32, 1, 1)
+            norm(f"{prefix}.shortcut.1", 32)
+    channels = 128
+    shapes["xvector.tdnn.linear.weight"] = (channels, 320, 5)
+    norm("xvector.tdnn.nonlinear.batchnorm", channels)
+    for block, (layers, _) in enumerate(BLOCKS, 1):
+        for layer in range(1, layers + 1):
+            name = f"xvector.block{block}.tdnnd{layer}"
+            norm(f"{name}.nonlinear1.batchnorm", channels)
+            shapes[f"{name}.linear1.weight"] = (BOTTLENECK, channels, 1)
+            norm(f"{name}.nonlinear2.batchnorm", BOTTLENECK)
+            shapes[f"{name}.cam_layer.linear_local.weight"] = (GROWTH, BOTTLENECK, 3)
+            for part, size in (("linear1", (64, BOTTLENECK, 1)), ("linear2", (GROWTH, 64, 1))):
+                shapes[f"{name}.cam_layer.{part}.weight"] = size
+                shapes[f"{name}.cam_layer.{part}.bias"] = size[:1]
+            channels += GROWTH
+        norm(f"xvector.transit{block}.nonlinear.batchnorm", channels)
+        shapes[f"xvector.transit{block}.linear.weight"] = (channels // 2, channels, 1)
+        channels //= 2
+    norm("xvector.out_nonlinear.batchnorm", channels)
+    shapes["xvector.dense.linear.weight"] = (dim, 2 * channels, 1)
+    norm("xvector.dense.nonlinear.batchnorm", dim, affine=False)
+    return shapes
+
+
+def untrained_state(dim: int = 192) -> dict[str, Tensor]:
+    """Random convolutions and neutral batch norms, the same on every call."""
+    generator = torch.Generator().manual_seed(0)
+    state = {}
+    for key, shape in state_shapes(dim).items():
+        if len(shape) > 1:
+            bound = math.sqrt(6 / math.prod(shape[1:]))
+            state[key] = torch.empty(shape).uniform_(-bound, bound, generator=generator)
+        else:
+            state[key] = torch.full(shape, float(key.endswith(("weight", "running_var"))))
+    return state
+
+
+def _affine(state: State, norm: str) -> tuple[Tensor, Tensor]:
+    """A batch norm in eval mode as a scale and a shift, each (C,) float64."""
+    scale = (state[f"{norm}.running_var"].double() + 1e-5).rsqrt() * state.get(f"{norm}.weight", 1.0)
+    return scale, state.get(f"{norm}.bias", 0.0) - scale * state[f"{norm}.running_mean"]
+
+
+def _folded(state: State, layer: str, norm: str | None) -> tuple[Tensor, Tensor]:
+    """The weight and bias of a layer, together with the batch norm after it."""
+    weight = state[f"{layer}.weight"].double()
+    if norm is None:
+        return weight, weight.new_zeros(len(weight))
+    scale, shift = _affine(state, norm)
+    return weight * scale.view(-1, *[1] * (weight.dim() - 1)), shift
+
+
+class _Frozen(nn.Module):
+    """Holds its numbers as buffers that no optimizer, DDP wrapper or state dict picks up."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def keep(self, **tensors: Tensor) -> None:
+        for name, tensor in tensors.items():
+            # Weight decay leaves values so small that their products are subnormal, which CPUs are slow at.
+            tensor = tensor.masked_fill(tensor.abs() < 1e-20, 0).float()
+            layout = torch.channels_last if tensor.dim() == 4 else torch.contiguous_format
+            self.register_buffer(name, tensor.clone(memory_format=layout), persistent=False)
+
+
+class _Conv(_Frozen):
+    """A convolution and its batch norm on (1, C, time, frequency), stored channels last."""
+
+    def __init__(self, state: State, layer: str, norm: str, stride: int = 1) -> None:
+        super().__init__()
+        weight, bias = _folded(state, layer, norm)
+        self.keep(weight=weight.transpose(2, 3), bias=bias)
+        self.stride, self.padding = (1, stride), weight.shape[2] // 2
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv2d(x, self.weight, self.bias, self.stride, self.padding)
+
+
+class _Residual(nn.Module):
+    def __init__(self, state: State, name: str) -> None:
+        super().__init__()
+        halves = f"{name}.shortcut.0.weight" in state
+        self.first = _Conv(state, f"{name}.conv1", f"{name}.bn1", 2 if halves else 1)
+        self.second = _Conv(state, f"{name}.conv2", f"{name}.bn2")
+        self.shortcut = _Conv(state, f"{name}.shortcut.0", f"{name}.shortcut.1", 2) if halves else None
+
+    def forward(self, x: Tensor, gaps: Tensor) -> Tensor:
+        y = self.second(_activate(self.first(x), gaps))
+        return _activate(y.add_(x if self.shortcut is None else self.shortcut(x)), gaps)
+
+
+def _activate(x: Tensor, gaps: Tensor) -> Tensor:
+    """ReLU on (1, C, time, frequency), and zeros again in the frames between clips."""
+    return x.relu_().index_fill_(2, gaps, 0) if gaps.numel() else x.relu_()
+
+
+class _Projection(_Frozen):
+    """Batch norm, ReLU, a 1x1 convolution and maybe another batch norm, as one clamp and one product.
+
+    relu(s x + b) is s max(x, -b / s) + b where s is positive, and has min for max where it is negative.
+    So the clamp takes the place of the ReLU, and s and b move into the convolution.
+    """
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, state: State, before: str, layer: str, after: str | None) -> None:
+        super().__init__()
+        weight, bias = _folded(state, layer, after)
+        weight = weight[:, :, 0]
+        scale, shift = _affine(state, before)
+        constant = scale.abs() < 1e-9
+        scale, shift = scale.masked_fill(constant, 0), torch.where(constant, shift.relu(), shift)
+        self.keep(
+            low=torch.where(scale > 0, -shift / scale, -math.inf),
+            high=torch.where(scale < 0, -shift / scale, math.inf),
+            weight=(weight * scale).T,
+            bias=bias + weight @ shift,
+        )
+
+    def forward(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """(T, C) to (T, C')."""
+        return torch.addmm(self.bias, torch.clamp(x, self.low, self.high), self.weight, out=out)
+
+
+class _Timeline(NamedTuple):
+    """Where the clips lie among the T frames of the dense blocks, and the S segments that they form."""
+
+    gaps: Tensor  # (G,) frames of no clip
+    segment: Tensor  # (T,) each frame's segment
+    context: Tensor  # (S, T) gives each segment's mean plus its clip's mean
+    clip: Tensor  # (T,) each frame's clip
+    average: Tensor  # (B, T) gives each clip's mean
+    counts: Tensor  # (B, 1) frames of each clip
+
+    @classmethod
+    def build(cls, spans: Sequence[tuple[int, int]], total: int, device: torch.device) -> "_Timeline":
+        """`spans` holds each clip's first frame and its number of frames."""
+        segment, clip = torch.full((2, total), -1)
+        owners: list[int] = []
+        for index, (start, count) in enumerate(spans):
+            clip[start : start + count] = index
+            segment[start : start + count] = len(owners) + torch.arange(count) // SEGMENT
+            owners += [index] * math.ceil(count / SEGMENT)
+        gaps = (clip < 0).nonzero()[:, 0]
+        gaps, segment, clip, owner = (
+            tensor.to(device, non_blocking=True) for tensor in (gaps, segment, clip, torch.tensor(owners))
+        )
+        in_clip = (clip == torch.arange(len(spans), device=device)[:, None]).float()
+        in_segment = (segment == torch.arange(len(owners), device=device)[:, None]).float()
+        counts = in_clip.sum(1, keepdim=True)
+        average = in_clip / counts
+        context = in_segment / in_segment.sum(1, keepdim=True) + average[owner]
+        return cls(gaps, segment.clamp(min=0), context, clip.clamp(min=0), average, counts)
+
+
+class _DenseLayer(_Frozen):
+    squeeze: Tensor
+    squeeze_bias: Tensor
+    excite: Tensor
+    excite_bias: Tensor
+
+    def __init__(self, state: State, name: str) -> None:
+        super().__init__()
+        self.bottleneck = _Projection(
+            state, f"{name}.nonlinear1.batchnorm", f"{name}.linear1", f"{name}.nonlinear2.batchnorm"
+        )
+        self.keep(
+            weight=state[f"{name}.cam_layer.linear_local.weight"].permute(1, 2, 0).flatten(1),
+            squeeze=state[f"{name}.cam_layer.linear1.weight"][:, :, 0].T,
+            squeeze_bias=state[f"{name}.cam_layer.linear1.bias"],
+            excite=state[f"{name}.cam_layer.linear2.weight"][:, :, 0].T,
+            excite_bias=state[f"{name}.cam_layer.linear2.bias"],
+        )
+
+
+class _DenseBlock(nn.Module):
+    def __init__(self, state: State, number: int, output_norm: str | None) -> None:
+        super().__init__()
+        layers, self.dilation = BLOCKS[number - 1]
+        self.layers = [_DenseLayer(state, f"xvector.block{number}.tdnnd{i + 1}") for i in range(layers)]
+        self.registered = nn.ModuleList(self.layers)
+        name = f"xvector.transit{number}"
+        self.transit = _Projection(state, f"{name}.nonlinear.batchnorm", f"{name}.linear", output_norm)
+
+    def forward(self, x: Tensor, timeline: _Timeline) -> Tensor:
+        """(T, C) to (T, C'). Each layer writes its channels into one buffer, so nothing is concatenated."""
+        frames, channels = x.shape
+        # 16 spare columns keep the rows from all starting in the same few cache sets.
+        features = x.new_empty(frames, channels + GROWTH * len(self.layers) + 16)
+        features[:, :channels] = x
+        hidden = x.new_empty(frames, BOTTLENECK)
+        # The local convolution is one product for its three taps, then a sum of shifted views.
+        taps = x.new_zeros(frames + 2 * self.dilation, 3 * GROWTH)
+        inner = taps[self.dilation : -self.dilation]
+        before, now, after = (
+            taps[tap * self.dilation :][:frames, tap * GROWTH : (tap + 1) * GROWTH] for tap in range(3)
+        )
+        has_gaps, many_segments = timeline.gaps.numel() > 0, len(timeline.context) > 1
+        for layer in self.layers:
+            layer.bottleneck.forward(features[:, :channels], hidden).relu_()
+            if has_gaps:
+                hidden.index_fill_(0, timeline.gaps, 0)
+            gate = torch.addmm(layer.squeeze_bias, timeline.context.mm(hidden), layer.squeeze).relu_()
+            gate = torch.addmm(layer.excite_bias, gate, layer.excite).sigmoid_()
+            if many_segments:
+                gate = gate.index_select(0, timeline.segment)
+            torch.mm(hidden, layer.weight, out=inner)
+            torch.mul(before.add(now).add_(after), gate, out=features[:, channels : channels + GROWTH])
+            channels += GROWTH
+        return self.transit(features[:, :channels])
+
+
+class CAMPlusPlus(_Frozen):
+    def __init__(self, state: State) -> None:
+        super().__init__()
+        self.stem = _Conv(state, "head.conv1", "head.bn1")
+        self.stages = nn.ModuleList(_Residual(state, f"head.{stage}") for stage in _STAGES)
+        self.neck = _Conv(state, "head.conv2", "head.bn2", 2)
+        weight, bias = _folded(state, "xvector.tdnn.linear", "xvector.tdnn.nonlinear.batchnorm")
+        self.tdnn = _Frozen()
+        # Its inputs in the order that the head leaves them in memory: time, frequency, channel.
+        self.tdnn.keep(weight=weight.view(-1, 32, 10, 5).permute(3, 2, 1, 0).flatten(0, 2), bias=bias)
+        self.blocks = nn.ModuleList(
+            _DenseBlock(state, number, "xvector.out_nonlinear.batchnorm" if number == 3 else None)
+            for number in (1, 2, 3)
+        )
+        weight, bias = _folded(state, "xvector.dense.linear", "xvector.dense.nonlinear.batchnorm")
+        self.keep(weight=weight[:, :, 0].T, bias=bias)
+
+    def forward(self, clips: Sequence[Tensor]) -> Tensor:
+        """B fbank matrices (T_i, 80), each less its mean, to (B, dim) embeddings before normalisation."""
+        device = self.weight.device
+        starts = [0]
+        for clip in clips[:-1]:  # even, so that the stride of 2 meets each clip at its first frame
+            starts.append(starts[-1] + len(clip) + len(clip) % 2 + 2 * REACH)
+        total = starts[-1] + len(clips[-1])
+        x, unused = self.weight.new_zeros(total, 80), torch.ones(total, dtype=torch.bool)
+        for start, clip in zip(starts, clips, strict=True):
+            x[start : start + len(clip)] = clip
+            unused[start : start + len(clip)] = False
+        gaps = unused.nonzero()[:, 0].to(device, non_blocking=True)
+
+        x = _activate(self.stem(x.view(1, total, 80, 1).permute(0, 3, 1, 2)), gaps)
+        for stage in self.stages:
+            x = stage(x, gaps)
+        x = _activate(self.neck(x), gaps).permute(0, 2, 3, 1).reshape(total, 320)
+        windows = F.pad(x, (0, 0, 2, 2)).flatten().unfold(0, 5 * 320, 2 * 320)
+        x = torch.addmm(self.tdnn.bias, windows, self.tdnn.weight).relu_()
+
+        spans = [(start // 2, (len(clip) + 1) // 2) for start, clip in zip(starts, clips, strict=True)]
+        timeline = _Timeline.build(spans, len(x), device)
+        for block in self.blocks:
+            x = block(x, timeline)
+        x = x.relu_()
+
+        mean = timeline.average @ x
+        variance = timeline.average @ (x - mean[timeline.clip]).square_()
+        deviation = (variance * timeline.counts / (timeline.counts - 1).clamp(min=1)).sqrt_()
+        return torch.addmm(self.bias, torch.cat([mean, deviation], 1), self.weight)
