@@ -1,0 +1,83 @@
+"""Settings of the loop. docs/recipes.md describes each of them."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, StrictInt
+
+Fraction = Annotated[float, Field(gt=0, le=1)]
+
+
+class LoopSettings(BaseModel):
+    """The part of the configuration that a recipe holds, under `train_conf`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
+
+    seed: NonNegativeInt = 0
+    max_epoch: PositiveInt | None = None
+    max_steps: PositiveInt | None = None
+    max_hours: PositiveFloat | None = None
+    steps_per_epoch: Annotated[StrictInt, Field(gt=0)] | Fraction | None = None
+
+    accum_grad: PositiveInt | None = None
+    batches_per_step: PositiveInt | None = None
+    uneven: Literal["join", "stop"] = "join"
+    grad_clip: Annotated[float, Field(ge=0)] | None = None
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    tf32: bool = True
+    ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
+
+    log_interval: PositiveInt = 100
+    save_per_step: Annotated[int, Field(ge=-1)] = -1
+    save_per_epoch: NonNegativeInt = 1
+    cv_per_step: Annotated[int, Field(ge=-1)] | None = None
+    cv_per_epoch: NonNegativeInt | None = None
+    max_cv_batches: PositiveInt | None = None
+    cv_autocast: bool = False
+    early_stop_patience: PositiveInt | None = None
+    early_stop_min_delta: Annotated[float, Field(ge=0)] = 0.0
+
+    state_minutes: PositiveFloat | None = 30.0
+    keep_states: NonNegativeInt = 2
+    keep_last: PositiveInt | None = None
+    keep_best: PositiveInt | None = None
+
+    max_nonfinite: PositiveInt = 10
+    timeout: PositiveFloat | None = 1800.0
+    probe_memory: bool | None = None
+
+    def step_size(self, world_size: int) -> int:
+        """The number of batches in a full step, over all ranks."""
+        if self.accum_grad is None and self.batches_per_step is not None:
+            return self.batches_per_step
+        return (self.accum_grad or 1) * world_size
+
+    def epoch_steps(self, batches: int | None, world_size: int) -> int | None:
+        """The steps in an epoch of `batches` evenly dealt batches, where that can be known."""
+        cap = self.steps_per_epoch
+        if batches is None:
+            return cap if isinstance(cap, int) else None
+        steps, rest = divmod(batches, self.step_size(world_size))
+        steps += rest > 0 and self.uneven == "join"
+        if cap is None:
+            return steps
+        return min(steps, cap if isinstance(cap, int) else max(1, int(steps * cap + 1e-9)))
+
+
+class ExecutorConfig(LoopSettings):
+    """The loop's settings, and where a run reads and writes. Without `model_dir` nothing is written."""
+
+    model_dir: Path | None = None
+    tensorboard_dir: Path | None = None
+    checkpoint: Path | None = None
+    init_from: Path | None = None
+    device: str = "auto"
+    dist_backend: Literal["nccl", "gloo"] | None = None
+    profile_steps: tuple[PositiveInt, PositiveInt] | None = None
+    memory_advice: str = "Use smaller batches, and raise accum_grad to keep the step's size."
+    #: What the model's `weight` counts, for the throughput in the logs.
+    weight_unit: str = "examples"
+    #: Plain values that are written into the YAML beside every weights file.
+    metadata: dict[str, Any] = {}
+    #: Plain values that must not change when the run is resumed.
+    identity: dict[str, Any] = {}

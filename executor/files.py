@@ -1,0 +1,165 @@
+"""Writing files so that a kill or a full disk never leaves half of one, and owning a run's folder."""
+
+import errno
+import fcntl
+import logging
+import os
+import shutil
+import socket
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from executor.errors import ExecutorError
+
+log = logging.getLogger("lockstep.executor")
+
+PARTIAL = ".partial"
+
+_claimed: dict[Path, int] = {}
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write `path` into a message."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise ExecutorError(
+                f"Cannot write {path}: the disk is full or a limit is reached ({error.strerror}). Earlier "
+                "checkpoints are whole. Free some space, or set keep_last, and run the same command again."
+            ) from error
+        raise ExecutorError(
+            f"Cannot write {path}: {error.strerror}. Check the path and its rights."
+        ) from error
+
+
+class _Sink:
+    """Checksums what passes through, and keeps the OSError that torch.save would replace with its own."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.error: OSError | None = None
+        self.crc = 0
+
+    def write(self, data: bytes) -> int:
+        if self.error is None:
+            try:
+                self._file.write(data)
+            except OSError as error:
+                self.error = error
+            self.crc = zlib.crc32(data, self.crc)
+        return len(data)
+
+    def flush(self) -> None:
+        pass
+
+
+def write_atomically(contents: dict[Path, Any]) -> dict[Path, int]:
+    """Write text as it is and anything else by torch.save. Returns each file's CRC-32.
+
+    No file appears, in the given order, until all of them are on the disk.
+    """
+    staged = {path: path.with_name(f".{path.name}{PARTIAL}") for path in contents}
+    checksums = {}
+    try:
+        for path, content in contents.items():
+            with writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                checksums[path] = _write_synced(staged[path], content)
+        for path in contents:
+            with writing(path):
+                os.replace(staged[path], path)
+        for folder in {path.parent for path in contents}:
+            sync_folder(folder)
+    finally:
+        for partial in staged.values():
+            partial.unlink(missing_ok=True)
+    return checksums
+
+
+def _write_synced(path: Path, content: Any) -> int:
+    with open(path, "wb") as file:
+        sink: Any = _Sink(file)
+        if isinstance(content, str):
+            sink.write(content.encode())
+        else:
+            torch.save(content, sink)
+        if sink.error is not None:
+            raise sink.error
+        file.flush()
+        os.fsync(file.fileno())
+    return sink.crc
+
+
+def sync_folder(folder: Path) -> None:
+    with writing(folder):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot.
+                raise
+        finally:
+            os.close(descriptor)
+
+
+def checksum(path: Path) -> int:
+    crc = 0
+    with open(path, "rb") as file:
+        while block := file.read(1 << 22):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def move_aside(paths: list[Path], model_dir: Path) -> None:
+    """Keep files of another run, which this one would overwrite, under `earlier/`."""
+    paths = [path for path in paths if path.exists()]
+    if not paths:
+        return
+    folder = model_dir / "earlier" / time.strftime("%Y%m%d-%H%M%S")
+    while any((folder / path.name).exists() for path in paths):
+        folder = folder.with_name(folder.name + "+")
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in paths:
+            shutil.move(path, folder / path.name)
+    log.warning("Moved %s of an earlier run to %s.", ", ".join(path.name for path in paths), folder)
+
+
+def claim(model_dir: Path) -> None:
+    """Own `model_dir` until `release` or the end of this process, however that comes."""
+    key = model_dir.resolve()
+    if key in _claimed:
+        return
+    with writing(model_dir):
+        model_dir.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(model_dir / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        # Not flock: forked loader workers would inherit that, and hold it after the job's death.
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            owner = os.read(descriptor, 200).decode(errors="replace")
+            os.close(descriptor)
+            raise ExecutorError(
+                f"Another job is training in {model_dir} ({owner}). Stop it, or use another model_dir."
+            ) from None
+        log.warning(
+            "The file system of %s has no locks, so a second job there would not be refused.", model_dir
+        )
+    _claimed[key] = descriptor
+    with writing(model_dir):
+        os.ftruncate(descriptor, 0)
+        os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+
+
+def release(model_dir: Path) -> None:
+    if (descriptor := _claimed.pop(model_dir.resolve(), None)) is not None:
+        os.close(descriptor)
