@@ -79,4 +79,4 @@ class AcousticModel(Standardising):
         return result
 
     def _synthesis(self, mel: Tensor, layout: Layout) -> Synthesis:
-        return Synthesis(mel[0] * self.mel_std + self.mel_mean, layout.durations[0])
+        return Synthesis(self._raw_mel(mel[0]), layout.durations[0])

@@ -52,7 +52,7 @@ class FlowConfig(AcousticConfig):
     """Settings of `FlowMatchingTTS`."""
 
     name: Literal["flow_tts"] = "flow_tts"
-    condition_dropout: float = Field(default=0.1, ge=0, lt=1, description="Share of unconditioned examples.")
+    condition_dropout: float = Field(default=0.1, ge=0, lt=1, description="Share of examples to blank.")
     embedding_noise: float = Field(default=0.0, ge=0, description="Added to the standardised embedding.")
     cv_draws: int = Field(default=4, ge=1, le=256, description="Flow times per utterance in CV.")
 

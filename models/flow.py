@@ -39,7 +39,8 @@ class FlowMatchingTTS(AcousticModel):
         examples = mel.shape[0]
         if batch.get("seeds") is not None:
             draws = self.config.cv_draws
-            noises = _seeded_noise(batch["seeds"], batch["mel_lengths"], draws, mel.shape[1], mel.shape[2])
+            seeded = _opaque_noise if torch.compiler.is_compiling() else _draw_noise
+            noises = seeded(batch["seeds"], batch["mel_lengths"], draws, mel.shape[1], mel.shape[2])
             errors = [
                 self._flow_error(mel, noise, mel.new_full((examples,), (draw + 0.5) / draws), layout, voice)
                 for draw, noise in enumerate(noises.to(mel.device))
@@ -70,8 +71,8 @@ class FlowMatchingTTS(AcousticModel):
     ) -> Synthesis:
         """Speak text (L,) in the voice of an embedding (D,), by Euler steps. Call it in eval mode.
 
-        `guidance` is how far to go beyond the conditioned velocity, away from the unconditioned one: 0 is
-        none. `temperature` scales the starting noise. The global random state is left alone.
+        `guidance` is how far to go beyond the conditioned velocity, away from that with the condition
+        dropped: 0 is none. `temperature` scales the starting noise. The global random state is left alone.
         """
         if steps < 1:
             raise ModelError(f"steps must be at least 1, not {steps}")
@@ -123,21 +124,30 @@ class FlowMatchingTTS(AcousticModel):
 
 
 def _keep_condition(layout: Layout, voice: Tensor, keep: Tensor) -> tuple[Layout, Tensor]:
-    """Blank the text and the voice of the examples where `keep` (B,) is false."""
-    rows = keep[:, None, None]
-    kept = layout._replace(
-        hidden=layout.hidden * rows, prior=layout.prior * rows, timing=layout.timing * rows
-    )
-    return kept, voice * keep[:, None]
+    """Blank the encoder states and the voice of the examples where `keep` (B,) is false.
+
+    The prior stays. Guidance then sharpens detail and voice, and does not multiply the coarse level of each
+    token, which drives loud parts far out of range.
+    """
+    return layout._replace(hidden=layout.hidden * keep[:, None, None]), voice * keep[:, None]
 
 
 def _generator(seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(seed % 2**64)
 
 
-def _seeded_noise(seeds: Tensor, lengths: Tensor, draws: int, frames: int, n_mels: int) -> Tensor:
+def _draw_noise(seeds: Tensor, lengths: Tensor, draws: int, frames: int, n_mels: int) -> Tensor:
     """(draws, B, frames, n_mels) on the CPU. An example's part depends on its seed and length alone."""
     noise = torch.zeros(draws, len(seeds), frames, n_mels)
     for row, (seed, length) in enumerate(zip(seeds.tolist(), lengths.tolist(), strict=True)):
         noise[:, row, :length] = torch.randn(draws, length, n_mels, generator=_generator(seed))
     return noise
+
+
+# As one operator, so that torch.compile does not specialise on every seed and length.
+_opaque_noise = torch.library.custom_op("lockstep::draw_noise", _draw_noise, mutates_args=())
+
+
+@_opaque_noise.register_fake
+def _noise_shape(seeds: Tensor, lengths: Tensor, draws: int, frames: int, n_mels: int) -> Tensor:
+    return torch.empty(draws, seeds.shape[0], frames, n_mels)

@@ -8,6 +8,10 @@ from models.errors import ModelError
 # A feature that hardly moves in training, such as a mel bin above the recordings' bandwidth, must not be
 # blown up without bound when it moves later.
 _SMALLEST_STD = {"mel": 1e-2, "embedding": 1e-4}
+# Most of a log-mel's variance is loudness, which moves all bins together, but words and voices lie in the
+# shape of the spectrum. These gains put the shape first in every loss and in the alignment.
+_LOUDNESS_GAIN = 0.5
+_SHAPE_GAIN = 2.0
 
 
 class Standardising(nn.Module):
@@ -53,11 +57,18 @@ class Standardising(nn.Module):
 
     def _standard_mel(self, mel: Tensor) -> Tensor:
         _check_width("mel", mel, self.mel_mean)
-        return (mel.float() - self.mel_mean) / self.mel_std
+        return _rescale((mel.float() - self.mel_mean) / self.mel_std, _LOUDNESS_GAIN, _SHAPE_GAIN)
+
+    def _raw_mel(self, mel: Tensor) -> Tensor:
+        return _rescale(mel, 1 / _LOUDNESS_GAIN, 1 / _SHAPE_GAIN) * self.mel_std + self.mel_mean
 
     def _standard_embedding(self, embedding: Tensor) -> Tensor:
         _check_width("speaker embedding", embedding, self.embedding_mean)
         return (embedding.float() - self.embedding_mean) / self.embedding_std
+
+
+def _rescale(mel: Tensor, loudness_gain: float, shape_gain: float) -> Tensor:
+    return shape_gain * mel + (loudness_gain - shape_gain) * mel.mean(-1, keepdim=True)
 
 
 def _check_width(what: str, value: Tensor, mean: Tensor) -> None:

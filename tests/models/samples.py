@@ -59,7 +59,7 @@ def collate(rows, *, seeds=True, extra=0, fill=0):
 
     def padded(key, value):
         longer = rows[0][key].new_zeros(max(len(row[key]) for row in rows) + extra, *rows[0][key].shape[1:])
-        return pad_sequence([row[key] for row in rows] + [longer], True, value)[:-1]
+        return pad_sequence([row[key] for row in rows] + [longer], True, value)[:-1].clone()
 
     batch = {}
     for key in rows[0]:

@@ -45,9 +45,24 @@ def test_sampler_turns_noise_into_the_gaussian_that_a_silent_decoder_stands_for(
     centre = model.synthesize(TEXT, embedding, steps=1, guidance=0, temperature=0).mel
     sample = model.synthesize(TEXT, embedding, steps=60, guidance=0, temperature=1, seed=3).mel
     noise = torch.randn(sample.shape, generator=torch.Generator().manual_seed(3))
-    assert_close(sample - centre, 0.5 * noise, rtol=0.04, atol=1e-4)
-    # The unconditioned Gaussian lies about zero, so guidance scales the centre.
-    assert_close(model.synthesize(TEXT, embedding, steps=3, guidance=2, temperature=0).mel, 3 * centre)
+    assert_close(model._standard_mel(sample - centre), 0.5 * noise, rtol=0.04, atol=1e-4)
+
+
+def test_guidance_extrapolates_away_from_the_dropped_condition():
+    model = build("flow").eval()
+
+    def one_step(guidance):
+        return model.synthesize(TEXT, torch.ones(EMBEDDING), steps=1, guidance=guidance).mel
+
+    plain, guided = one_step(0), one_step(2)
+    model.decoder.register_forward_pre_hook(
+        lambda _, args: (args[0], args[1]._replace(hidden=0 * args[1].hidden), args[2])
+    )
+    model.decoder.transformer.style.register_forward_pre_hook(lambda _, args: time_only)
+    time_only = torch.nn.functional.silu(model.time(torch.tensor([[1.0] * 16 + [0.0] * 16])))
+    dropped = one_step(0)
+    assert (plain - dropped).abs().max() > 1e-2
+    assert_close(guided, plain + 2 * (plain - dropped))
 
 
 def test_synthesis_follows_its_seed_and_speed():
@@ -64,17 +79,13 @@ def test_synthesis_follows_its_seed_and_speed():
     assert model.synthesize(TEXT, embedding, steps=1, speed=100).durations.tolist() == [1, 1, 1]
 
 
-def test_condition_dropout_hides_text_and_voice_in_training_only():
-    model, batch = build("flow", condition_dropout=0.999999), collate(examples(3), seeds=False)
-    other = {**batch, "text": batch["text"].flip(0), "embedding": -batch["embedding"]}
-
-    def flow_loss(batch):
-        torch.manual_seed(0)
-        return model(batch, "cpu")["flow_loss"]
-
-    assert flow_loss(batch) == flow_loss(other)
-    model.eval()
-    assert flow_loss(batch) != flow_loss(other)
+def test_condition_dropout_blanks_its_share_in_training_only():
+    model, batch = build("flow", condition_dropout=0.25), collate(examples(2) * 100, seeds=False)
+    blank = []
+    model.decoder.register_forward_pre_hook(lambda _, args: blank.append((args[1].hidden == 0).all((1, 2))))
+    model(batch, "cpu")
+    model.eval()(batch, "cpu")
+    assert 30 < blank[0].sum() < 70 and not blank[1].any()
 
 
 @pytest.mark.parametrize("label", ["speaker", "language", "emotion"])

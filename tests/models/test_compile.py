@@ -1,0 +1,30 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.models.samples import build, collate, examples
+
+ONE_LAYER = {"width": 8, "layers": 1}
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_one_graph_serves_all_lengths_and_gives_the_eager_loss(training):
+    model = build("flow", encoder=ONE_LAYER, decoder=ONE_LAYER, cv_draws=1).train(training)
+    used = set()
+
+    def backend(graph, _):
+        def run(*inputs):
+            used.add(graph)
+            return graph(*inputs)
+
+        return run
+
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=backend, dynamic=True, fullgraph=True)
+    for step in range(4):
+        batch = collate(examples(2 + step, step), seeds=not training, extra=10 + step)
+        torch.manual_seed(step)
+        loss = compiled(batch, "cpu")["loss"]
+        torch.manual_seed(step)
+        assert_close(loss, model(batch, "cpu")["loss"])
+    assert len(used) == 1
