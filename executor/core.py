@@ -17,6 +17,7 @@ from executor.feed import Feed, Group, Position
 from executor.hooks import EarlyStopping, Hook, Save, Validate, step_name
 from executor.keeper import Keeper
 from executor.optim_state import OptimState
+from executor.origin import Origin
 from executor.ranks import Ranks
 from executor.reports import Reports
 from executor.requests import PAUSES, Request, Requests
@@ -27,7 +28,8 @@ from executor.step import Frontend, Runner, probe_memory, train_step
 from executor.tally import Tally
 from executor.tracing import Tracer
 from executor.update import Updater
-from executor.validation import validate
+from executor.validation import validate, with_derived
+from executor.workers import shield_workers
 
 log = logging.getLogger("lockstep.executor")
 
@@ -119,7 +121,7 @@ class Executor:
     def train_one_epoch(self, train_loader: Loader, cv_loader: Loader | None = None) -> None:
         """Train on what is left of epoch `self.epoch`, run its hooks, and move `self.epoch` on.
 
-        A stop signal, STOP or `max_hours` saves and raises SystemExit(0), to end the caller's loop too.
+        A signal, STOP or `max_hours` saves and raises SystemExit(0), to end the caller's loop too.
         """
         with self._launch(train_loader, cv_loader, None):
             self._run_epoch(train_loader)
@@ -132,13 +134,16 @@ class Executor:
             self._replicas.align()
             return validate(self._runner, cv_loader, lambda: False)
 
-    def resume(self) -> None:
-        """Load the state in `model_dir`, or else `checkpoint` or `init_from`. Training does this by itself."""
+    def resume(self, *, origin: Origin | None = None) -> None:
+        """Load the state in `model_dir`, or else `checkpoint` or `init_from`. Training does this by itself.
+
+        `origin` is for Lockstep's own tools, which have looked for it already.
+        """
         if self._resumed:
             return
         with self._ranks.watchdog.watching(None):
             self._keeper.claim()
-            self._progress = self._keeper.open(replace(self._progress, position=Position(self.epoch)))
+            self._progress = self._keeper.open(replace(self._progress, position=Position(self.epoch)), origin)
         self.epoch, self._resumed = self._progress.position.epoch, True
 
     def request_save(self) -> None:
@@ -243,7 +248,7 @@ class Executor:
 
     def _log(self) -> None:
         if (taken := self._tally.take()) is not None:
-            self._reports.train(self.step, self.epoch, *taken)
+            self._reports.train(self.step, self.epoch, with_derived(self.model, taken[0]), taken[1])
 
     def _validate(self) -> None:
         progress, ema = self._progress, self._state.ema
@@ -291,6 +296,8 @@ class Executor:
     ) -> Iterator[None]:
         self._cv_loader, self._estimate_loader, self.stop_reason = cv_loader, estimate, None
         watchdog = self._ranks.watchdog
+        for loader in (train_loader, cv_loader, estimate):
+            shield_workers(loader)
         with self._requests.catching_signals(), watchdog.watching(None):
             self._keeper.claim()
             try:

@@ -29,21 +29,21 @@ class Keeper:
         if self._config.model_dir is not None and self._ranks.rank == 0:
             files.release(self._config.model_dir)
 
-    def open(self, progress: Progress) -> Progress:
+    def open(self, progress: Progress, origin: Origin | None) -> Progress:
         """Load whatever the run starts from. Nothing in `model_dir` changes unless all ranks succeed."""
         config, ranks = self._config, self._ranks
-        origin = ranks.on_first(lambda: find_origin(config))
+        start = origin or ranks.on_first(lambda: find_origin(config))
         with ranks.watchdog.patient():
-            progress, mark = self._state.restore(origin, progress)
+            progress, mark = self._state.restore(start, progress)
         if config.model_dir is None:
             return progress
         if config.keep_states:
             loadable_copy(self._state.meta(progress, {}))
             ranks.barrier()
-            ranks.on_first(lambda: self._tidy(origin, mark, progress.step))
+            ranks.on_first(lambda: self._tidy(start, mark, progress.step))
         trained = {name for name, _ in self._state.model.named_parameters()}
         self.saver = Saver(config, ranks, progress.run_id, trained)
-        self._stored = asdict(progress) if origin.kind == "own_state" else None
+        self._stored = asdict(progress) if start.kind == "own_state" else None
         return progress
 
     def save(self, progress: Progress, epoch: int, name: str | None, with_state: bool) -> None:

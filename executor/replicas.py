@@ -74,7 +74,7 @@ class Replicas:
 
     def prepare(self) -> None:
         """Get ready to train, with rank 0's weights everywhere. All ranks take part."""
-        if self._ddp is None and self.ranks.world_size > 1:
+        if self._ddp is None and (self.ranks.world_size > 1 or self.sharded):
             self._wrap()
         self.align()
         self._last_buffers = [buffer.clone() for buffer in self._buffers()]
@@ -93,7 +93,7 @@ class Replicas:
     def reducing(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext() if last or self._ddp is None else self._ddp.no_sync()
 
-    def forward(self, batch: Any) -> Any:
+    def forward(self, batch: Any, real: bool = True) -> Any:
         """The model's result, or for the batch None a loss without gradients."""
         if batch is not None:
             result = (self._ddp or self.model)(batch, self.ranks.device)
@@ -112,6 +112,9 @@ class Replicas:
             del vars(self.model)["forward"]
             if own is not None:
                 vars(self.model)["forward"] = own
+
+    def finish_gradients(self) -> None:
+        """Called after the last backward of a step."""
 
     def take_gradient_probes(self) -> list[torch.Tensor]:
         """Scalars that are all finite if this rank's own gradient was, before it was reduced."""

@@ -96,7 +96,7 @@ def train_step(
         with explaining_memory(batch, config.memory_advice), replicas.reducing(last):
             batch = runner.prepare(batch)
             with runner.autocast():
-                result = replicas.forward(batch)
+                result = replicas.forward(batch, real=index is not None)
             weight, scalars = read_result(result, batch)
             weight = 0.0 if index is None else weight
             total_weight += weight
@@ -111,6 +111,7 @@ def train_step(
             amounts.update(_work_in(batch, replicas.model))
             on_batch(batch, scalars)
 
+    replicas.finish_gradients()
     wait_for_weight()
     with explaining_memory(passes[-1].batch, config.memory_advice):
         outcome = updater.apply(total_weight)

@@ -57,7 +57,16 @@ def validate(runner: Runner, loader: Iterable[Any], interrupted: Callable[[], bo
         if cut_short:
             raise CvInterrupted
         everyone.merge(sums)
-    return everyone.result()
+    return with_derived(replicas.model, everyone.result())
+
+
+def with_derived(model: Any, means: dict[str, float]) -> dict[str, float]:
+    """Add what a model works out from its means, such as a perplexity, which cannot be averaged itself."""
+    return (
+        means | model.derived_metrics(means)
+        if "loss" in means and hasattr(model, "derived_metrics")
+        else means
+    )
 
 
 def _passes(runner: Runner, loader: Iterable[Any], interrupted: Callable[[], bool]) -> Iterator[Pass]:

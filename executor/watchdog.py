@@ -68,12 +68,18 @@ class Watchdog:
     @contextmanager
     def patient(self) -> Iterator[None]:
         """Suspend the timeout on all ranks while this one does slow work."""
-        self._patience += 1
+        self._change_patience(+1)
         try:
             yield
         finally:
-            self._patience -= 1
-            self.tick()
+            self._change_patience(-1)
+
+    def _change_patience(self, change: int) -> None:
+        self._patience += change
+        self.tick()
+        if self._depth:
+            with suppress(RuntimeError):  # Posted from here, since the work may keep the thread from running.
+                self._store.set(f"patient/{self.rank}", str(self._patience))
 
     @contextmanager
     def watching(self, timeout: float | None) -> Iterator[None]:
@@ -108,6 +114,8 @@ class Watchdog:
         self._unplaced = set(range(self.world_size)) - {self.rank}
         self._heard: dict[int, tuple[int, float]] = {}
         self._main = threading.get_ident()
+        self._cause: str | None = None
+        self._change_patience(0)
         self._store.set(f"process/{self.rank}", json.dumps([self._machine, os.getpid()]))
         done = threading.Event()
         thread = threading.Thread(target=self._watch, args=(done,), name="watchdog", daemon=True)
@@ -116,6 +124,8 @@ class Watchdog:
             yield
         except Exception as error:
             cause = self.blame(error)
+            if self.rank == 0 and self.world_size > 1 and "TORCHELASTIC_RUN_ID" not in os.environ:
+                time.sleep(2 * PERIOD)  # The store ends with this process; let the others read the cause.
             if str(error) in cause or not isinstance(error, RuntimeError):
                 raise
             # Most likely a broken collective: the effect of the other rank's fault, and noise beside it.
@@ -154,27 +164,21 @@ class Watchdog:
 
     def _look_around(self, beats: int, idle: float, timeout: float | None) -> str | None:
         overdue = timeout is not None and idle >= timeout
-        beat: dict[str, Any] = {
-            "beats": beats,
-            "meetings": self._meetings,
-            "patient": self._patience > 0,
-            "stack": None,
-        }
+        beat: dict[str, Any] = {"beats": beats, "meetings": self._meetings, "stack": None}
         if overdue:
             beat["stack"] = "".join(traceback.format_stack(sys._current_frames()[self._main], limit=25))
         self._store.set(f"beat/{self.rank}", json.dumps(beat))
         if self._store.check(["cause"]):
-            return self._store.get("cause").decode()
+            return self._post("")
         cause = self._dead_rank()
         if cause is None and timeout is not None and idle >= timeout / 2:
             cause = self._stuck_ranks(beats * PERIOD, timeout)
         return cause and self._post(cause)
 
     def _post(self, cause: str) -> str:
-        try:
-            return self._store.compare_set("cause", "", cause).decode()
-        except RuntimeError:
-            return cause
+        with suppress(RuntimeError):
+            self._cause = self._cause or self._store.compare_set("cause", "", cause).decode()
+        return self._cause or cause
 
     def _dead_rank(self) -> str | None:
         """Ranks on this machine are watched by process id. Their neighbours report those elsewhere."""
@@ -199,10 +203,11 @@ class Watchdog:
         silent = []
         for rank in range(self.world_size):
             known = self._store.check([f"beat/{rank}"])
-            beat = json.loads(self._store.get(f"beat/{rank}")) if known else {"beats": 0, "patient": True}
+            beat = json.loads(self._store.get(f"beat/{rank}")) if known else {"beats": 0}
             if self._heard.get(rank, (None,))[0] != beat["beats"]:
                 self._heard[rank] = beat["beats"], now
-            limit = max(timeout, PATIENT_SILENCE) if beat["patient"] else max(timeout / 2, 3.0)
+            patient = not self._store.check([f"patient/{rank}"]) or int(self._store.get(f"patient/{rank}"))
+            limit = max(timeout, PATIENT_SILENCE) if patient else max(timeout / 2, 3.0)
             if now - self._heard[rank][1] >= limit:
                 silent.append(rank)
             else:

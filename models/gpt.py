@@ -46,6 +46,9 @@ class GPT(nn.Module):
             )
         return token_report(self.logits(inputs), targets.long(), per_example=not self.training)
 
+    def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+        return perplexity_of(means)
+
     def logits(self, tokens: Tensor) -> Tensor:
         """tokens (B, T) -> scores (B, T, vocab_size) for the token after each."""
         return self.head(self.transformer(self.embedding(tokens.long())))
@@ -105,6 +108,10 @@ def check_ids(what: str, ids: Tensor, count: int) -> None:
             f"{what} ids run from {int(ids.min())} to {int(ids.max())}, but the model knows 0..{count - 1}; "
             "use the tokenizer that the model was set up for"
         )
+
+
+def perplexity_of(means: Mapping[str, float]) -> dict[str, float]:
+    return {"perplexity": math.exp(min(means["loss"], 700.0))}
 
 
 def token_report(logits: Tensor, targets: Tensor, *, per_example: bool) -> dict[str, Tensor]:

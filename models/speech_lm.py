@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from models.config import SpeechLMConfig
 from models.errors import ModelError
-from models.gpt import IGNORED, Sampler, check_ids, token_report
+from models.gpt import IGNORED, Sampler, check_ids, perplexity_of, token_report
 from models.layers import Linear, length_mask, weight_flops
 from models.statistics import Standardising
 from models.transformer import Transformer
@@ -71,6 +71,9 @@ class SpeechTokenLM(Standardising):
                 break
             speech = F.pad(speech, (0, 1), value=token)
         return speech[0]
+
+    def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+        return perplexity_of(means)
 
     def flops(self, batch: Mapping[str, Any]) -> float:
         """Operations in the products of one training forward and backward, from the padded shapes."""

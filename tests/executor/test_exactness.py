@@ -32,12 +32,12 @@ class Case:
         self.optimizer = draw.choice(["sgd", "adamw", "fused"])
         self.norm, self.weighted, self.sized, self.holes = (draw.random() < 0.5 for _ in range(4))
 
-    def batches(self, rank, rare=True):
+    def batches(self, rank):
         batches = []
         for number in range(self.counts[rank]):
             key = self.seed * 1000 + rank * 100 + number
             draw = random.Random(key)
-            batch = toy.make_batch(key, rare=draw.random() < 0.2 and rare)
+            batch = toy.make_batch(key, rare=draw.random() < 0.2)
             if self.weighted:
                 batch["frames"] = torch.tensor([float(draw.randint(1, 50)) for _ in batch["utts"]])
             batches.append(None if self.holes and draw.random() < 0.15 else batch)
@@ -56,13 +56,13 @@ class Case:
         return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
 
-def expected_steps(case, rare=True):
+def expected_steps(case):
     """The parameters after each step, by the definition of a step and nothing of the executor."""
     model = case.model()
     optimizer, scheduler = case.optimizer_and_scheduler(model, plain=True)
     history = []
     for _ in range(EPOCHS):
-        queues = [case.batches(rank, rare) for rank in range(case.world)]
+        queues = [case.batches(rank) for rank in range(case.world)]
         while any(queues) and (case.uneven == "join" or min(map(len, queues)) >= case.accum):
             batches = [batch for queue in queues for batch in queue[: case.accum] if batch is not None]
             queues = [queue[case.accum :] for queue in queues]
@@ -118,7 +118,7 @@ def run_cases(seeds, folder, fsdp=False):
             log_interval=3,
         )
         executor = Executor(model, *case.optimizer_and_scheduler(model), config, hooks=[recorder])
-        batches = case.batches(toy.rank(), rare=not fsdp)
+        batches = case.batches(toy.rank())
         for _ in range(EPOCHS):
             executor.train_one_epoch(batches if case.sized else iter(batches), toy.cv_batches(3))
         outcomes.append((recorder.history, recorder.reductions))
@@ -128,7 +128,7 @@ def run_cases(seeds, folder, fsdp=False):
 def check_cases(seeds, world, results, tolerance, fsdp=False):
     steps = 0
     for number, seed in enumerate(seeds):
-        expected = expected_steps(Case(seed, world), rare=not fsdp)
+        expected = expected_steps(Case(seed, world))
         history, reductions = results[0][number]
         assert len(history) == len(expected), seed
         for step, (found, wanted) in enumerate(zip(history, expected, strict=True), 1):

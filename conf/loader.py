@@ -1,0 +1,205 @@
+"""Reading recipes: YAML as editors save it, `extends`, and `section.key=value` overrides."""
+
+import codecs
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+FOLDER = Path(__file__).resolve().parent
+FORMAT_VERSION = 1
+MAX_BYTES = 1 << 20
+
+Key = tuple[str, ...]
+
+#: A section with another value under this key is another thing, and inherits nothing.
+_KINDS = {("model",): "name", ("dataset",): "name", ("mel",): "preset", ("text",): "kind"}
+
+
+class RecipeError(Exception):
+    """A recipe or an override is wrong. The message says where."""
+
+
+@dataclass
+class Settings:
+    """Values that have not been validated yet, and where each was written."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    places: dict[Key, str] = field(default_factory=dict)
+    #: For each key that a file has set, that file's folder.
+    folders: dict[Key, Path] = field(default_factory=dict)
+
+    def overlaid(self, top: "Settings") -> "Settings":
+        values = _merge(self.values, top.values, ())
+        folders = {key: folder for key, folder in self.folders.items() if key not in top.places}
+        return Settings(values, self.places | top.places, folders | top.folders)
+
+    def place_of(self, key: Key) -> str:
+        return next(
+            (self.places[key[:n]] for n in range(len(key), -1, -1) if key[:n] in self.places), "recipe"
+        )
+
+
+def _merge(base: Any, top: Any, key: Key) -> Any:
+    if not (isinstance(base, Mapping) and isinstance(top, Mapping)):
+        return top
+    kind = _KINDS.get(key)
+    if kind in top and kind in base and top[kind] != base[kind]:
+        return top
+    if top.get("batches_per_step") is not None and "accum_grad" not in top:
+        base = {
+            name: value for name, value in base.items() if name != "accum_grad"
+        }  # It would win otherwise.
+    return {**base, **{name: _merge(base.get(name), value, (*key, name)) for name, value in top.items()}}
+
+
+class _Loader(yaml.SafeLoader):
+    """The safe loader, with numbers as people mean them: 1e-5 is one, 010 is ten, and 1:30 is text."""
+
+
+_TAG = "tag:yaml.org,2002:"
+_Loader.yaml_implicit_resolvers = {
+    first: [
+        pair for pair in pairs if pair[0].removeprefix(_TAG) not in ("int", "float", "timestamp", "value")
+    ]
+    for first, pairs in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+_Loader.add_implicit_resolver(f"{_TAG}int", re.compile(r"[-+]?\d+(_\d+)*$"), list("-+0123456789"))
+_Loader.add_implicit_resolver(
+    f"{_TAG}float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"), list("-+.0123456789")
+)
+_Loader.add_implicit_resolver(f"{_TAG}null", re.compile(r"None$"), ["N"])
+_Loader.add_constructor(f"{_TAG}int", lambda _, node: int(node.value))
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    by_lower = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.6)
+    return by_lower[matches[0]] if matches else None
+
+
+def find_recipe(name: str | Path, beside: Path = Path()) -> Path:
+    """A file, or else a bundled recipe such as `digits`, `digits.yaml` or `conf/digits.yaml`."""
+    given = Path(name).expanduser()
+    bundled = FOLDER / f"{given.name.removesuffix('.yaml')}.yaml"
+    for path in (beside / given, *([bundled] if str(given.parent) in (".", "conf") else [])):
+        if path.is_file():
+            return path
+    names = sorted(path.stem for path in FOLDER.glob("*.yaml"))
+    raise RecipeError(f"There is no recipe {beside / given}. Give a YAML file or one of: {', '.join(names)}.")
+
+
+def read_recipe(name: str | Path) -> Settings:
+    return _read(find_recipe(name), ())
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> Settings:
+    own = _parse(path)
+    version = own.values.pop("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        place = own.place_of(("format_version",))
+        raise RecipeError(f"{place}: this Lockstep reads format_version {FORMAT_VERSION}, not {version!r}.")
+    if (name := own.values.pop("extends", None)) is None:
+        return own
+    place = own.place_of(("extends",))
+    try:
+        parent = find_recipe(str(name), path.parent)
+    except RecipeError as error:
+        raise RecipeError(f"{place}: {error}") from None
+    if parent.resolve() in (*children, path.resolve()):
+        raise RecipeError(f"{place}: `extends` leads back to {parent}. Name another recipe.")
+    return _read(parent, (*children, path.resolve())).overlaid(own)
+
+
+def _text_of(path: Path) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise RecipeError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise RecipeError(f"{path} is over 1 MB, so it is no recipe. Check --config.")
+    encodings = ["utf-8-sig", "cp1252"]
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif b"\0" in data[:2]:
+        encodings = ["utf-16-le" if data[0] else "utf-16-be"]
+    for encoding in encodings:
+        try:
+            text = data.decode(encoding)
+        except UnicodeError:
+            continue
+        text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a\0")
+        # YAML forbids tabs in most places where editors put them.
+        return "\n".join(line.expandtabs(4) for line in text.split("\n"))
+    raise RecipeError(f"{path} is not text. Save it as UTF-8.")
+
+
+def _parse(path: Path) -> Settings:
+    settings = Settings(places={(): str(path)})
+    try:
+        loader = _Loader(_text_of(path))
+        root = loader.get_single_node()
+        if not isinstance(root, yaml.MappingNode):
+            raise RecipeError(
+                f"{path} holds no `key: value` lines. For an example, see {FOLDER / 'demo.yaml'}."
+            )
+        _note_places(root, (), path, settings)
+        values = loader.construct_document(root)
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        tagged = "constructor for the tag" in (error.problem or "")
+        advice = (
+            "Recipes hold plain values, and no tags." if tagged else "Check indentation, colons and quotes."
+        )
+        raise RecipeError(f"{path}{line}: {error.problem}. {advice}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise RecipeError(f"{path} is not valid YAML: {error}") from None
+    # A section whose keys have all been commented out changes nothing.
+    settings.values = {key: value for key, value in values.items() if value is not None}
+    return settings
+
+
+def _note_places(node: yaml.Node, key: Key, path: Path, settings: Settings) -> None:
+    if len(settings.places) > 10_000:
+        raise RecipeError(f"{path} expands to over 10,000 keys. Check its anchors.")
+    children = []
+    if isinstance(node, yaml.MappingNode):
+        children = [(str(name.value), name, value) for name, value in node.value]
+    elif isinstance(node, yaml.SequenceNode):
+        children = [(str(number), value, value) for number, value in enumerate(node.value)]
+    for name, start, value in children:
+        child, place = (*key, name), f"{path}:{start.start_mark.line + 1}"
+        if child in settings.places:
+            raise RecipeError(f"{place}: {'.'.join(child)} is set at {settings.places[child]} too. Keep one.")
+        settings.places[child], settings.folders[child] = place, path.parent
+        _note_places(value, child, path, settings)
+
+
+def parse_overrides(overrides: Iterable[str]) -> Settings:
+    """Each value is read as YAML. Of two for one key, the later counts."""
+    settings = Settings()
+    for override in overrides:
+        name, equals, text = override.partition("=")
+        key = tuple(name.strip().split("."))
+        if not equals or not all(key):
+            raise RecipeError(f"Cannot read '{override}'. An override looks like train_conf.max_epoch=5.")
+        try:
+            value = yaml.load(text, _Loader)
+        except (yaml.YAMLError, ValueError):
+            raise RecipeError(
+                f"The value in '{override}' is not YAML. Close its brackets or quote it."
+            ) from None
+        section = settings.values
+        for depth, part in enumerate(key[:-1], 1):
+            if not isinstance(section.get(part), dict):
+                section[part] = {}
+            section = section[part]
+            settings.places.setdefault(key[:depth], "command line")
+        section[key[-1]] = value
+        settings.places[key] = "command line"
+    return settings

@@ -1,0 +1,172 @@
+"""What a recipe may hold. Each section's schema belongs to the package that uses it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    Tag,
+    field_validator,
+    model_validator,
+)
+
+from conf.loader import Settings, parse_overrides, read_recipe
+from conf.validation import validate
+from executor.config import LoopSettings
+from executor.optim import OptimSettings
+from frontend import DataConfig, MelConfig, SpeakerEncoderConfig, TextConfig
+from models import FlowConfig, GPTConfig, MelRegressionConfig, SpeechLMConfig
+
+#: The data that each built-in model trains on.
+DATASETS = {"flow_tts": "speech", "mel_regression": "speech", "speech_lm": "speech_tokens", "gpt": "text"}
+OWN = "file.py:Class"
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+def names_code(name: Any) -> bool:
+    return isinstance(name, str) and (":" in name or "." in name)
+
+
+class Plugin(Section):
+    """The user's own class, as `path/file.py:Class`, `package.module:Class` or `package.module.Class`."""
+
+    name: str
+    args: dict[str, Any] = {}
+
+
+class OwnModel(Plugin):
+    #: Build it on the meta device; each module's `reset_parameters` must then set all its own tensors.
+    meta_init: bool = False
+    activation_checkpointing: bool = False
+
+
+def _model_kind(value: Any) -> str:
+    name = value.get("name", "flow_tts") if isinstance(value, dict) else getattr(value, "name", "flow_tts")
+    return OWN if names_code(name) else str(name)
+
+
+ModelSection = Annotated[
+    Annotated[FlowConfig, Tag("flow_tts")]
+    | Annotated[MelRegressionConfig, Tag("mel_regression")]
+    | Annotated[GPTConfig, Tag("gpt")]
+    | Annotated[SpeechLMConfig, Tag("speech_lm")]
+    | Annotated[OwnModel, Tag(OWN)],
+    Discriminator(_model_kind),
+]
+
+
+class DatasetSection(Section):
+    """The kind of data. Speech is configured under `data`, `mel` and `speaker_encoder`."""
+
+    name: str | None = None
+    args: dict[str, Any] = {}
+    batch_size: PositiveInt = 16
+    #: For text: tokens in a row (by default the model's context), and the tail that serves as CV data.
+    block_size: PositiveInt | None = None
+    holdout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    #: For token files.
+    dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] = "uint16"
+    vocab_size: PositiveInt | None = None
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str | None) -> str | None:
+        if name is not None and name not in DATASETS.values() and not names_code(name):
+            raise ValueError(f"{name!r} is none of speech, speech_tokens, text or {OWN}")
+        return name
+
+
+class LoaderSection(Section):
+    num_workers: NonNegativeInt = 0
+    prefetch: PositiveInt = 2
+    pin_memory: bool = True
+
+
+class SynthesisSection(Section):
+    steps: PositiveInt = 16
+    guidance: Annotated[float, Field(ge=0)] = 1.0
+    temperature: Annotated[float, Field(ge=0)] = 0.7
+    speed: Annotated[float, Field(ge=0.1, le=10)] = 1.0
+    seed: NonNegativeInt = 0
+
+
+class TrainConf(LoopSettings, OptimSettings):
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    compile: bool = False
+    threads: PositiveInt | None = None
+    freeze: list[str] = []
+    #: Score as many training batches as there are CV batches, beside each CV.
+    estimate_train_loss: bool = False
+
+    @model_validator(mode="after")
+    def _check_together(self) -> "TrainConf":
+        if self.max_epoch is None and self.max_steps is None:
+            raise ValueError("the run has no end; set max_epoch or max_steps")
+        if self.scheduler != "constantlr" and self.scheduler_conf.min_lr > self.optim_conf.lr:
+            raise ValueError("scheduler_conf.min_lr is above optim_conf.lr; lower it")
+        return self
+
+
+class Recipe(Section):
+    model: ModelSection
+    dataset: DatasetSection = DatasetSection()
+    data: DataConfig = DataConfig()
+    mel: MelConfig = MelConfig()
+    text: TextConfig = TextConfig()
+    speaker_encoder: SpeakerEncoderConfig = SpeakerEncoderConfig()
+    loader: LoaderSection = LoaderSection()
+    synthesis: SynthesisSection = SynthesisSection()
+    hooks: list[Plugin] = []
+    train_conf: TrainConf
+
+    @field_validator("hooks", mode="before")
+    @classmethod
+    def _allow_bare_names(cls, hooks: Any) -> Any:
+        return [{"name": h} if isinstance(h, str) else h for h in hooks] if isinstance(hooks, list) else hooks
+
+    @model_validator(mode="after")
+    def _check_dataset(self) -> "Recipe":
+        needed = DATASETS.get(self.model.name, self.dataset_name)
+        if self.dataset_name != needed and not names_code(self.dataset_name):
+            raise ValueError(f"the model {self.model.name} needs dataset.name: {needed}")
+        if self.dataset.holdout and self.dataset_name != "text":
+            raise ValueError("dataset.holdout is for text; give other data a --cv_data")
+        return self
+
+    @property
+    def dataset_name(self) -> str:
+        return self.dataset.name or DATASETS.get(self.model.name, "speech")
+
+
+def load_recipe(config: str | Path, overrides: Sequence[str] = (), base: Settings | None = None) -> Recipe:
+    """The recipe in a file or of a bundled name, over `base` and under `section.key=value` overrides."""
+    settings = (base or Settings()).overlaid(read_recipe(config)).overlaid(parse_overrides(overrides))
+    _anchor_code_paths(settings)
+    return validate(settings, Recipe)
+
+
+def _anchor_code_paths(settings: Settings) -> None:
+    """A relative `file.py` is looked for beside the recipe that names it, then in the working directory."""
+    hooks = settings.values.get("hooks")
+    slots = [(settings.values.get(section), "name", (section, "name")) for section in ("model", "dataset")]
+    for number, hook in enumerate(hooks if isinstance(hooks, list) else []):
+        slot: Any = (hook, "name") if isinstance(hook, dict) else (hooks, number)
+        slots.append((slot[0], slot[1], ("hooks", str(number))))
+    for holder, index, key in slots:
+        name = (
+            holder[index]
+            if isinstance(holder, list) or (isinstance(holder, dict) and index in holder)
+            else None
+        )
+        file, _, attribute = str(name).rpartition(":")
+        if file.endswith(".py") and key in settings.folders and (settings.folders[key] / file).is_file():
+            holder[index] = f"{(settings.folders[key] / file).resolve()}:{attribute}"  # type: ignore[index]
