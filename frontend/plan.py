@@ -1,0 +1,107 @@
+"""Cutting a corpus into batches and dealing them to ranks. Every rank derives the same plan by itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+VERSION = 1
+# Clips whose lengths differ by less than this factor are interchangeable. It costs about 2% of padding.
+_BUCKET_RATIO = 1.04
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The batches of one epoch, in order."""
+
+    rows: np.ndarray  # the utterances of all batches
+    bounds: np.ndarray  # (B, 2) where each batch starts and stops in `rows`
+    window: np.ndarray  # (B,) the window of shards that each batch reads from, or -1
+    windows: list[np.ndarray]  # the row groups of each window
+
+    def __len__(self) -> int:
+        return len(self.bounds)
+
+    def batch(self, number: int) -> np.ndarray:
+        return self.rows[self.bounds[number, 0] : self.bounds[number, 1]]
+
+    def deal(self, rank: int, consumed: Sequence[Sequence[int]]) -> np.ndarray:
+        """The numbers of the batches that `rank` has still to take.
+
+        `consumed` has, for each launch of the epoch, the batches that each rank took. The last is the
+        present one. Each launch deals anew what those before it left.
+        """
+        left = np.arange(len(self))
+        for counts in consumed[:-1]:
+            hands = [self._hand(left, each, len(counts))[count:] for each, count in enumerate(counts)]
+            left = np.sort(np.concatenate(hands))
+        return self._hand(left, rank, len(consumed[-1]))[consumed[-1][rank] :]
+
+    def _hand(self, batches: np.ndarray, rank: int, world_size: int) -> np.ndarray:
+        if self.windows:  # a run of batches each, so that a rank reads its own shards only
+            return np.array_split(batches, world_size)[rank]
+        return batches[rank::world_size]
+
+
+@dataclass(frozen=True)
+class Planner:
+    rows: np.ndarray  # the utterances to cover
+    frames: np.ndarray  # (N,) of every utterance
+    max_frames: int
+    max_batch_size: int | None = None
+    # For shards that are streamed:
+    groups: np.ndarray | None = None  # (N,) each utterance's row group, or -1
+    group_bytes: np.ndarray | None = None
+    window_bytes: float = 0
+
+    def plan(self, seed: Sequence[int] | None) -> Plan:
+        """A shuffled plan, or without a seed a fixed one that starts with the longest clips."""
+        random = None if seed is None else np.random.default_rng([value % 2**64 for value in seed])
+        windows = self._windows(random)
+        window_of = np.full(1 + sum(map(len, windows)), -1)  # the last entry serves the group -1
+        for number, groups in enumerate(windows):
+            window_of[groups] = number
+        rows = self.rows if random is None else random.permutation(self.rows)
+        window = np.full(len(rows), -1) if self.groups is None else window_of[self.groups[rows]]
+
+        # A batch is sized by the longest clip of its first bucket, so the cuts are the same in every epoch.
+        frames = self.frames[rows]
+        length = frames
+        if random is not None:
+            bucket = (np.log(frames) / np.log(_BUCKET_RATIO)).astype(np.int64)
+            longest = np.zeros(bucket.max(initial=0) + 1, frames.dtype)
+            np.maximum.at(longest, bucket, frames)
+            length = longest[bucket]
+        order = np.lexsort((-length, window))
+        rows, window = rows[order], window[order]
+        sizes = (self.max_frames // length[order]).clip(1, self.max_batch_size)
+
+        starts, start = [], 0
+        for stop in [*(np.flatnonzero(np.diff(window)) + 1).tolist(), len(rows)]:
+            while start < stop:
+                starts.append(start)
+                start = min(start + int(sizes[start]), stop)
+        bounds = np.array([starts, [*starts[1:], len(rows)][: len(starts)]], np.int64).T
+        window = window[bounds[:, 0]]
+
+        # Batches follow their windows. Those of plain files fall anywhere among them.
+        place = (
+            np.linspace(0, 1, len(starts), endpoint=False) if random is None else random.random(len(starts))
+        )
+        order = np.argsort(np.where(window < 0, place * max(len(windows), 1), window + place), kind="stable")
+        return Plan(rows, bounds[order], window[order], windows)
+
+    def _windows(self, random: np.random.Generator | None) -> list[np.ndarray]:
+        """Row groups in sets that fit the buffer together. A larger group is a set of its own."""
+        if self.group_bytes is None:
+            return []
+        order = (
+            np.arange(len(self.group_bytes)) if random is None else random.permutation(len(self.group_bytes))
+        )
+        cuts, filled = [], 0
+        for position, size in enumerate(self.group_bytes[order].tolist()):
+            if position and filled + size > self.window_bytes:
+                cuts.append(position)
+                filled = 0
+            filled += size
+        return np.split(order, cuts)

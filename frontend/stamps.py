@@ -1,0 +1,88 @@
+"""Noticing that files have changed, without reading them."""
+
+import hashlib
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+
+CHUNK = 32768  # rows held as Python objects at a time
+_SLOW_SECONDS = 2e-4
+
+
+def hash64(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(os.fsencode(text), digest_size=8).digest(), "little")
+
+
+def stamp(path: str) -> int:
+    """A 64-bit hash of a file's path, size and times; 0 if there is no such file."""
+    try:
+        info = os.stat(path)
+    except (OSError, ValueError):
+        return 0
+    return hash64(f"{os.path.normpath(path)} {info.st_size} {info.st_mtime_ns} {info.st_ctime_ns}")
+
+
+def stamps(paths: Sequence[str]) -> np.ndarray:
+    """The (N,) stamps of many files, with threads where the file system is slow to answer."""
+    distinct = list(dict.fromkeys(paths))
+    started = time.perf_counter()
+    found = list(map(stamp, distinct[:200]))
+    if time.perf_counter() - started > 200 * _SLOW_SECONDS:
+        with ThreadPoolExecutor(16) as pool:
+            parts = [distinct[at : at + 64] for at in range(200, len(distinct), 64)]
+            for part in pool.map(lambda part: list(map(stamp, part)), parts):
+                found += part
+    else:
+        found += map(stamp, distinct[200:])
+    if len(distinct) < len(paths):
+        found = list(map(dict(zip(distinct, found, strict=True)).__getitem__, paths))
+    return np.array(found, dtype=np.uint64)
+
+
+class Watch:
+    """Records each path that reading a corpus looks at, found or not. While none changes, the index holds."""
+
+    def __init__(self) -> None:
+        self.used_working_directory = False
+        self._single: dict[str, int] = {}
+        self._tables: list[pa.Table] = []
+
+    def stamp(self, path: str) -> int:
+        if path not in self._single:
+            self._single[path] = stamp(path)
+        found = self._single[path]
+        if len(self._single) >= CHUNK:
+            self._flush()
+        return found
+
+    def stamps(self, paths: Sequence[str]) -> np.ndarray:
+        found = stamps(paths)
+        self._add(paths, found)
+        return found
+
+    def table(self) -> pa.Table:
+        self._flush()
+        return pa.concat_tables(self._tables)
+
+    def _flush(self) -> None:
+        self._add(list(self._single), np.array(list(self._single.values()), dtype=np.uint64))
+        self._single = {}
+
+    def _add(self, paths: Sequence[str], found: np.ndarray) -> None:
+        try:
+            names = pa.array(paths, pa.binary())
+        except UnicodeError:  # a file name that is not UTF-8
+            names = pa.array(map(os.fsencode, paths), pa.binary())
+        self._tables.append(pa.table({"path": names, "stamp": found}))
+
+
+def unchanged(watched: pa.Table) -> bool:
+    """Whether every path in a `Watch.table()` still has its stamp."""
+    return all(
+        np.array_equal(stamps([os.fsdecode(p) for p in part["path"].to_pylist()]), part["stamp"].to_numpy())
+        for part in watched.to_batches(CHUNK)
+    )
