@@ -31,13 +31,13 @@ class FrameDecoder(nn.Module):
         frames = self._grouped(torch.cat([features * layout.mask[..., None], layout.timing], 2))
         path = self._grouped(layout.path).mean(2)
         x = self.frames_in(frames.flatten(2)) + path @ self.text_in(layout.hidden)
-        x = self.transformer(x, layout.mask[:, :: self.group], condition)
+        x = self.transformer(x, self._grouped(layout.mask[..., None])[:, :, 0, 0], condition)
         out = self.frames_out(x).unflatten(2, (self.group, -1)).flatten(1, 2)
         return out[:, : features.shape[1]].float()
 
     def flops(self, examples: int, tokens: int, frames: int) -> float:
         """Forward and backward operations."""
-        positions = -(-frames // self.group)
+        positions = self._positions(frames)
         return (
             weight_flops(examples * tokens, self.text_in)
             + 4.0 * examples * positions * tokens * self.text_in.out_features
@@ -45,9 +45,13 @@ class FrameDecoder(nn.Module):
             + self.transformer.flops(examples, positions)
         )
 
+    def _positions(self, frames: int) -> int:
+        # Always some padding: torch.compile would build a second graph for lengths that need none.
+        return frames // self.group + 1 if self.group > 1 else frames
+
     def _grouped(self, x: Tensor) -> Tensor:
-        """(B, T, C) -> (B, ceil(T / group), group, C), filled up with zeros."""
+        """(B, T, C) -> (B, positions, group, C), filled up with zeros."""
         if self.group == 1:
             return x[:, :, None]
-        positions = (x.shape[1] + self.group - 1) // self.group
+        positions = self._positions(x.shape[1])
         return F.pad(x, (0, 0, 0, positions * self.group - x.shape[1])).unflatten(1, (positions, self.group))

@@ -37,8 +37,15 @@ class DepthwiseConv(nn.Module):
         nn.init.normal_(self.weight, std=0.5 * self.kernel_size**-0.5)
 
     def forward(self, x: Tensor) -> Tensor:
-        # Seen as (B, C, 1, T) the input is already channels-last, so it is not copied.
         padding = self.kernel_size - 1 if self.causal else self.kernel_size // 2
+        if torch.compiler.is_compiling():
+            # Shifted products fuse with their neighbours, and Inductor fails on this convolution's
+            # layout when the length is symbolic.
+            padded = F.pad(x, (0, 0, padding, self.kernel_size - 1 - padding))
+            return sum(
+                (padded.narrow(1, i, x.shape[1]) * self.weight[:, i] for i in range(self.kernel_size)), x
+            )
+        # Seen as (B, C, 1, T) the input is already channels-last, so it is not copied.
         image = x.unsqueeze(1).permute(0, 3, 1, 2)
         mixed = F.conv2d(image, self.weight[:, None, None], padding=(0, padding), groups=x.shape[2])
         mixed = mixed.permute(0, 2, 3, 1).squeeze(1)

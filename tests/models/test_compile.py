@@ -2,14 +2,15 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from models.layers import DepthwiseConv
 from tests.models.samples import build, collate, examples
 
 ONE_LAYER = {"width": 8, "layers": 1}
 
 
-@pytest.mark.parametrize("training", [True, False])
-def test_one_graph_serves_all_lengths_and_gives_the_eager_loss(training):
-    model = build("flow", encoder=ONE_LAYER, decoder=ONE_LAYER, cv_draws=1).train(training)
+@pytest.mark.parametrize(("kind", "training"), [("flow_grouped", True), ("flow", False)])
+def test_one_graph_serves_all_lengths_and_gives_the_eager_loss(kind, training):
+    model = build(kind, encoder=ONE_LAYER, decoder=ONE_LAYER, cv_draws=1).train(training)
     used = set()
 
     def backend(graph, _):
@@ -21,10 +22,17 @@ def test_one_graph_serves_all_lengths_and_gives_the_eager_loss(training):
 
     torch.compiler.reset()
     compiled = torch.compile(model, backend=backend, dynamic=True, fullgraph=True)
-    for step in range(4):
+    for step in range(6):
         batch = collate(examples(2 + step, step), seeds=not training, extra=10 + step)
         torch.manual_seed(step)
         loss = compiled(batch, "cpu")["loss"]
         torch.manual_seed(step)
         assert_close(loss, model(batch, "cpu")["loss"])
     assert len(used) == 1
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_the_compiled_form_of_the_convolution_is_the_same_function(causal):
+    torch.manual_seed(0)
+    conv, x = DepthwiseConv(4, 5, causal=causal), torch.randn(2, 7, 4)
+    assert_close(torch.compile(conv, backend="eager", fullgraph=True)(x), conv(x))
