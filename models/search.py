@@ -10,6 +10,7 @@ over the earlier starts of token j - 1. Sums are in fp64, so rounding does not d
 import functools
 import importlib.util
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -58,6 +59,31 @@ def best_starts(gains: Tensor, text_lengths: Tensor, mel_lengths: Tensor) -> Ten
     return torch.cat(starts[::-1], 1)
 
 
+def _durations_on_cpu(scores: Tensor, text_lengths: Tensor, mel_lengths: Tensor) -> Tensor:
+    """The same search in NumPy, an utterance at a time, so that it skips padding and stays in the cache."""
+    durations = np.zeros(scores.shape[:2], dtype=np.int64)
+    lengths = zip(text_lengths.tolist(), mel_lengths.tolist(), strict=True)
+    for padded, found, (tokens, frames) in zip(scores.float().numpy(), durations, lengths, strict=True):
+        if not 1 <= tokens <= frames:
+            raise ModelError(
+                f"cannot align {tokens} tokens with {frames} frames: an utterance needs at least one token "
+                "and a frame for every token; leave it out"
+            )
+        own = padded[:tokens, : frames - 1]
+        totals = np.full((tokens, frames), -np.inf)
+        totals[0, 0] = 0
+        with np.errstate(all="ignore"):
+            np.cumsum(own[:-1] - own[1:], axis=1, dtype=np.float64, out=totals[1:, 1:])
+            for token in range(1, tokens):
+                totals[token, token:] += np.fmax.accumulate(totals[token - 1, token - 1 : -1])
+        end = frames
+        for token in range(tokens - 1, 0, -1):
+            found[token] = 1 + totals[token, end - 1 : token - 1 : -1].argmax()
+            end -= found[token]
+        found[0] = end
+    return torch.from_numpy(durations)
+
+
 @functools.cache
 def _triton_runs_on(device: torch.device) -> bool:
     if device.type != "cuda" or importlib.util.find_spec("triton") is None:
@@ -66,11 +92,13 @@ def _triton_runs_on(device: torch.device) -> bool:
 
 
 def _search(scores: Tensor, text_lengths: Tensor, mel_lengths: Tensor) -> Tensor:
-    if scores.device.type == "cpu" and bool(((text_lengths > mel_lengths) | (text_lengths < 1)).any()):
-        raise ModelError(
-            f"cannot align texts of {text_lengths.tolist()} tokens with {mel_lengths.tolist()} frames: "
-            "each needs at least one token and a frame for every token; leave such utterances out"
-        )
+    if scores.device.type == "cpu":
+        return _durations_on_cpu(scores, text_lengths, mel_lengths)
+    return durations_on_device(scores, text_lengths, mel_lengths)
+
+
+def durations_on_device(scores: Tensor, text_lengths: Tensor, mel_lengths: Tensor) -> Tensor:
+    """The search without reading any value on the host: in Triton where it runs, else in plain torch."""
     gains = move_gains(scores)
     if _triton_runs_on(scores.device):
         from models.search_kernel import best_starts_triton

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from models import ModelError
-from models.search import best_starts, move_gains, search_durations
+from models.search import best_starts, durations_on_device, move_gains, search_durations
 
 
 def case(seed, tokens=5, frames=10):
@@ -27,25 +27,32 @@ def by_trying_every_cut(scores):
     return [end - start for start, end in itertools.pairwise(best)]
 
 
-def test_finds_the_best_cut_whatever_is_in_the_padding():
+@pytest.mark.parametrize("search", [search_durations, durations_on_device])
+def test_finds_the_best_cut_whatever_is_in_the_padding(search):
     for seed in range(60):
         scores, text_lengths, mel_lengths = case(seed)
         expected = []
         for row, tokens, frames in zip(scores, text_lengths, mel_lengths, strict=True):
             expected.append(by_trying_every_cut(row[:tokens, :frames]) + [0] * int(5 - tokens))
             row[tokens:] = row[:, frames:] = torch.nan
-        assert search_durations(scores, text_lengths, mel_lengths).tolist() == expected, seed
+        assert search(scores, text_lengths, mel_lengths).tolist() == expected, seed
 
 
 @pytest.mark.parametrize("value", [0.0, torch.nan, torch.inf, -torch.inf])
-def test_ties_and_broken_scores_give_a_valid_cut(value):
+@pytest.mark.parametrize("search", [search_durations, durations_on_device])
+def test_ties_and_broken_scores_give_a_valid_cut(search, value):
     for seed in range(10):
         scores, text_lengths, mel_lengths = case(seed)
-        durations = search_durations(
-            scores.masked_fill(scores > seed / 3 - 2, value), text_lengths, mel_lengths
-        )
+        durations = search(scores.masked_fill(scores > seed / 3 - 2, value), text_lengths, mel_lengths)
         assert torch.equal(durations.sum(1), mel_lengths)
         assert torch.equal((durations > 0).sum(1), text_lengths)
+
+
+def test_both_searches_break_ties_alike():
+    for seed in range(20):
+        scores, *lengths = case(seed, 8, 40)
+        scores = scores.round()
+        assert torch.equal(search_durations(scores, *lengths), durations_on_device(scores, *lengths)), seed
 
 
 def test_more_tokens_than_frames_is_refused():
