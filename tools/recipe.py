@@ -97,6 +97,15 @@ class SynthesisSection(Section):
     temperature: Annotated[float, Field(ge=0)] = 0.7
     speed: Annotated[float, Field(ge=0.1, le=10)] = 1.0
     seed: NonNegativeInt = 0
+    #: `griffin_lim`, `vocos`, or the folder or Hugging Face id of another Vocos model.
+    vocoder: Annotated[str, Field(min_length=1)] = "griffin_lim"
+
+
+class ListeningSection(Section):
+    """What is spoken into TensorBoard at each CV: some CV utterances, and sentences in their voices."""
+
+    utterances: NonNegativeInt = 2
+    sentences: list[str] = []
 
 
 class TrainConf(LoopSettings, OptimSettings):
@@ -125,6 +134,7 @@ class Recipe(Section):
     speaker_encoder: SpeakerEncoderConfig = SpeakerEncoderConfig()
     loader: LoaderSection = LoaderSection()
     synthesis: SynthesisSection = SynthesisSection()
+    listening: ListeningSection = ListeningSection()
     hooks: list[Plugin] = []
     train_conf: TrainConf
 

@@ -29,10 +29,15 @@ class Trained:
 
     @classmethod
     def open(
-        cls, path: Path, device: torch.device, config: str | None = None, overrides: Sequence[str] = ()
+        cls,
+        path: Path,
+        device: torch.device,
+        config: str | None = None,
+        overrides: Sequence[str] = (),
+        info: dict[str, Any] | None = None,
     ) -> "Trained":
         """Read the YAML beside `path`. A recipe in `config` and `overrides` are laid over the stored one."""
-        info = describe(path)
+        info = info or describe(path)
         stored = stored_settings(info, path)
         if config is not None:
             recipe = load_recipe(config, overrides, base=stored)

@@ -1,0 +1,113 @@
+"""Finding checkpoints, and reading one while a run may be writing or deleting it."""
+
+import hashlib
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from executor import ExecutorError
+from executor.errors import DamagedFile
+from executor.files import PARTIAL
+from executor.weights import read_info, read_weights
+from tools.cli import UsageError
+from tools.trained import describe
+
+log = logging.getLogger("lockstep.tools")
+
+
+def stamp_of(path: Path) -> str | None:
+    """Changes when the weights or their YAML do. None if either is missing."""
+    try:
+        stats = [each.stat() for each in (path, path.with_suffix(".yaml"))]
+    except OSError:
+        return None
+    return " ".join(f"{stat.st_size}:{stat.st_mtime_ns}" for stat in stats)
+
+
+@dataclass
+class Checkpoint:
+    """Weights together with the YAML that belongs to them."""
+
+    path: Path
+    stamp: str | None
+    info: dict[str, Any]
+    weights: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint":
+        stamp = stamp_of(path)
+        checkpoint = cls(path, stamp, describe(path), read_weights(path)[0])
+        if _is_between_renames(path) or stamp_of(path) != stamp:
+            raise DamagedFile(f"{path} is being written. Try again in a moment.")
+        return checkpoint
+
+    def fingerprint(self) -> str:
+        """The same for all copies of these weights, under any name."""
+        hasher = hashlib.blake2b(repr(place_in_run(self.info)).encode(), digest_size=8)
+        for name, value in self.weights.items():
+            hasher.update(name.encode())
+            if isinstance(value, torch.Tensor):
+                hasher.update(value.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        return hasher.hexdigest()
+
+
+def _is_between_renames(path: Path) -> bool:
+    """Whether a new YAML is in place while its weights still wait under their temporary name."""
+    try:
+        waiting, described, old = (
+            each.stat().st_mtime_ns
+            for each in (path.with_name(f".{path.name}{PARTIAL}"), path.with_suffix(".yaml"), path)
+        )
+    except OSError:
+        return False
+    return old < described <= waiting
+
+
+def place_in_run(info: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Equal for the files of a run that hold the same weights, such as best.pt and the file it copies."""
+    return info.get("run_id"), info.get("step"), bool(info.get("ema")), str(info.get("averaged", ""))
+
+
+def name_order(path: Path) -> tuple[bool, bool, str]:
+    """Of several names for the same weights, the one that will not be overwritten comes first."""
+    return not path.name.startswith("epoch_"), "_whole" not in path.name, path.name
+
+
+def weights_files(folder: Path) -> list[Path]:
+    return sorted((path for path in folder.glob("*.pt") if not path.name.startswith(".")), key=name_order)
+
+
+def checkpoints_in(folder: Path) -> dict[Path, dict[str, Any]]:
+    """Each set of weights once, with its YAML, oldest first."""
+    found: dict[Any, tuple[Path, dict[str, Any]]] = {}
+    for path in weights_files(folder):
+        try:
+            info = read_info(path)
+        except ExecutorError as error:
+            log.warning("Leaving out %s. %s", path.name, error)
+            continue
+        if "recipe" in info:
+            found.setdefault(place_in_run(info), (path, info))
+        elif path.exists():
+            log.warning("Leaving out %s, which has no YAML with a recipe beside it.", path)
+    return dict(sorted(found.values(), key=lambda item: (item[1].get("step", 0), name_order(item[0]))))
+
+
+def expand(paths: Sequence[Path]) -> dict[Path, bool]:
+    """The files to score, and whether each was named itself and so must not be passed over."""
+    files: dict[Path, bool] = {}
+    for path in paths:
+        if not path.is_dir():
+            describe(path)
+            files[path] = True
+        elif not (inside := checkpoints_in(path)):
+            raise UsageError(
+                f"{path} holds no checkpoint. Name a run's folder, or wait for some with --watch."
+            )
+        else:
+            files = {**files, **{each: files.get(each, False) for each in inside}}
+    return files

@@ -1,0 +1,75 @@
+"""What a watcher has scored, on the disk: one JSON file for each set of weights."""
+
+import json
+import logging
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from executor.files import write_atomically
+from executor.weights import check_version
+from tools.scoring.checkpoints import Checkpoint, name_order, stamp_of
+from tools.scoring.ranking import Score
+
+log = logging.getLogger("lockstep.tools")
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Entry:
+    score: Score
+    #: The names under which these weights were seen, each with the file's stamp at that time.
+    files: dict[str, str | None]
+    averaged: bool = False
+    drawn: bool = False
+
+
+class Ledger:
+    def __init__(self, folder: Path, run: Path) -> None:
+        self.folder, self._run = folder, run
+        #: By the weights' fingerprint.
+        self.entries: dict[str, Entry] = {}
+
+    def load(self) -> None:
+        for path in sorted(self.folder.glob("*.json")):
+            try:
+                stored = json.loads(path.read_bytes())
+                check_version(stored.pop("format_version"), FORMAT_VERSION, path)
+                self.entries[path.stem] = Entry(**{**stored, "score": Score(**stored["score"])})
+            except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+                log.warning("%s is damaged (%s), so its checkpoint will be scored again.", path, error)
+
+    def has_seen(self, path: Path, stamp: str | None) -> bool:
+        return any(entry.files.get(path.name) == stamp for entry in self.entries.values())
+
+    def add(self, fingerprint: str, checkpoint: Checkpoint, score: Score) -> None:
+        """A run that resumed from an older state writes a file anew; its score replaces the earlier one."""
+        name = checkpoint.path.name
+        for key, entry in list(self.entries.items()):
+            if name in entry.files and entry.score.step == score.step and not self._present(entry):
+                del self.entries[key]
+                (self.folder / f"{key}.json").unlink(missing_ok=True)
+        self.entries[fingerprint] = Entry(score, {}, "averaged" in checkpoint.info)
+        self.add_name(fingerprint, checkpoint)
+
+    def add_name(self, fingerprint: str, checkpoint: Checkpoint) -> None:
+        self.entries[fingerprint].files[checkpoint.path.name] = checkpoint.stamp
+        self.store(fingerprint)
+
+    def store(self, fingerprint: str) -> None:
+        content = {"format_version": FORMAT_VERSION, **asdict(self.entries[fingerprint])}
+        write_atomically({self.folder / f"{fingerprint}.json": json.dumps(content)})
+
+    def scores(self) -> list[Score]:
+        """By step, each under a name that still holds its weights, if there is one."""
+        scores = []
+        for entry in self.entries.values():
+            present = self._present(entry)
+            path = min(present or [self._run / name for name in entry.files], key=name_order)
+            scores.append(replace(entry.score, checkpoint=str(path), deleted=not present))
+        return sorted(scores, key=lambda score: (score.step or 0, score.checkpoint))
+
+    def _present(self, entry: Entry) -> list[Path]:
+        return [
+            self._run / name for name, stamp in entry.files.items() if stamp_of(self._run / name) == stamp
+        ]

@@ -1,0 +1,139 @@
+"""Scoring one checkpoint after another, while the data, its features and the model are reused."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from executor import ExecutorError
+from executor.ranks import Ranks
+from executor.weights import load_weights
+from frontend.cache import digest
+from tools.assembly import share_threads
+from tools.cli import UsageError
+from tools.networks import build_model
+from tools.scoring.checkpoints import Checkpoint
+from tools.scoring.losses import Features, evaluate, full_precision
+from tools.scoring.ranking import Score
+from tools.tasks import Task
+from tools.trained import Trained
+
+if TYPE_CHECKING:
+    from tools.scoring.recognition import Recognizer
+    from tools.scoring.speech import SpeechBench
+
+log = logging.getLogger("lockstep.tools")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Everything that decides a checkpoint's score."""
+
+    cv_data: Sequence[str]
+    held_out: bool = False
+    config: str | None = None
+    overrides: Sequence[str] = ()
+    measures: Sequence[str] = ()
+    max_utts: int = 100
+    asr_model: str = ""
+    asr_language: str | None = None
+    #: Utterances whose audio is kept for the page.
+    samples: int = 0
+
+
+@dataclass
+class _Inputs:
+    key: str
+    task: Task
+    data: Any
+    features: Features
+    benches: "dict[str, SpeechBench]" = field(default_factory=dict)
+
+
+class Scorer:
+    """All ranks take part in every method, and get the same result."""
+
+    def __init__(self, options: Options, ranks: Ranks) -> None:
+        self.options, self._ranks = options, ranks
+        self._inputs: _Inputs | None = None
+        self._model: tuple[str, nn.Module] | None = None
+        self._recognizer: Recognizer | None = None
+
+    def read(self, path: Path) -> Checkpoint:
+        """Raises ExecutorError on all ranks unless all have read the same whole file."""
+        checkpoint, fault = None, None
+        try:
+            checkpoint = Checkpoint.read(path)
+        except (ExecutorError, UsageError) as error:
+            fault = str(error)
+        faults, stamps = zip(*self._ranks.gather((fault, checkpoint and checkpoint.stamp)), strict=True)
+        if checkpoint is None or any(faults) or len(set(stamps)) > 1:
+            raise ExecutorError(
+                next(filter(None, faults), f"{path} changed while the ranks were reading it.")
+            )
+        return checkpoint
+
+    def score(self, checkpoint: Checkpoint) -> Score:
+        options, info = self.options, checkpoint.info
+        # That cap saves time in training. Here it holds only if it is asked for again.
+        overrides = ["train_conf.max_cv_batches=null", *options.overrides]
+        task = Trained.open(checkpoint.path, self._ranks.device, options.config, overrides, info).task
+        share_threads(task.recipe, self._ranks.device)
+        model = self._model_of(task)
+        load_weights(model, checkpoint.weights, checkpoint.path)
+        with full_precision():
+            inputs = self._inputs_of(task)
+            bench = self._bench_of(task, inputs, model) if options.measures or options.samples else None
+            losses, examples = evaluate(model, inputs.features, task, self._ranks)
+            meaning = digest(task.settings(), task.facts.get("mel_statistics"), task.recipe.model.name)
+            score = Score(str(checkpoint.path), info.get("step"), info.get("epoch"), bool(info.get("ema")))
+            score = replace(score, loss_dict=losses, examples=examples, loss_scale=meaning)
+            if bench is not None:
+                bench.add_to(score, model)
+        values = {"loss": losses["loss"], **score.measures}
+        log.info("Scored %s: %s", checkpoint.path, ", ".join(f"{k} {v:.6g}" for k, v in values.items()))
+        return score
+
+    def _model_of(self, task: Task) -> nn.Module:
+        key = digest(task.recipe.model.model_dump(mode="json"), task.sizes(), task.recipe.dataset.vocab_size)
+        if self._model is None or self._model[0] != key:
+            self._model = None  # Free the old one first.
+            self._model = key, build_model(task).to(task.device).eval()
+        return self._model[1]
+
+    def _inputs_of(self, task: Task) -> _Inputs:
+        recipe, facts = task.recipe, task.facts
+        key = digest(
+            recipe.model_dump(mode="json", include={"dataset", "data", "mel", "text", "speaker_encoder"}),
+            (recipe.model.name, getattr(recipe.model, "context", None)),
+            (recipe.train_conf.seed, recipe.train_conf.max_cv_batches),
+            [facts.get(name) for name in ("vocabulary", "codec", "labels")],
+            facts.get("speaker_encoder", {}).get("identity"),
+        )
+        if self._inputs is None or self._inputs.key != key:
+            self._inputs = None
+            data = task.read(self.options.cv_data, train=False)
+            if self.options.held_out and (data := task.hold_out(data)[1]) is None:
+                raise UsageError("--held_out needs a recipe with dataset.holdout. Leave the flag out.")
+            task.report(data, "cv", None)
+            self._inputs = _Inputs(key, task, data, Features(task, data, self._ranks))
+        return self._inputs
+
+    def _bench_of(self, task: Task, inputs: _Inputs, model: nn.Module) -> "SpeechBench | None":
+        from tools.scoring.recognition import Recognizer
+        from tools.scoring.speech import SpeechBench
+
+        options = self.options
+        if not options.measures and not hasattr(model, "synthesize"):
+            return None  # Its page has no audio.
+        if self._recognizer is None and {"wer", "cer"} & set(options.measures):
+            self._recognizer = Recognizer(options.asr_model, options.asr_language, task.device)
+        key = digest(task.recipe.synthesis.model_dump(), task.recipe.model.model_dump(mode="json"))
+        if key not in inputs.benches:
+            inputs.benches[key] = SpeechBench(
+                task, inputs.data, model, options, self._recognizer, self._ranks
+            )
+        return inputs.benches[key]

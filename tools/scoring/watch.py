@@ -1,0 +1,183 @@
+"""Following a run: each new checkpoint is scored once, also across restarts of the watcher."""
+
+import errno
+import json
+import logging
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from executor import ExecutorError
+from executor.files import writing
+from executor.ranks import Ranks
+from executor.weights import read_info, write_weights
+from frontend.cache import digest
+from tools.cli import UsageError
+from tools.scoring.checkpoints import Checkpoint, stamp_of, weights_files
+from tools.scoring.ledger import Ledger
+from tools.scoring.ranking import Score, ranked
+from tools.scoring.scorer import Scorer
+
+log = logging.getLogger("lockstep.tools")
+
+#: A run whose lock tells nothing, as on another machine, counts as dead after this long without a word.
+SILENCE_SECONDS = 3600
+
+
+def run_state(folder: Path) -> str:
+    """`awaited`, `running`, `finished`, `stopped`, `failed`, or `killed` if it ended without saying so."""
+    locked = _is_locked(folder / ".lock")
+    if locked:
+        return "running"
+    try:
+        status = json.loads((folder / "status.json").read_bytes())
+        state, host, silence = status["state"], status["host"], time.time() - status["updated"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return "awaited"
+    if state in ("finished", "stopped", "failed"):
+        return state
+    lock_tells = locked is not None and host == socket.gethostname()
+    return "killed" if lock_tells or silence > SILENCE_SECONDS else "running"
+
+
+def _is_locked(path: Path) -> bool | None:
+    """Looks without taking the lock, which would turn a starting job away. None if there is no telling."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return None
+    try:
+        os.lockf(descriptor, os.F_TEST, 0)
+    except OSError as error:
+        return True if error.errno in (errno.EACCES, errno.EAGAIN) else None
+    finally:
+        os.close(descriptor)
+    return False
+
+
+class Watcher:
+    """Rank 0 looks, decides and writes. All ranks score."""
+
+    def __init__(self, run: Path, scorer: Scorer, ranks: Ranks, rank_by: str, events: Path | None) -> None:
+        self._run, self._scorer, self._ranks, self._rank_by = run, scorer, ranks, rank_by
+        self._events = events or run / "tensorboard" / "score"
+        settings = asdict(scorer.options) | {"cv_data": sorted(map(os.path.realpath, scorer.options.cv_data))}
+        self._ledger = Ledger(run / "scores" / digest(settings, rank_by)[:8], run)
+        self._unreadable: dict[Path, str | None] = {}
+        self._writer: Any = None
+
+    def follow(self, poll: float, grace: float, report: Callable[[list[Score]], None]) -> list[Score]:
+        """Return the scores, on rank 0, when the run has ended. `report` gets them after each new one."""
+        ranks = self._ranks
+        with ExitStack() as stack:
+            if ranks.rank == 0:
+                stack.enter_context(self._opened(poll))
+            while (path := ranks.on_first(lambda: self._wait(poll, grace))) is not None:
+                if self._take(path):
+                    ranks.on_first(lambda: report(self._ledger.scores()))
+        if not ranks.share(bool(self._ledger.entries)):
+            raise UsageError(f"The run in {self._run} ended without a checkpoint that could be scored.")
+        return self._ledger.scores()
+
+    @contextmanager
+    def _opened(self, poll: float) -> Iterator[None]:
+        from torch.utils.tensorboard import SummaryWriter
+
+        if run_state(self._run) == "awaited":
+            log.info("Waiting for a run to start in %s.", self._run)
+        while not self._run.is_dir():
+            time.sleep(poll)
+        folder = self._ledger.folder
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                held = FileLock(folder / ".lock").acquire(timeout=0)
+            except Timeout:
+                raise UsageError(f"Another watcher with these settings follows {self._run}.") from None
+        with held:
+            self._ledger.load()
+            log.info(
+                "Watching %s; %d scores are known from %s.", self._run, len(self._ledger.entries), folder
+            )
+            with writing(self._events):
+                self._writer = SummaryWriter(str(self._events))
+            with self._writer:
+                self._draw()
+                yield
+
+    def _wait(self, poll: float, grace: float) -> Path | None:
+        """The oldest file that is new, or None once the run is over and none is left."""
+        alive = time.monotonic()
+        while True:
+            state = run_state(self._run)  # Before the files, or the last one could slip in between.
+            if (path := self._oldest_new()) is not None:
+                return path
+            if state in ("awaited", "running"):
+                alive = time.monotonic()
+            elif state == "finished" or time.monotonic() - alive >= grace:
+                log.info("The run is over (%s).", state)
+                if (self._ledger.folder / "best.pt").exists():
+                    log.info("A copy of its best checkpoint is %s.", self._ledger.folder / "best.pt")
+                return None
+            time.sleep(poll)
+
+    def _oldest_new(self) -> Path | None:
+        steps = {}
+        for path in weights_files(self._run):
+            stamp = stamp_of(path)
+            if stamp not in (None, self._unreadable.get(path)) and not self._ledger.has_seen(path, stamp):
+                steps[path] = 0
+                with suppress(ExecutorError):  # Reading it in full will tell why.
+                    steps[path] = read_info(path).get("step") or 0
+        return min(steps, key=steps.__getitem__, default=None)
+
+    def _take(self, path: Path) -> bool:
+        """Score a file unless its weights are known. Return whether there is news."""
+        ranks, ledger, stamp = self._ranks, self._ledger, stamp_of(path)
+        try:
+            checkpoint = self._scorer.read(path)
+        except ExecutorError as error:
+            self._unreadable[path] = stamp
+            if ranks.rank == 0 and path.exists():
+                log.warning("Passing over %s until it changes. %s", path.name, error)
+            elif ranks.rank == 0:
+                log.warning("%s was deleted before its turn. A larger keep_last gives more time.", path.name)
+            return False
+        fingerprint = ranks.on_first(checkpoint.fingerprint)
+        if ranks.share(fingerprint in ledger.entries):
+            ranks.on_first(lambda: ledger.add_name(fingerprint, checkpoint))
+            return False
+        score = self._scorer.score(checkpoint)
+        ranks.on_first(lambda: self._keep(fingerprint, checkpoint, score))
+        return True
+
+    def _keep(self, fingerprint: str, checkpoint: Checkpoint, score: Score) -> None:
+        score.value(self._rank_by)
+        self._ledger.add(fingerprint, checkpoint, score)
+        self._draw()
+        scores = [entry.score for entry in self._ledger.entries.values()]
+        if ranked(scores, self._rank_by)[0] is score:  # Retention knows nothing of these scores.
+            info = {**checkpoint.info, "tag": "CV", "loss_dict": score.loss_dict, "measures": score.measures}
+            write_weights(self._ledger.folder / "best.pt", checkpoint.weights, info)
+
+    def _draw(self) -> None:
+        """Write to TensorBoard what is not there yet, which after a kill may be an earlier score."""
+        for fingerprint, entry in self._ledger.entries.items():
+            if not entry.drawn:
+                score = entry.score
+                group = "SCORE" + "_AVERAGE" * entry.averaged + "_EMA" * score.ema
+                values = {f"{group}/{k}": v for k, v in {**score.loss_dict, **score.measures}.items()}
+                values |= {} if score.ema else {f"CEILING/{k}": v for k, v in score.ceiling.items()}
+                with writing(self._events):
+                    for tag, value in values.items():
+                        self._writer.add_scalar(tag, value, score.step)
+                    self._writer.flush()
+                entry.drawn = True
+                self._ledger.store(fingerprint)
