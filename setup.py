@@ -30,7 +30,10 @@ setup(
         "tqdm",
     ],
     extras_require={
+        "asr": ["transformers>=4.50"],
+        "vocos": ["huggingface_hub"],
         "tokenizers": ["tokenizers"],
+        "bench": ["accelerate", "lightning", "onnx", "onnxruntime"],
         "dev": ["hypothesis", "mypy", "pytest", "ruff", "tokenizers", "types-PyYAML", "types-tqdm"],
     },
     entry_points={"console_scripts": ["lockstep = tools.cli:main"]},

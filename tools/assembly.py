@@ -20,6 +20,7 @@ from executor.weights import read_info, read_weights
 from tools import plugins
 from tools.cli import UsageError
 from tools.debugging import debug_loader, debug_options
+from tools.listening import listening_hooks
 from tools.networks import build_for_training, load_grown
 from tools.recipe import Recipe, load_recipe, names_code
 from tools.tasks import Task, facts_in, task_for
@@ -140,6 +141,7 @@ def assemble(launch: Launch, recipe: Recipe, ranks: Ranks) -> Run:
     metadata = {"recipe": recipe.model_dump(mode="json"), "run_steps": run_steps, **task.facts}
     texts = {"memory_advice": task.memory_advice, "weight_unit": task.weight_unit}
     config = ExecutorConfig(**{**settings, **options}, **texts, metadata=metadata, identity=identity)
+    hooks += listening_hooks(task, cv, model)
     executor = Executor(model, optimizer, build_scheduler(optimizer, conf, run_steps), config, hooks=hooks)
     executor.resume(origin=origin)
     if continues and ranks.rank == 0:

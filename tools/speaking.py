@@ -142,10 +142,11 @@ class Synthesizer:
         offered["seed"] += number
         if getattr(recipe.model, "condition_dropout", None) == 0 and offered["guidance"] == 1:
             offered["guidance"] = 0.0  # The default must not fail on a model that cannot be guided.
+        device = next(model.parameters()).device
         if "embedding" in offered:
-            offered["embedding"] = offered["embedding"].to(self.task.device)
+            offered["embedding"] = offered["embedding"].to(device)
         arguments = {name: value for name, value in offered.items() if name in self._accepted}
-        result = model.synthesize(ids.to(self.task.device), **arguments)
+        result = model.synthesize(ids.to(device), **arguments)
         return getattr(result, "mel", result), getattr(result, "durations", ids[:0])
 
 

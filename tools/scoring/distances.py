@@ -1,0 +1,47 @@
+"""How far two utterances lie apart: in spectrum, after time warping, and in words."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+CEPSTRA = 13
+RANGE_DB = 80  # Below a clip's peak. What is quieter cannot be heard, and its logarithm is mostly noise.
+
+
+def mel_cepstra(mel: Tensor) -> Tensor:
+    """Log-mel (T, n_mels) to coefficients 1 to 13 of its cosine series. The level, number 0, is left out."""
+    mel, bins = mel.double().cpu(), mel.shape[1]
+    mel = mel.clamp(min=float(mel.max()) - RANGE_DB * math.log(10) / 20)
+    angles = torch.outer(torch.arange(bins).double() + 0.5, torch.arange(1, min(CEPSTRA + 1, bins)).double())
+    return mel @ (angles * math.pi / bins).cos() * (2 / bins)
+
+
+def mel_cepstral_distortion(mel: Tensor, reference: Tensor) -> float:
+    """In dB, between log-mels (T, n_mels) and (T', n_mels), along the best warping path."""
+    distances = torch.cdist(mel_cepstra(mel), mel_cepstra(reference))
+    return 10 / math.log(10) * math.sqrt(2) * warped_mean(distances.numpy())
+
+
+def warped_mean(costs: np.ndarray) -> float:
+    """The least mean of costs (N, M) on a path between the corners.
+
+    A diagonal move counts twice, so that every path has the weight N + M (Sakoe and Chiba's symmetric form).
+    """
+    total = np.concatenate([[0.0], np.full(costs.shape[1], np.inf)])
+    for row in costs:
+        entered, along = np.minimum(total[1:] + row, total[:-1] + 2 * row), row.cumsum()
+        total = np.concatenate([[np.inf], along + np.minimum.accumulate(entered - along)])
+    return float(total[-1] / sum(costs.shape))
+
+
+def edit_distance(reference: Sequence[str], heard: Sequence[str]) -> int:
+    """The fewest substitutions, insertions and deletions between two sequences."""
+    symbols, along = np.array(list(heard), dtype=object), np.arange(len(heard) + 1)
+    total = along
+    for count, symbol in enumerate(reference, 1):
+        entered = np.concatenate([[count], np.minimum(total[1:] + 1, total[:-1] + (symbols != symbol))])
+        total = along + np.minimum.accumulate(entered - along)
+    return int(total[-1])
