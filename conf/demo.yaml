@@ -1,6 +1,10 @@
-# The digits model on the bundled synthetic voices, with a speaker encoder that needs no download.
+# A narrower digits model on the bundled synthetic voices, with a speaker encoder that needs no download.
 format_version: 1
 extends: digits
+
+model:
+  encoder: {width: 96}
+  decoder: {width: 128}
 
 speaker_encoder:
   weights: untrained

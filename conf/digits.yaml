@@ -5,8 +5,8 @@ model:
   name: flow_tts
   embedding_noise: 1.0
   frames_per_position: 2
-  encoder: {width: 96, layers: 1, heads: 2, qk_norm: false}
-  decoder: {width: 128, layers: 3, heads: 2, qk_norm: false}
+  encoder: {width: 128, layers: 1, heads: 2, qk_norm: false}
+  decoder: {width: 160, layers: 3, heads: 2, qk_norm: false}
 
 mel:
   preset: 8k
@@ -15,8 +15,11 @@ data:
   max_frames: 300
   max_seconds: 15
 
+synthesis:
+  temperature: 0.5
+
 train_conf:
-  max_epoch: 20
+  max_epoch: 30
   batches_per_step: 8
   optim: adamw
   optim_conf: {lr: 4e-3, betas: [0.9, 0.98], weight_decay: 0.01}

@@ -16,7 +16,7 @@ train_conf:
   max_steps: 2000
   batches_per_step: 1  # On several ranks, raise this and lower batch_size, or all but one stand idle.
   optim: adamw
-  optim_conf: {lr: 2e-3, betas: [0.9, 0.99], weight_decay: 0.1, decay_vectors: false}
+  optim_conf: {lr: 3e-3, betas: [0.9, 0.99], weight_decay: 0.1, decay_vectors: false}
   scheduler: cosine
   scheduler_conf: {warmup_steps: 100, min_lr: 1e-4}
   grad_clip: 1.0

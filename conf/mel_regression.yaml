@@ -4,8 +4,8 @@ format_version: 1
 model:
   name: mel_regression
   frames_per_position: 2
-  encoder: {width: 96, layers: 1, heads: 2, qk_norm: false}
-  decoder: {width: 128, layers: 3, heads: 2, qk_norm: false}
+  encoder: {width: 128, layers: 1, heads: 2, qk_norm: false}
+  decoder: {width: 128, layers: 2, heads: 2, qk_norm: false}
 
 mel:
   preset: 8k
@@ -15,7 +15,7 @@ data:
   max_seconds: 15
 
 train_conf:
-  max_epoch: 6
+  max_epoch: 8
   batches_per_step: 16  # One process accumulates 16 batches.
   optim: adamw
   optim_conf: {lr: 4e-3, betas: [0.9, 0.98], weight_decay: 0.01}

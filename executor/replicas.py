@@ -3,8 +3,10 @@
 import inspect
 import os
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -52,6 +54,22 @@ def _stderr_muted() -> Iterator[None]:
         os.close(saved)
 
 
+class _Instant:
+    """A moment in the device's own time, taken without waiting for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._time = time.perf_counter()
+        self._event: Any = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
+        if self._event is not None:
+            self._event.record(torch.cuda.current_stream(device))
+
+    def seconds_until(self, later: "_Instant") -> float:
+        if self._event is None:
+            return later._time - self._time
+        later._event.synchronize()
+        return self._event.elapsed_time(later._event) / 1000
+
+
 class Replicas:
     """A whole model on every rank, under DDP where there are several ranks."""
 
@@ -65,6 +83,7 @@ class Replicas:
         #: Reduced gradients times this are the sum over the ranks.
         self.gradient_factor = 1 if self._ddp is None else ranks.world_size
         self._probes: list[torch.Tensor] = []
+        self._last_bucket: _Instant | None = None
         self._last_buffers: list[torch.Tensor] = []
         self._buffer_slots = [
             (module, name)
@@ -116,6 +135,11 @@ class Replicas:
     def finish_gradients(self) -> None:
         """Called after the last backward of a step."""
 
+    def reduction_wait(self) -> Callable[[], float]:
+        """Call it right after the last backward. Its result gives, later, the seconds lost to other ranks."""
+        sent, self._last_bucket = self._last_bucket, None
+        return float if sent is None else partial(sent.seconds_until, _Instant(self.ranks.device))
+
     def take_gradient_probes(self) -> list[torch.Tensor]:
         """Scalars that are all finite if this rank's own gradient was, before it was reduced."""
         probes, self._probes = self._probes, []
@@ -163,5 +187,7 @@ class Replicas:
     def _reduce(self, state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         self.ranks.watchdog.meet()
         self._probes.append(bucket.buffer().sum())
+        if bucket.is_last():
+            self._last_bucket = _Instant(self.ranks.device)
         summing = dist.all_reduce(bucket.buffer(), async_op=True)
         return summing.get_future().then(lambda done: done.value()[0])

@@ -111,12 +111,13 @@ def train_step(
             amounts.update(_work_in(batch, replicas.model))
             on_batch(batch, scalars)
 
+    reduction_wait = replicas.reduction_wait()
     replicas.finish_gradients()
     wait_for_weight()
     with explaining_memory(passes[-1].batch, config.memory_advice):
         outcome = updater.apply(total_weight)
     replicas.settle_buffers(outcome.finite, group.counts)
-    return StepRecord(step, records, outcome, replicas.take_gradient_probes(), dict(amounts))
+    return StepRecord(step, records, outcome, replicas.take_gradient_probes(), reduction_wait, dict(amounts))
 
 
 def _weighted(loss: torch.Tensor, factor: Scalar) -> torch.Tensor:

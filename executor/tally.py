@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,6 +52,7 @@ class StepRecord:
     batches: list[BatchRecord]
     outcome: Outcome
     probes: list[Any]
+    reduction_wait: Callable[[], float]
     #: Amounts that add up over ranks and steps: seconds waited, audio seconds, FLOPs.
     amounts: dict[str, float] = field(default_factory=dict)
 
@@ -95,6 +96,7 @@ class Tally:
             gradient_ok = all([math.isfinite(next(numbers)) for _ in record.probes])
             steps.append((record, bool(finite), norm, lr, scale))
             amounts.update(record.amounts)
+            amounts["rank_wait"] += record.reduction_wait()
             amounts["weight"] += sum(weight for weight, _ in results)
             if finite:
                 for weight, scalars in results:

@@ -212,3 +212,15 @@ def test_two_nodes_recover_from_a_killed_worker_with_one_rank_late(tmp_path):
         assert "Resuming from" in first.log + second.log
     found, expected = torch.load(tmp_path / "run/epoch_2_whole.pt"), toy.train(batches_per_step=2)
     torch.testing.assert_close(found, {key: expected[key] for key in found}, rtol=1e-4, atol=1e-5)
+
+
+def signal_the_whole_group(folder):
+    os.setpgrp()  # As torchrun starts a rank: its group holds it and its loader workers.
+    executor = toy.build(folder, hooks=[toy.At(2, lambda _: (os.killpg(0, signal.SIGTERM), time.sleep(0.5)))])
+    executor.fit(toy.data_loader(workers=2))
+    return executor.step
+
+
+def test_the_workers_of_a_plain_dataloader_outlive_the_stop_signal(tmp_path):
+    assert launch(signal_the_whole_group, 2, tmp_path).results == [2, 2]
+    assert toy.status(tmp_path)["state"] == "stopped"

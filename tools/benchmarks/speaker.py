@@ -1,0 +1,56 @@
+"""Waveform to embedding on one thread: our CAM++ against Kaldi's fbank and ONNX Runtime, clip by clip."""
+
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from frontend import Corpus, SpeakerEncoder
+from tools.benchmarks.plain_campplus import PlainCAMPlusPlus, kaldi_fbank
+from tools.benchmarks.team import compare, in_turns
+
+CLIPS = 40
+
+
+def _onnx_session(weights: Path, path: Path) -> Any:
+    import onnxruntime
+
+    network = PlainCAMPlusPlus(torch.load(weights, map_location="cpu", weights_only=True)).eval()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        names: dict[str, Any] = {"input_names": ["fbank"], "dynamic_axes": {"fbank": {1: "frames"}}}
+        torch.onnx.export(
+            network, (torch.randn(1, 300, 80),), str(path), dynamo=False, opset_version=14, **names
+        )
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+
+
+def measure(data: Path, weights: Path, scratch: Path, rounds: int) -> dict[str, Any]:
+    corpus = Corpus.load(data)
+    clips = [corpus.audio(int(row), 16000) for row in corpus.sample(CLIPS)]
+    encoder, session = SpeakerEncoder.load(weights), _onnx_session(weights, scratch / "campplus.onnx")
+    embedders: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+        "ours": lambda clip: encoder.embed(clip)[0],  # Clip by clip too, as training on a CPU does.
+        "onnx": lambda clip: torch.from_numpy(
+            session.run(None, {"fbank": kaldi_fbank(clip)[None].numpy()})[0][0]
+        ),
+    }
+
+    def seconds(embed: Callable[[torch.Tensor], torch.Tensor]) -> float:
+        started = time.perf_counter()
+        for clip in clips:
+            embed(clip)
+        return time.perf_counter() - started
+
+    ours, theirs = (torch.stack([embed(clip) for clip in clips]) for embed in embedders.values())
+    times = in_turns({name: partial(seconds, embed) for name, embed in embedders.items()}, rounds)
+    facts = {"clips": len(clips), "audio_seconds": sum(map(len, clips)) / 16000}
+    facts["lowest_cosine"] = torch.cosine_similarity(ours, theirs).min().item()
+    return {"campplus_vs_onnxruntime": compare(times["ours"], times["onnx"]) | facts}
