@@ -14,6 +14,7 @@ from torch import Tensor
 from frontend.audio import decode_speech
 from frontend.errors import BadClip, DataError
 from frontend.formats.shards import read_group
+from frontend.text import normalize
 
 GroupName = tuple[str, int]  # a shard's path and a row group in it
 
@@ -78,7 +79,7 @@ class ShardBuffer:
     """Holds some columns of the row groups in use, and reads the next ones in the background."""
 
     def __init__(self, columns: Sequence[str]) -> None:
-        self._columns = list(columns)
+        self._columns = ["utt", *columns]
         self._groups: dict[GroupName, Future[pa.Table]] = {}
 
     def hold(self, names: Iterable[GroupName]) -> None:
@@ -100,8 +101,11 @@ class ShardBuffer:
                 self._read([(name, self._groups[name])])
             try:
                 table = self._groups[name].result()
-                for column in table.column_names:
-                    setattr(clip, column, table[column][clip.row].as_py())
+                values = {column: table[column][clip.row].as_py() for column in table.column_names}
+                if normalize(str(values.pop("utt", clip.utt))) != clip.utt:
+                    raise DataError(f"{clip.path} was replaced, and no longer holds {clip.utt}")
+                for column, value in values.items():
+                    setattr(clip, column, value)
             except (DataError, IndexError) as error:
                 clip.fault = str(error)
 

@@ -58,7 +58,8 @@ class Collator:
         }
 
     def __call__(self, task: Task) -> Collated:
-        result, kept, examples = Collated(), [], []
+        result, examples = Collated(), []
+        kept: list[int] = []
         for position, clip in enumerate(task.clips):
             try:
                 example = self._example(clip, bool(task.to_encode[position]))

@@ -104,6 +104,16 @@ class Corpus:
         return dict(self._index.facts["skipped"])
 
     @property
+    def examples(self) -> dict[str, str]:
+        """For each reason, the first row skipped for it: its place and its fault."""
+        return dict(self._index.facts["examples"])
+
+    @property
+    def report(self) -> Path:
+        """The cache's copy of what `write_report` writes."""
+        return self._index.report
+
+    @property
     def trusted(self) -> int:
         """The number of rows whose stated duration was believed without decoding them."""
         return int(self._index.facts["trusted"])
@@ -121,13 +131,11 @@ class Corpus:
             )
         else:
             headline = f"none of the {total} rows is usable."
-        examples = self._index.facts["examples"]
+        examples = self.examples
         causes = "".join(
             f"\n  {reason}: {count}, such as {examples[reason]}" for reason, count in lost.items()
         )
-        raise DataError(
-            f"{', '.join(self.sources)}: {headline}{causes}\nAll are listed in {self._index.report}"
-        )
+        raise DataError(f"{', '.join(self.sources)}: {headline}{causes}\nAll are listed in {self.report}")
 
     def summary(self) -> str:
         hours = float(self.column("seconds").sum()) / 3600

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from itertools import islice
 
@@ -65,22 +66,23 @@ class SpeakerEmbeddings:
         )
         self._reader = Workers(partial(_read_16k, corpus.data.max_seconds), 0)
 
-    def statistics(self) -> tuple[Tensor, Tensor]:
-        """The (dim,) mean and standard deviation of a seeded sample of the embeddings, on the CPU."""
-        rows = self.corpus.sample(SAMPLE)
+    def vectors(self, rows: np.ndarray) -> dict[int, np.ndarray]:
+        """The (dim,) embedding of each of the sorted `rows` that can be read, encoded now if need be."""
         if self.stored_column:
             found = {}
             for row, clip in self.corpus.read(rows, [self.stored_column]):
-                try:
+                with suppress(BadClip):
                     found[row] = stored_embedding(clip, self.stored_column, self.dim)
-                except BadClip:
-                    continue
-        elif self.config.embedding == "speaker_mean":
-            found = dict(self._shared_pass(rows[self._speakers[rows] < 0]))
-            means, known = self.look_up(rows)
-            found |= dict(zip(rows[known].tolist(), means[known], strict=True))
-        else:
-            found = dict(self._shared_pass(rows))
+            return found
+        if self.config.embedding == "utterance":
+            return dict(self._shared_pass(rows))
+        means, known = self.look_up(rows)
+        found = dict(self._shared_pass(rows[self._speakers[rows] < 0]))
+        return found | dict(zip(rows[known].tolist(), means[known], strict=True))
+
+    def statistics(self) -> tuple[Tensor, Tensor]:
+        """The (dim,) mean and standard deviation of a seeded sample of the embeddings, on the CPU."""
+        found = self.vectors(self.corpus.sample(SAMPLE))
         if not found:
             raise DataError(f"no clip of {', '.join(self.corpus.sources)} gives a speaker embedding")
         sample = np.stack([found[row] for row in sorted(found)]).astype(np.float64)

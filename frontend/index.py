@@ -9,11 +9,14 @@ The cache has a folder for each combination of sources and settings:
 """
 
 import csv
+import gc
 import hashlib
 import json
 import os
 import uuid
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -79,13 +82,26 @@ def load_index(sources: list[str], data: DataConfig, mel: MelConfig, vocabulary:
             if facts["working_directory"] in (None, os.getcwd()) and (just_checked or unchanged(watched)):
                 index = Index.open(folder / facts["index"])
         if index is None:
-            index = Index.open(_build(folder, sources, data, mel, vocabulary))
+            with _no_garbage_collection():
+                index = Index.open(_build(folder, sources, data, mel, vocabulary))
             pa.default_memory_pool().release_unused()
         if not just_checked:
             with writing(checked):
                 checked.write_text(uuid.uuid4().hex)
     assert index is not None
     return index
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Millions of short-lived rows would set off many full collections, none of which finds anything."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _build(

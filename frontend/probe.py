@@ -81,7 +81,8 @@ def _decode(
     )
     sizes, found = store.get(np.arange(len(rows)))
     seconds = np.where(found, sizes[:, 0] / sizes[:, 1].clip(min=1), np.nan)
-    todo, faults = rows[~found], {}
+    todo = rows[~found]
+    faults: dict[int, BadClip] = {}
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     count = min(cores, 16, len(todo) // 200) if config.index_workers is None else config.index_workers
     workers = Workers(partial(_probe, config.max_seconds), count if len(todo) else 0)

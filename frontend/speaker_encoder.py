@@ -18,6 +18,7 @@ logger = logging.getLogger("lockstep.frontend")
 
 RATE = 16000
 _WINDOW, _HOP, _FFT, _BINS = 400, 160, 512, 80
+_LEAST = _WINDOW + 2 * _HOP  # samples that give the final pooling two frames; shorter clips get zeros
 # Frames in one pass through the network: what stays in a CPU's cache, and about 0.5 GB on a GPU.
 _CPU_FRAMES, _GPU_FRAMES = 600, 16000
 
@@ -101,7 +102,7 @@ class SpeakerEncoder(nn.Module):
         if wav.dim() != 2:
             raise ValueError(f"expected mono audio of shape (batch, samples), got {tuple(wav.shape)}")
         windows = [
-            (clip if len(clip) >= _WINDOW else F.pad(clip, (0, _WINDOW - len(clip)))).unfold(0, _WINDOW, _HOP)
+            (clip if len(clip) >= _LEAST else F.pad(clip, (0, _LEAST - len(clip)))).unfold(0, _WINDOW, _HOP)
             for clip in _unpadded(wav, lengths)
         ]
         with torch.autocast(self.device.type, enabled=False):

@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import statistics
+import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,37 +12,50 @@ import numpy as np
 import pyarrow as pa
 
 CHUNK = 32768  # rows held as Python objects at a time
-_SLOW_SECONDS = 2e-4
+_TRIAL = 50
+_SLOW_SECONDS = 1e-4
+_ENCODING = sys.getfilesystemencoding()
 
 
 def hash64(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(os.fsencode(text), digest_size=8).digest(), "little")
 
 
-def stamp(path: str) -> int:
+def stamp(path: str | bytes) -> int:
     """A 64-bit hash of a file's path, size and times; 0 if there is no such file."""
-    try:
-        info = os.stat(path)
-    except (OSError, ValueError):
-        return 0
-    return hash64(f"{os.path.normpath(path)} {info.st_size} {info.st_mtime_ns} {info.st_ctime_ns}")
+    return int.from_bytes(_stamp(path), "little")
 
 
-def stamps(paths: Sequence[str]) -> np.ndarray:
+def stamps(paths: Sequence[str] | Sequence[bytes]) -> np.ndarray:
     """The (N,) stamps of many files, with threads where the file system is slow to answer."""
-    distinct = list(dict.fromkeys(paths))
-    started = time.perf_counter()
-    found = list(map(stamp, distinct[:200]))
-    if time.perf_counter() - started > 200 * _SLOW_SECONDS:
+    distinct: list[str | bytes] = list(dict.fromkeys(paths))
+    found, waits = [], [0.0]
+    for path in distinct[:_TRIAL]:
+        started = time.perf_counter()
+        found.append(_stamp(path))
+        waits.append(time.perf_counter() - started)
+    if statistics.median(waits) > _SLOW_SECONDS:  # on a local disk, threads only fight over the interpreter
         with ThreadPoolExecutor(16) as pool:
-            parts = [distinct[at : at + 64] for at in range(200, len(distinct), 64)]
-            for part in pool.map(lambda part: list(map(stamp, part)), parts):
+            parts = [distinct[at : at + 64] for at in range(_TRIAL, len(distinct), 64)]
+            for part in pool.map(lambda part: list(map(_stamp, part)), parts):
                 found += part
     else:
-        found += map(stamp, distinct[200:])
+        found += map(_stamp, distinct[_TRIAL:])
     if len(distinct) < len(paths):
         found = list(map(dict(zip(distinct, found, strict=True)).__getitem__, paths))
-    return np.array(found, dtype=np.uint64)
+    return np.frombuffer(bytearray().join(found), "<u8")
+
+
+def _stamp(path: str | bytes) -> bytes:
+    try:
+        name = path if isinstance(path, bytes) else path.encode(_ENCODING, "surrogateescape")
+        info = os.stat(name)
+    except (OSError, ValueError):
+        return bytes(8)
+    if b"/." in name:
+        name = os.path.normpath(name)
+    facts = b"%b %d %d %d" % (name, info.st_size, info.st_mtime_ns, info.st_ctime_ns)
+    return hashlib.blake2b(facts, digest_size=8).digest()
 
 
 class Watch:
@@ -83,6 +98,6 @@ class Watch:
 def unchanged(watched: pa.Table) -> bool:
     """Whether every path in a `Watch.table()` still has its stamp."""
     return all(
-        np.array_equal(stamps([os.fsdecode(p) for p in part["path"].to_pylist()]), part["stamp"].to_numpy())
+        np.array_equal(stamps(part["path"].to_pylist()), part["stamp"].to_numpy())
         for part in watched.to_batches(CHUNK)
     )

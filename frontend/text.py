@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from frontend.errors import DataError
@@ -90,14 +91,17 @@ class Vocabulary:
     def lengths(self, texts: Sequence[str]) -> list[int]:
         """The number of ids of each normalised text."""
         if self._json is None:
-            return [len(self._split(text)) for text in texts]
+            return list(map(len, texts if self.kind == "characters" else map(str.split, texts)))
         return [len(self._tokenizer.encode(text, add_special_tokens=False).ids) for text in texts]
 
     def symbols_in(self, texts: Sequence[str]) -> set[str]:
         """What there is to learn from normalised texts: nothing, for a tokenizer."""
         if self._json is not None:
             return set()
-        return set("".join(texts) if self.kind == "characters" else " ".join(texts).split())
+        if self.kind == "tokens":
+            return set(" ".join(texts).split())
+        codes = np.frombuffer("".join(texts).encode("utf-32-le"), "<u4")
+        return set(map(chr, np.flatnonzero(np.bincount(codes)).tolist()))
 
     def extended(self, other: "Vocabulary") -> "Vocabulary":
         """This vocabulary with its ids unchanged, followed by the symbols that only `other` has."""
@@ -131,16 +135,7 @@ class Vocabulary:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        try:
-            from tokenizers import Tokenizer
-        except ImportError:
-            raise DataError("a tokenizer.json needs: pip install 'lockstep-tts[tokenizers]'") from None
-        try:
-            description = {**json.loads(self._json or ""), "padding": None, "truncation": None}
-            description["model"].pop("dropout", None)  # it would draw from a generator that we cannot seed
-            return Tokenizer.from_str(json.dumps(description))
-        except Exception as error:  # the library raises plain Exception
-            raise DataError(f"the tokenizer does not load: {error}") from error
+        return load_tokenizer(self._json or "")
 
     @cached_property
     def _tokenizer_size(self) -> int:
@@ -151,3 +146,19 @@ class Vocabulary:
         model = json.loads(self._json or "")["model"]
         token = model.get("unk_token")
         return self._tokenizer.token_to_id(token) if token else model.get("unk_id")
+
+
+def load_tokenizer(content: str) -> Any:
+    """What encodes and decodes by the content of a tokenizer.json, without padding or truncation."""
+    try:
+        from tokenizers import Tokenizer
+    except ImportError:
+        raise DataError("a tokenizer.json needs: pip install 'lockstep-tts[tokenizers]'") from None
+    try:
+        description: dict[str, Any] = {**json.loads(content), "padding": None, "truncation": None}
+        if description["model"].get("dropout"):  # it would draw from a generator that we cannot seed
+            description["model"]["dropout"] = None
+        tokenizer = Tokenizer.from_str(json.dumps(description))
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from tokenizers 1.0 on
+    except Exception as error:  # the library raises plain Exception
+        raise DataError(f"the tokenizer does not load: {error}") from error

@@ -140,6 +140,7 @@ def _ask(connection: Connection, task: Any) -> Any:
 def _work(job: Job, connection: Connection, parent: int) -> NoReturn:
     try:
         gc.freeze()  # a collection would copy the parent's heap, and could free its CUDA tensors
+        gc.enable()
         torch.set_num_threads(1)
         threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
         while True:

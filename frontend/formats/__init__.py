@@ -54,7 +54,7 @@ def _read(source: str, config: DataConfig, watch: Watch) -> tuple[pa.Table, str]
     if not head:
         return table_of(source, []), folder
     if any(re.match(r'\{\s*("|$)', line) for line in head) or re.match(r"\[\s*(\{|\]|$)", head[0]):
-        return table_of(source, read_jsonl(source, config.encoding)), folder
+        return read_jsonl(source, config.encoding), folder
     if _SHARD.search(head[0]) or name.endswith(".list") and not re.search(r"[|\t,;]", head[0]):
         return pa.concat_tables(map(read_shard, listed_shards(source, watch, config.encoding))), folder
     return table_of(source, read_table(source, config)), folder

@@ -7,6 +7,7 @@ a transcript would swallow the rows after it.
 import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 from frontend.audio import AUDIO_SUFFIXES
 from frontend.formats.lines import MAX_LINE
@@ -33,7 +34,8 @@ class Splitter:
         self.separator = separator
         mark = re.escape(separator)
         self._quoted = re.compile(rf' *"((?:[^"]|"")*)" *(?={mark}|$)')
-        self._row_start = re.compile(rf'"?[^"\s{mark}]+"?{mark}\S|.*{_SUFFIX}"? *{mark}|[^"\s{mark}]+{mark} ')
+        self._row_start = re.compile(rf'"?[^"\s{mark}]+"?{mark}\S|.*{_SUFFIX}"? *{mark}')
+        self._spaced_start = re.compile(rf'[^"\s{mark}]+ *{mark} ')
         self._unquote = True
         self._unquote = separator in ",;" or self._written_with_quoting(lines)
 
@@ -47,25 +49,24 @@ class Splitter:
         lines, ahead = iter(lines), deque[tuple[int, str]]()
         while item := (ahead.popleft() if ahead else next(lines, None)):
             number, line = item
-            if '"' in line and len(line) <= MAX_LINE and self._is_open(line):
-                while len(ahead) < _MAX_CELL_LINES and (following := next(lines, None)):
-                    ahead.append(following)
-                joined = line
-                for count, (_, more) in enumerate(list(ahead), 1):
-                    if self._row_start.match(more):
-                        break
-                    joined += "\n" + more
-                    if any(quoted and "\n" in cell for cell, quoted in self._cells(joined)):
-                        line = joined
-                        for _ in range(count):
-                            ahead.popleft()
-                        if not self._is_open(line):
-                            break
-                        ahead.appendleft((number, line))  # a later cell of the row has breaks too
-                        line = ""
-                        break
-            if line:
-                yield number, line
+            while '"' in line and len(line) <= MAX_LINE and self._is_open(line):
+                ahead.extend(islice(lines, _MAX_CELL_LINES - len(ahead)))
+                count = self._lines_that_close(line, [more for _, more in ahead])
+                if not count:
+                    break
+                line = "\n".join([line, *(ahead.popleft()[1] for _ in range(count))])
+            yield number, line
+
+    def _lines_that_close(self, line: str, following: list[str]) -> int:
+        """How many of the following lines complete an open cell; 0 if a new row starts first."""
+        spaced, joined = self._spaced_start.match(line), line
+        for count, more in enumerate(following, 1):
+            if self._row_start.match(more) or spaced and self._spaced_start.match(more):
+                break
+            joined += "\n" + more
+            if all(quoted for cell, quoted in self._cells(joined) if "\n" in cell):
+                return count
+        return 0
 
     def _is_open(self, line: str) -> bool:
         return any(not quoted and cell.lstrip(" ").startswith('"') for cell, quoted in self._cells(line))

@@ -2,37 +2,47 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
+
+import pyarrow as pa
 
 from frontend.errors import DataError
 from frontend.formats.lines import MAX_LINE, TOO_LONG, open_text, read_lines
-from frontend.formats.rows import Fields, Row, fault
+from frontend.formats.rows import Fields, Row, fault, table_of
+from frontend.stamps import CHUNK
 
 # Fractions stay text, so that an id or a transcript such as 1.10 keeps its spelling.
 _DECODER = json.JSONDecoder(parse_float=str, strict=False)
 _BETWEEN = re.compile(r"[\s,\[\]]*")
 
 
-def read_jsonl(path: str, encoding: str | None) -> Iterator[Row]:
+def read_jsonl(path: str, encoding: str | None) -> pa.Table:
     with open_text(path, encoding) as file:
         spans_lines = re.match(r"\s*(\[|\{[ \t]*\n)", file.read(4096))
-    layouts: dict[tuple[str, ...], Fields] = {}
-    for number, item in (_whole_file if spans_lines else _line_by_line)(path, encoding):
-        if isinstance(item, Row):
-            yield item
-        elif not isinstance(item, dict):
-            yield fault(number, "malformed_row", "expected a JSON object")
-        else:
-            keys = tuple(item)
-            if keys not in layouts:
-                layouts[keys] = Fields(keys)
-            fields = layouts[keys]
-            if fields.complete:
-                yield fields.row(number, item.values())
+    items, tables = (_whole_file if spans_lines else _line_by_line)(path, encoding), [table_of(path, [])]
+    while chunk := list(islice(items, CHUNK)):
+        faults = []
+        layouts: defaultdict[tuple[str, ...], list[tuple[int, Any]]] = defaultdict(list)
+        for number, item in chunk:
+            if isinstance(item, dict):
+                layouts[tuple(item)].append((number, item.values()))
             else:
-                reason, key = ("no_transcript", "text") if fields.names_audio else ("missing_audio", "audio")
-                yield fault(number, reason, f"there is no key {key} among: {', '.join(keys):.200}")
+                faults.append(
+                    item if isinstance(item, Row) else fault(number, "malformed_row", "not an object")
+                )
+        for keys, records in layouts.items():
+            fields = Fields(keys)
+            if fields.complete:
+                tables.append(fields.table(path, *zip(*records, strict=True)))
+                continue
+            reason, key = ("no_transcript", "text") if fields.names_audio else ("missing_audio", "audio")
+            detail = f"there is no key {key} among: {', '.join(keys):.200}"
+            faults += [fault(number, reason, detail) for number, _ in records]
+        tables.append(table_of(path, faults))
+    return pa.concat_tables(tables)
 
 
 def _line_by_line(path: str, encoding: str | None) -> Iterator[tuple[int, Any]]:

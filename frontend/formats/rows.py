@@ -3,10 +3,12 @@
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from frontend.errors import DataError
@@ -96,6 +98,27 @@ class Fields:
         self._first = [self.positions.get(field, [-1])[0] for field in NAMES]
         self._other_texts = self.positions.get("text", [])[1:]
 
+    def table(self, source: str, lines: Sequence[int], records: Sequence[Iterable[Any]]) -> pa.Table:
+        """Many rows at once: column by column if they hold plain text only, as nearly all do."""
+        try:
+            return self._plain_table(source, lines, list(zip(*records, strict=True)))
+        except (TypeError, ValueError, OverflowError):
+            return table_of(source, map(self.row, lines, records))
+
+    def _plain_table(self, source: str, lines: Sequence[int], columns: list[tuple[Any, ...]]) -> pa.Table:
+        given = {field: columns[positions[0]] for field, positions in self.positions.items()}
+        if {"start", "speech_token"} & set(given) or self._other_texts:
+            raise ValueError("not plain")
+        found: dict[str, Any] = {"line": lines}
+        for name in {"utt", "text", *LABELS} & set(given):
+            numbered = set(map(type, given[name])) != {str}
+            found[name] = strings(list(map(as_text, given[name])) if numbered else given[name])
+        found["path"] = list(map(str.strip, given.get("audio") or given["utt"]))
+        if "duration" in given:
+            seconds = np.array(list(map(float, given["duration"])))
+            found["seconds"] = np.where(np.isfinite(seconds), seconds, np.nan)
+        return complete(source, found)
+
     def row(self, line: int, values: Iterable[Any]) -> Row:
         cells = [*values, ""]
         utt, path, text, speaker, language, emotion, duration, start, end, tokens = [
@@ -167,7 +190,11 @@ def table_of(source: str, rows: Iterable[Row]) -> pa.Table:
 
 
 def strings(values: Sequence[str]) -> pa.Array:
-    return pa.array([value and normalize(value) for value in values], pa.large_string())
+    """Normalised strings. Most columns need no change, which is quicker to see for all values at once."""
+    joined = " ".join(["a", *filter(None, values), "a"])
+    if not (joined.isprintable() and "  " not in joined and unicodedata.is_normalized("NFC", joined)):
+        values = [value and normalize(value) for value in values]
+    return pa.array(values, pa.large_string())
 
 
 def complete(source: str, columns: dict[str, Any]) -> pa.Table:

@@ -82,6 +82,8 @@ def read_shard(path: str) -> pa.Table:
                 columns[field] = strings([as_text(value) for value in column.to_pylist()])
             elif "speech_token" in names and column.type != pa.null():
                 columns["token_count"] = pc.list_value_length(column).fill_null(0)
+        if pc.any(pc.equal(columns["utt"], "")).as_py():
+            raise DataError(f"the shard {path} has rows without an id in the column utt")
         return complete(path, columns)
 
 

@@ -1,0 +1,220 @@
+import csv
+import gzip
+import io
+import json
+import shutil
+import unicodedata
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from frontend import DataError
+from frontend.formats.cells import Splitter
+from tests.frontend import corpora
+from tests.frontend.corpora import expected, load, loader, plain, utterances, write_lines
+
+LISTS = {
+    "kaldi": corpora.write_kaldi,
+    "segments": corpora.write_segments,
+    "jsonl": corpora.write_jsonl,
+    "nemo": corpora.write_nemo,
+    "comma": corpora.write_csv,
+    "semicolon": partial(corpora.write_csv, delimiter=";"),
+    "tab": partial(corpora.write_csv, delimiter="\t"),
+    "pipe": partial(corpora.write_csv, delimiter="|"),
+    "folder": corpora.write_folder,
+    "shards": corpora.write_shards,
+}
+SPELLINGS = {
+    "bom and crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "windows-1252": lambda text: text.encode("cp1252"),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
+    "decomposed, no last line end": lambda text: unicodedata.normalize("NFD", text).rstrip().encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("write", LISTS.values(), ids=LISTS)
+def test_every_format_gives_the_same_corpus_and_batches(tmp_path, write):
+    reference = load(corpora.write_kaldi(tmp_path / "a", corpora.make_rows(tmp_path / "a")))
+    root = tmp_path / "another place é"
+    rows = corpora.make_rows(root)
+    corpus = load(write(root, rows[::-1]))
+    assert utterances(corpus) == expected(rows) and not corpus.skipped
+    assert corpus.identity == reference.identity
+    assert corpus.mel_statistics() == reference.mel_statistics()
+    for train in (False, True):
+        assert plain(loader(corpus, train=train)) == plain(loader(reference, train=train))
+
+
+@pytest.mark.parametrize("kind", ["kaldi", "jsonl", "comma", "tab", "folder", "shards"])
+def test_files_read_the_same_however_they_were_saved(tmp_path, rows, kind):
+    source = LISTS[kind](tmp_path, rows)
+    files = [path for path in tmp_path.rglob("*") if path.is_file() and path.suffix not in (".wav", ".tar")]
+    texts = {path: path.read_text(encoding="utf-8") for path in files}
+    for name, spell in SPELLINGS.items():
+        for path, text in texts.items():
+            path.write_bytes(spell(text))
+        assert utterances(load(source)) == expected(rows), name
+
+
+@pytest.mark.parametrize(
+    ("template", "header", "has_speaker"),
+    [
+        ("{utt}|{text}", None, False),
+        ("{utt}|{text}|{text}", None, False),
+        ("{audio},{text}", None, False),
+        ("{audio}\t{text}\t", None, False),
+        ("{audio}|{speaker}|{text}", None, True),
+        ("{audio}|{speaker}|EN|{text}", None, True),
+        ("{audio}\t{text}\t{speaker}", None, True),
+        ("{utt}\t{audio}\t{text}", None, False),
+        ("{audio},{text},{speaker}", "File Name,Transcript,Speaker ID", True),
+        ("{speaker};{text};{audio};0,4", "sep=;\nMy corpus;;;\n;;;\nspk;text;wav;duration", True),
+        ("{audio}|{text}|", "audio|text", False),
+    ],
+)
+def test_tables_without_quoting_keep_their_quotes_and_separators(
+    tmp_path, rows, template, header, has_speaker
+):
+    lines = [*filter(None, [header]), *(template.format(**row) for row in rows)]
+    corpus = load(write_lines(tmp_path / "metadata.csv", lines))
+    assert utterances(corpus) == expected([row if has_speaker else {**row, "speaker": ""} for row in rows])
+
+
+def test_ljspeech_takes_the_normalised_text_and_keeps_whole_quotations(tmp_path, rows):
+    lines = [
+        '000|"Go on"|"Go on"',
+        "001|about 2 of them|about two of them",
+        '002|"no end|"no end',
+        "003|raw only",
+    ]
+    write_lines(tmp_path / "metadata.csv", lines)
+    texts = [text for _, text, _ in utterances(load(tmp_path))]
+    assert texts == ['"Go on"', "about two of them", '"no end', "raw only"]
+
+
+def test_a_lone_quote_swallows_no_row_but_a_quoted_cell_may_span_lines(tmp_path, rows):
+    lines = ["utt,text", '000,"opens', '001,closes"', '002,"two', 'lines, yes"', "003,last"]
+    corpus = load(write_lines(tmp_path / "a.csv", lines))
+    assert [text for _, text, _ in utterances(corpus)] == ['"opens', 'closes"', "two lines, yes", "last"]
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(
+    st.sampled_from("|\t,;"),
+    st.lists(st.lists(st.text('a "|\t,;', max_size=6), min_size=2, max_size=4), min_size=1, max_size=3),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_what_the_csv_module_writes_is_split_as_it_would(separator, table, quoting):
+    file = io.StringIO()
+    csv.writer(file, delimiter=separator, quoting=quoting).writerows(table)
+    lines = file.getvalue().splitlines()
+    assert list(map(Splitter(separator, lines).split, lines)) == table
+
+
+def test_ambiguous_columns_are_not_guessed(tmp_path, rows):
+    lines = [f"{row['audio']}|{('yes', 'no')[n // 4]}|{row['speaker']}" for n, row in enumerate(rows)]
+    source = write_lines(tmp_path / "a.txt", lines)
+    with pytest.raises(DataError, match="data.columns"):
+        load(source)
+    assert utterances(load(source, columns=["audio", "text", "speaker"]))[0] == ("000", "yes", "ann")
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("你好世界", "gbk"), ("привет", "cp1251"), ("café", "mac_roman")]
+)
+def test_another_legacy_encoding_is_not_guessed(tmp_path, rows, text, encoding):
+    (tmp_path / "a.csv").write_bytes(f"000|plain\n001|{text}\n".encode(encoding))
+    with pytest.raises(DataError, match="a.csv:2 is not UTF-8"):
+        load(tmp_path / "a.csv")
+    assert load(tmp_path / "a.csv", encoding=encoding).utterance(1).text == text
+
+
+def test_json_may_be_an_array_and_hold_numbers_and_offsets(tmp_path, rows):
+    (tmp_path / "a.json").write_text(json.dumps(rows, indent=2))
+    assert utterances(load(tmp_path / "a.json")) == expected(rows)
+    line = '{"audio_filepath": "wavs/001.wav", "text": 1.10, "speaker": 7, "offset": 0.1, "duration": 0.2}'
+    corpus = load(write_lines(tmp_path / "b.json", [line]))
+    assert utterances(corpus) == [("001_100", "1.10", "7")]
+    assert torch.equal(corpus.audio(0, 8000), load(tmp_path / "a.json").audio(1, 8000)[800:2400])
+
+
+def test_paths_resolve_against_the_list_and_then_the_working_directory(tmp_path, rows, monkeypatch):
+    corpora.make_rows(tmp_path / "lists", 1)
+    source = corpora.write_jsonl(tmp_path / "lists", [rows[0], {**rows[1], "audio": "wavs\\001.wav"}])
+    monkeypatch.chdir(tmp_path)
+    paths = load(source).table["path"].to_pylist()
+    assert paths == [str(tmp_path / "lists/wavs/000.wav"), str(tmp_path / "wavs/001.wav")]
+    monkeypatch.chdir(tmp_path / "wavs")
+    assert load(source, max_skipped_share=1).skipped == {"missing_audio": 1}
+
+
+def test_equal_file_names_get_distinct_ids_and_libritts_its_speakers(tmp_path, rows):
+    for name in ("train/19/198/19_198_0", "ann/001", "bob/001"):
+        shutil.copy(
+            tmp_path / rows[0]["audio"], write_lines(tmp_path / f"t/{name}.txt", ["hi"]).with_suffix(".WAV")
+        )
+    found = [(utt, speaker) for utt, _, speaker in utterances(load(tmp_path / "t"))]
+    assert found == [("19_198_0", "19"), ("ann/001.WAV", "ann"), ("bob/001.WAV", "bob")]
+
+
+def test_labels_and_tokens_come_from_kaldi_files_or_columns(tmp_path, rows):
+    corpora.write_kaldi(tmp_path, rows[:2])
+    (tmp_path / "utt2spk").unlink()
+    write_lines(tmp_path / "utt2lang", ["001\tfr", "000\ten"])
+    write_lines(tmp_path / "utt2emotion", ["001 sad"])
+    torch.save({"000": [1, 2], "001": [3]}, tmp_path / "utt2speech_token.pt")
+    lines = ["utt,text,lang,emotion,speech_token", "000,NA,en,,1 2", '001,he said "no,fr,sad,[3]']
+    for source in (tmp_path, write_lines(tmp_path / "a.csv", lines)):
+        corpus = load(source)
+        assert corpus.labels() == {"speaker": [], "language": ["en", "fr"], "emotion": ["sad"]}
+        (batch,) = loader(
+            corpus, train=False, speech_tokens=True, labels={"language": ["fr"], "emotion": ["sad"]}
+        )
+        assert batch["utts"] == ["001", "000"] and "mel" not in batch
+        assert [batch[f"{name}_id"].tolist() for name in corpus.labels()] == [[0, 0], [1, 0], [1, 0]]
+        assert batch["speech_token"].tolist() == [[3, 0], [1, 2]]
+
+
+def test_sources_mix_and_shards_can_move(tmp_path, rows):
+    corpora.write_shards(tmp_path, rows[:5])
+    (tmp_path / "moved").mkdir()
+    for path in [tmp_path / "data.list", *tmp_path.glob("*.tar")]:
+        path.rename(tmp_path / "moved" / path.name)
+    assert utterances(load([tmp_path / "moved", corpora.write_csv(tmp_path, rows[5:])])) == expected(rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("wav.scp", b"000 touch ran |\n", "wav.scp:1 gives a command"),
+        ("wav.scp", b"000 wavs/000.wav\n000 wavs/001.wav\n", "lines 1 and 2 give the duplicate id 000"),
+        (
+            "a.csv",
+            b"utt,text\n000,one\n000,two\n",
+            "duplicate id 000 .*a.csv:2 .*a.csv:3 with different text",
+        ),
+        ("a.csv", b"path,words\nwavs/000.wav,one\n", "no text column"),
+        ("a.csv", b"", "holds no utterances"),
+        ("a.xlsx", b"PK\x03\x04\x14\x00\x00\x00", "spreadsheet"),
+        ("a.txt", b"just some prose\n", "is not a corpus"),
+        ("data.list", b"gone.tar\n", "data.list:1: the shard gone.tar does not exist"),
+        ("a.tar", b"PAR1 and no more", "cannot be read as a Parquet shard"),
+    ],
+)
+def test_a_source_that_cannot_be_read_stops_with_the_cause(
+    tmp_path, rows, monkeypatch, name, content, message
+):
+    monkeypatch.chdir(tmp_path)
+    write_lines(tmp_path / "text", ["000 one"])
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(DataError, match=message):
+        load(tmp_path / name)
+    assert not (tmp_path / "ran").exists()
