@@ -17,6 +17,7 @@ from executor.config import ExecutorConfig
 from executor.errors import ExecutorError
 from executor.hooks import Hook
 from executor.ranks import choose_device
+from executor.weights import read_info
 
 __all__ = ["Executor"]
 
@@ -34,6 +35,13 @@ SHARED_KEYS = (
 
 class _Loop(core.Executor):
     """The executor with the few extra handles that the adapter needs."""
+
+    def continue_run(self, earlier: "_Loop | None", started: bool) -> None:
+        """Keep a restarted script's `best.pt` until it is beaten."""
+        if earlier is not None:
+            self._progress.run_id = earlier._progress.run_id
+        elif started and self.config.model_dir is not None:
+            self._progress.run_id = read_info(self.config.model_dir / "best.pt").get("run_id", "")
 
     def borrow(self, writer: Any) -> None:
         if self._reports.curves is not None:
@@ -129,9 +137,9 @@ class Executor:
         config = ExecutorConfig(**settings, device=str(torch.device(self.device)), keep_states=0)
         if self._loop is None or self._built_from != (model, optimizer, scheduler, config):
             self._built_from = model, optimizer, scheduler, config
-            self._loop = _Loop(
-                model, optimizer, scheduler, config, frontend=self._embed, hooks=[self._mirror]
-            )
+            loop = _Loop(model, optimizer, scheduler, config, frontend=self._embed, hooks=[self._mirror])
+            loop.continue_run(self._loop, started=self.step > 0 or self.epoch > 0)
+            self._loop = loop
         self._mirror.info, self._encoder = info, encoder
         self._loop.borrow(writer)
         self._loop.step, self._loop.epoch = self.step, self.epoch

@@ -79,7 +79,7 @@ class Executor:
         )
         self._keeper = Keeper(self._state, self._reports)
         self._progress = Progress()
-        self._resumed = self._prepared = False
+        self._resumed = self._prepared = self._ended = False
         self._cv_loader: Loader | None = None
         self._estimate_loader: Loader | None = None
 
@@ -91,6 +91,11 @@ class Executor:
     @step.setter
     def step(self, step: int) -> None:
         self._progress.step = step
+
+    @property
+    def finished(self) -> bool:
+        """Whether `max_epoch`, `max_steps` or a hook has ended the run."""
+        return self._over() and not self._paused
 
     @property
     def writer(self) -> Any:
@@ -123,8 +128,13 @@ class Executor:
 
         A signal, STOP or `max_hours` saves and raises SystemExit(0), to end the caller's loop too.
         """
+        if self._ended:
+            raise ExecutorError(
+                "The run was ended by max_steps or a hook. Loop only `while not executor.finished`."
+            )
         with self._launch(train_loader, cv_loader, None):
             self._run_epoch(train_loader)
+        self._ended = not self._paused and self._over(by_epoch=False)
         if self._paused:
             raise SystemExit(0)
 
@@ -297,7 +307,7 @@ class Executor:
         self._cv_loader, self._estimate_loader, self.stop_reason = cv_loader, estimate, None
         watchdog = self._ranks.watchdog
         for loader in (train_loader, cv_loader, estimate):
-            shield_workers(loader)
+            shield_workers(loader, self.rank)
         with self._requests.catching_signals(), watchdog.watching(None):
             self._keeper.claim()
             try:
@@ -324,7 +334,7 @@ class Executor:
                 self.device.type == "cuda" if self.config.probe_memory is None else self.config.probe_memory
             )
             if probe and hasattr(train_loader, "largest_batch"):
-                probe_memory(self._runner, self.optimizer, self._ranks.share(train_loader.largest_batch()))
+                probe_memory(self._runner, self.optimizer, self._ranks.on_first(train_loader.largest_batch))
             self._replicas.prepare()
             self._state.start_average()
             self._prepared = True
@@ -343,13 +353,14 @@ class Executor:
                     self._validate()
             except CvInterrupted:
                 self.stop_reason = Request.SIGNAL.value
-            for hook in self._hooks:
-                hook.on_fit_end(self)
             saved = (progress.saved_step, progress.saved_scored) == (self.step, progress.cv_step == self.step)
             self._save(None if saved else step_name(self), with_state=True)
         self._keeper.finish()
         if not self._over():
             return self._reports.status("training")
+        for hook in self._hooks:
+            hook.on_fit_end(self)
+        self._keeper.finish()
         state = "stopped" if self._paused else "finished"
         self._reports.status(state, self.stop_reason)
         if self.rank == 0 and state == "stopped":

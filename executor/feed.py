@@ -91,7 +91,8 @@ class Feed:
                 )
             self._cap = self.steps if self._cap < 1 else None
         self.position = self._adapt(position, getattr(loader, "plan", None), total)
-        if not hasattr(loader, "skip"):
+        self._seeks = hasattr(loader, "skip")
+        if not self._seeks:
             self.position = replace(self.position, base=0)  # Such a loader always deals from the start.
         self._batches = self._open(loader)
 
@@ -125,7 +126,9 @@ class Feed:
 
     def _read(self, index: int) -> Any:
         # A dataset that draws random numbers in this process must not see how the last step left them.
-        seed_all(self._ranks.device, self._config.seed, self.position.epoch, index, "read")
+        # A generator shuffles at its first read, and must do so alike on all ranks before it takes its share.
+        key = 0 if index < self._ranks.world_size and not self._seeks else index
+        seed_all(self._ranks.device, self._config.seed, self.position.epoch, key, "read")
         batch = next(self._batches, _END)
         self._ranks.watchdog.tick()
         return batch
@@ -147,13 +150,11 @@ class Feed:
 
     def _open(self, loader: Any) -> Iterator[Any]:
         ranks, at = self._ranks, self.position
-        seeks = hasattr(loader, "skip")
-        if at.index and seeks:
+        if at.index and self._seeks:
             loader.skip(at.consumed)
-        # The same on all ranks, so that loaders which shuffle first and then take their share agree.
         seed_all(ranks.device, self._config.seed, at.epoch, "loader")
         self._batches = iter(loader)
-        if not seeks:
+        if not self._seeks:
             for number in range(self._batches_to_drop()):
                 if self._read(number * ranks.world_size + ranks.rank) is _END:
                     break

@@ -35,7 +35,7 @@ class Hook:
         """After the last step of epoch `executor.epoch`."""
 
     def on_fit_end(self, executor: "Executor") -> None:
-        """When the run is finished or was stopped, before its last save."""
+        """When the run is finished or was stopped, after its last save is on the disk."""
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values to keep across a resume. Rank 0's are restored on all ranks."""

@@ -31,6 +31,10 @@ class OptimState:
         self._declared = self._current()
 
     def tensors(self) -> dict[str, Any]:
+        if len(self._optimizer.param_groups) != len(self._declared["groups"]):
+            raise ExecutorError(
+                "The optimizer has gained a group, which could not be resumed. Add it at the start."
+            )
         return {
             f"optimizer/{name}/{key}": value
             for name, parameter in self._parameters.items()
@@ -63,8 +67,8 @@ class OptimState:
     def skip_to(self, step: int) -> None:
         """Move a fresh scheduler on to `step`."""
         if isinstance(self._scheduler, LambdaLR):
-            self._scheduler.last_epoch = step
-            self._recompute_rates()
+            self._scheduler.last_epoch += step - 1
+            self._scheduler.step()
         elif hasattr(self._scheduler, "set_step"):  # CosyVoice's
             self._scheduler.set_step(step - 1)
             self._scheduler.step()
@@ -98,20 +102,19 @@ class OptimState:
         return moments
 
     def _load_scheduler(self, before: dict, now: dict, stored: dict, changes: list[str]) -> None:
-        merged = dict(stored)
-        for key, value in now.items():
-            if key != "_last_lr" and not _same(before.get(key), value):
-                if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-                    raise _refusal(f"the settings inside the scheduler's {key} have changed")
-                merged[key] = value
-                changes += [] if key == "base_lrs" else [f"scheduler {key}: {before.get(key)} -> {value}"]
-        self._scheduler.load_state_dict(merged)
-        if isinstance(self._scheduler, LambdaLR):
-            self._recompute_rates()
-
-    def _recompute_rates(self) -> None:
-        self._scheduler.last_epoch -= 1
-        self._scheduler.step()
+        changed = [key for key in now if key != "_last_lr" and not _same(before.get(key), now[key])]
+        changes += [
+            f"scheduler {key}: {before.get(key)} -> {now[key]}" for key in changed if key != "base_lrs"
+        ]
+        if not changed and not isinstance(self._scheduler, LambdaLR):
+            self._scheduler.load_state_dict(stored)
+            return
+        # Many schedulers work each rate out from the last, so a new schedule has to be run from its start.
+        if "last_epoch" not in stored:
+            raise _refusal(f"the scheduler's {', '.join(changed)} has changed")
+        for group, declared in zip(self._optimizer.param_groups, self._declared["groups"], strict=True):
+            group.update(deepcopy(declared))
+        self.skip_to(stored["last_epoch"] - now["last_epoch"])
 
 
 def _merge_group(before: dict, now: dict, stored: dict, changes: list[str]) -> dict[str, Any]:

@@ -75,8 +75,8 @@ def _state_saved_with(weights: Path) -> Path | None:
 
 
 def differences(before: Any, now: Any, name: str = "") -> list[str]:
-    """A line for each value that differs. Keys that only one side has are left out."""
-    if isinstance(before, Mapping) and isinstance(now, Mapping):
+    """A line for each value that differs. Keys that only one side has are left out, except in `args`."""
+    if isinstance(before, Mapping) and isinstance(now, Mapping) and not name.endswith(".args"):
         shared = [key for key in now if key in before]
         return [line for key in shared for line in differences(before[key], now[key], f"{name}.{key}")]
     return [] if before == now else [f"{name[1:]}: {_short(before)} -> {_short(now)}"]

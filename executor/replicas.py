@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from executor.errors import ExecutorError
 from executor.ranks import Ranks
 
 
@@ -79,23 +80,26 @@ class Replicas:
     def __init__(self, model: nn.Module, ranks: Ranks) -> None:
         self.ranks = ranks
         self._ddp = model if isinstance(model, DistributedDataParallel) else None
-        self.model: nn.Module = model if self._ddp is None else self._ddp.module
+        self._called: nn.Module = model if self._ddp is None else self._ddp.module
+        #: Without DDP's wrapper or torch.compile's, so that its state dict has plain keys.
+        self.model: nn.Module = getattr(self._called, "_orig_mod", self._called)
+        self._frozen: list[tuple[str, nn.Parameter]] = []
         #: Reduced gradients times this are the sum over the ranks.
         self.gradient_factor = 1 if self._ddp is None else ranks.world_size
         self._probes: list[torch.Tensor] = []
         self._last_bucket: _Instant | None = None
         self._last_buffers: list[torch.Tensor] = []
-        self._buffer_slots = [
-            (module, name)
-            for module in self.model.modules()
-            for name, _ in module.named_buffers(recurse=False)
-        ]
+        # Buffers outside the state dict are caches, such as position tables, whose sizes may differ by rank.
+        stored = self.model.state_dict().keys()
+        places = [name.rpartition(".") for name, _ in self.model.named_buffers() if name in stored]
+        self._buffer_slots = [(self.model.get_submodule(owner), name) for owner, _, name in places]
 
     def prepare(self) -> None:
         """Get ready to train, with rank 0's weights everywhere. All ranks take part."""
         if self._ddp is None and (self.ranks.world_size > 1 or self.sharded):
             self._wrap()
         self.align()
+        self._frozen = [(name, p) for name, p in self.model.named_parameters() if not p.requires_grad]
         self._last_buffers = [buffer.clone() for buffer in self._buffers()]
 
     def align(self) -> None:
@@ -115,22 +119,31 @@ class Replicas:
     def forward(self, batch: Any, real: bool = True) -> Any:
         """The model's result, or for the batch None a loss without gradients."""
         if batch is not None:
-            result = (self._ddp or self.model)(batch, self.ranks.device)
-            loss = result.get("loss") if isinstance(result, dict) else None
-            if not isinstance(loss, torch.Tensor) or loss.requires_grad:
-                return result
-            return {**result, "loss": loss + self._no_gradient()["loss"]}
+            with self._called.register_forward_hook(self._ensure_gradient):
+                return (self._ddp or self._called)(batch, self.ranks.device)
         if self._ddp is None:
             return self._no_gradient()
         # DDP prepares its reduction in its forward, so the stand-in has to pass through that.
-        own = vars(self.model).get("forward")
-        vars(self.model)["forward"] = self._no_gradient
+        attributes = vars(self._called)
+        own, attributes["forward"] = attributes.get("forward"), self._no_gradient
         try:
             return self._ddp(None, self.ranks.device)
         finally:
-            del vars(self.model)["forward"]
+            del attributes["forward"]
             if own is not None:
-                vars(self.model)["forward"] = own
+                attributes["forward"] = own
+
+    def call(self, batch: Any) -> Any:
+        """A forward outside DDP, whose own may wait for ranks that have fewer batches."""
+        return self.model(batch, self.ranks.device)
+
+    def check_unfrozen(self) -> None:
+        for name, parameter in self._frozen:
+            if parameter.requires_grad:
+                raise ExecutorError(
+                    f"{name} was frozen when training began, so its gradient would not be reduced. "
+                    "Leave it trainable at first, and freeze it in a hook's on_fit_start."
+                )
 
     def finish_gradients(self) -> None:
         """Called after the last backward of a step."""
@@ -164,6 +177,13 @@ class Replicas:
         # Looked up each time, because a module may replace a buffer instead of writing into it.
         return [getattr(module, name) for module, name in self._buffer_slots]
 
+    def _ensure_gradient(self, module: nn.Module, inputs: Any, result: Any) -> Any:
+        """A constant loss, as for a batch with nothing to learn, must still set off the reduction."""
+        loss = result.get("loss") if isinstance(result, dict) else None
+        if not isinstance(loss, torch.Tensor) or loss.requires_grad:
+            return None
+        return {**result, "loss": loss + self._no_gradient()["loss"]}
+
     def _no_gradient(self, *_: Any) -> dict[str, Any]:
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         return {"loss": _NoGradient.apply(*trained), "weight": 0}
@@ -176,7 +196,7 @@ class Replicas:
         # Looking for unused parameters also keeps DDP from reordering its buckets after the first step.
         # That would change the order of the sums, and a resumed run would differ in its last bits.
         self._ddp = DistributedDataParallel(
-            self.model, find_unused_parameters=True, gradient_as_bucket_view=True, **own_buffers
+            self._called, find_unused_parameters=True, gradient_as_bucket_view=True, **own_buffers
         )
         self._ddp.register_comm_hook(None, self._reduce)
         with _stderr_muted():  # DDP advises once, from C++, to turn that search off.

@@ -77,7 +77,7 @@ class RunState:
 
     def restore(self, origin: Origin, progress: Progress) -> tuple[Progress, dict[str, Any] | None]:
         """Start from `origin`. Returns the progress, and where the reports stood if this run had any."""
-        progress = replace(progress, run_id=self.ranks.share(uuid.uuid4().hex[:12]))
+        progress = replace(progress, run_id=self.ranks.share(progress.run_id or uuid.uuid4().hex[:12]))
         if origin.kind in ("own_state", "state"):
             state = StoredState(origin.path)
             stored = self._restore_state(state)

@@ -92,7 +92,12 @@ class ShardedReplicas(Replicas):
         self._is_real = real
         if batch is None:  # No rank has a batch.
             return {"loss": torch.zeros((), device=self.ranks.device, requires_grad=True), "weight": 0}
-        return self.model(batch, self.ranks.device)
+        return self.call(batch)
+
+    def call(self, batch: Any) -> Any:
+        # FSDP would move each tensor that it finds in the batch to the device, and wait for every copy.
+        with self.model.register_forward_pre_hook(lambda _, inputs: (batch, *inputs[1:])):
+            return self.model(None, self.ranks.device)
 
     def finish_gradients(self) -> None:
         """Drop the zero gradients of parameters that no real batch has used, as DDP does."""

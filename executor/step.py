@@ -4,7 +4,7 @@ import inspect
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -52,11 +52,13 @@ class Runner:
 
     @contextmanager
     def tf32(self, enabled: bool) -> Iterator[None]:
-        if self.device.type != "cuda":
+        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+        before = None
+        with suppress(RuntimeError):  # Raised if the program has set fp32_precision; then its choice stands.
+            before = matmul.allow_tf32, cudnn.allow_tf32
+        if self.device.type != "cuda" or before is None:
             yield
             return
-        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-        before = matmul.allow_tf32, cudnn.allow_tf32
         matmul.allow_tf32 = cudnn.allow_tf32 = enabled and self.config.tf32
         try:
             yield
@@ -89,6 +91,7 @@ def train_step(
     records: list[BatchRecord] = []
     amounts = Counter({"data_wait": group.data_wait, "rank_wait": group.rank_wait})
 
+    replicas.check_unfrozen()
     passes = replicas.passes(group.batches, group.counts)
     for number, (index, batch) in enumerate(passes):
         last = number == len(passes) - 1
@@ -133,6 +136,8 @@ def _work_in(batch: Any, model: Any) -> dict[str, float]:
 
 def probe_memory(runner: Runner, optimizer: torch.optim.Optimizer, batch: Any) -> None:
     """Try the largest batch now rather than hours into the run. It leaves no trace in the run."""
+    if batch is None:
+        return
     model = runner.replicas.model
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
@@ -142,7 +147,7 @@ def probe_memory(runner: Runner, optimizer: torch.optim.Optimizer, batch: Any) -
         ballast = [torch.empty_like(local_part(p.detach())) for p in trained for _ in range(copies)]
         batch = runner.prepare(batch)
         with runner.autocast():
-            loss = model(batch, runner.device)["loss"]
+            loss = runner.replicas.call(batch)["loss"]
         loss.backward()
         del ballast
     model.zero_grad()

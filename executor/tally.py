@@ -101,6 +101,12 @@ class Tally:
             if finite:
                 for weight, scalars in results:
                     own.add(scalars, weight)
+                if (suspect := self._suspects(record, results, True, only_losses=True))[0]:
+                    log.warning(
+                        "Step %d had a finite gradient and was taken. Not finite: %s.",
+                        record.step,
+                        suspect[1],
+                    )
             else:
                 suspects[record.step] = self._suspects(record, results, gradient_ok)
 
@@ -135,11 +141,17 @@ class Tally:
         self._latest, self._streak = dict(state["latest"]), state["streak"]
 
     def _suspects(
-        self, record: StepRecord, results: list[tuple[float, dict[str, float]]], gradient_ok: bool
+        self,
+        record: StepRecord,
+        results: list[tuple[float, dict[str, float]]],
+        gradient_ok: bool,
+        only_losses: bool = False,
     ) -> tuple[int, str]:
         """How sure it is that this rank spoiled the step (0 to 2), and with which batches."""
         pairs = zip(record.batches, results, strict=True)
-        bad = [batch for batch, (weight, scalars) in pairs if not math.isfinite(weight * scalars["loss"])]
+        bad = [batch for batch, (weight, scalars) in pairs if not math.isfinite(scalars["loss"] + weight)]
+        if only_losses and not bad:
+            return 0, ""
         named = "; ".join(batch.describe() for batch in bad or record.batches)
         what = "loss" if bad else "gradient"
         return 2 if bad else int(not gradient_ok), named and f"the {what} on rank {self._ranks.rank}, {named}"

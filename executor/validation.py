@@ -41,8 +41,7 @@ def validate(runner: Runner, loader: Iterable[Any], interrupted: Callable[[], bo
             with explaining_memory(batch, config.memory_advice):
                 batch = runner.prepare(batch)
                 with runner.autocast(config.cv_autocast):
-                    # Not through DDP, whose forward may wait for ranks that have fewer batches.
-                    result = replicas.model(batch, ranks.device)
+                    result = replicas.call(batch)
             if index is not None:
                 results.append(read_result(result, batch))
             ranks.watchdog.tick()

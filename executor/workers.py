@@ -1,4 +1,4 @@
-"""Keeping a DataLoader's workers alive through the stop signal that a launcher sends to all processes."""
+"""A DataLoader's workers: seeded apart on each rank, and alive through a launcher's stop signal."""
 
 import os
 import signal
@@ -6,16 +6,18 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from executor.requests import STOP_SIGNALS
+from executor.seeding import seed_all
 
 
 class _Shield:
     """A worker_init_fn. A worker that dies of the signal would crash its rank before that has saved."""
 
-    def __init__(self, then: Callable[[int], None] | None) -> None:
-        self._then, self._rank_pid = then, os.getpid()
+    def __init__(self, then: Callable[[int], None] | None, rank: int) -> None:
+        self._then, self._rank, self._rank_pid = then, rank, os.getpid()
 
     def __call__(self, worker_id: int) -> None:
         if hasattr(signal, "sigwaitinfo"):
@@ -23,6 +25,8 @@ class _Shield:
             threading.Thread(target=self._obey_only_the_rank, daemon=True).start()
         else:
             os.setpgrp()
+        # The seed that DataLoader has set is the same on all ranks.
+        seed_all(torch.device("cpu"), torch.initial_seed(), self._rank)
         if self._then is not None:
             self._then(worker_id)
 
@@ -33,10 +37,10 @@ class _Shield:
         os._exit(0)
 
 
-def shield_workers(loader: Any) -> None:
+def shield_workers(loader: Any, rank: int) -> None:
     if (
         isinstance(loader, DataLoader)
         and loader.num_workers
         and not isinstance(loader.worker_init_fn, _Shield)
     ):
-        loader.worker_init_fn = _Shield(loader.worker_init_fn)
+        loader.worker_init_fn = _Shield(loader.worker_init_fn, rank)

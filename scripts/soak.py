@@ -133,8 +133,8 @@ def main() -> None:
         if curves(broken) != curves(whole):
             sys.exit("The weights are equal, but metrics.jsonl differs.")
     print(
-        f"After {args.kills} kills ({dict(Counter(moments))}; {cut_files} left a half-written file) in {steps} "
-        f"steps, {len(names)} weights files and the curves equal the unbroken run's, bit for bit."
+        f"After {args.kills} kills ({dict(Counter(moments))}; {cut_files} left a half-written file) "
+        f"in {steps} steps, {len(names)} weights files and the curves equal the unbroken run's, bit for bit."
     )
 
 

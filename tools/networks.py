@@ -88,6 +88,12 @@ def _construct(task: Task) -> nn.Module:
             model = plugins.create(config.name, args=config.args, offered=sizes)
         if not isinstance(model, nn.Module):
             raise RecipeError(f"{config.name} is no torch.nn.Module. Check model.name.")
+        if config.meta_init and len([*model.named_parameters(remove_duplicate=False)]) > len(
+            [*model.parameters()]
+        ):
+            raise RecipeError(
+                f"{config.name} has tied weights, which model.meta_init would untie. Turn it off."
+            )
         return model
     kind = BUILT_IN[config.name]
     sizes |= {

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from frontend import Corpus, SpeakerEmbeddings, SpeakerEncoder, SpeechLoader, Vocabulary
+from frontend.cache import digest
 from frontend.indexed import DealtStream, IndexedLoader
 from frontend.token_stream import TokenCodec, TokenStream
 from tools import plugins
@@ -61,6 +62,13 @@ class Task(ABC):
 
     def report(self, data: Any, name: str, folder: Path | None) -> None:  # noqa: B027
         """Log what the data holds, and write what was skipped into `folder`."""
+
+    def _text_settings(self) -> dict[str, Any]:
+        text = self.recipe.text
+        settings: dict[str, Any] = {"kind": text.kind}
+        if text.tokenizer is not None and Path(text.tokenizer).expanduser().exists():
+            settings["tokenizer"] = digest(Vocabulary.empty(text).to_dict()["tokenizer"])
+        return {"text": settings}
 
     def _loader_options(self) -> dict[str, Any]:
         loader = self.recipe.loader
@@ -152,7 +160,7 @@ class SpeechTask(Task):
 
     def settings(self) -> dict[str, Any]:
         mel = {} if self.speech_tokens else {"mel": self.recipe.mel.model_dump(exclude={"preset"})}
-        return {**mel, "text": {"kind": self.recipe.text.kind}}
+        return mel | self._text_settings()
 
     def sizes(self) -> dict[str, int]:
         sizes = {"vocab_size": len(self.vocabulary), "n_mels": self.recipe.mel.n_mels}
@@ -202,7 +210,7 @@ class TextTask(Task):
         self.facts["codec"] = self.codec.to_dict()
 
     def settings(self) -> dict[str, Any]:
-        return {"text": {"kind": self.recipe.text.kind}}
+        return self._text_settings()
 
     def sizes(self) -> dict[str, int]:
         return {"vocab_size": self.codec.size}

@@ -88,3 +88,15 @@ def test_an_existing_script_trains_exactly(tmp_path, world):
     for name in ("epoch_6_whole", "last"):
         torch.testing.assert_close(torch.load(tmp_path / f"{name}.pt"), model.state_dict())
     assert len(list(tmp_path.glob("epoch_*_step_103.pt"))) == 1
+
+
+def test_a_restarted_script_keeps_its_best_weights(tmp_path):
+    for step, bias in ((5, 0.0), (9, 50.0)):
+        executor, model = Executor(), Model()
+        executor.device, executor.step = "cpu", step
+        model.out.bias.data.fill_(bias)
+        executor.cv(model, batches(0), None, {"model_dir": tmp_path}, Encoder())
+    assert (
+        torch.load(tmp_path / "best.pt")["out.bias"] == 0
+        and torch.load(tmp_path / "model.pt")["out.bias"] == 50
+    )

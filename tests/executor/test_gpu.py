@@ -1,4 +1,4 @@
-"""The CUDA path. Each test holds it against the CPU path, which the other tests hold against the definition."""
+"""The CUDA path. It is held against the CPU path, which the other tests hold against the definition."""
 
 import pytest
 import torch

@@ -141,17 +141,18 @@ def test_a_new_learning_rate_is_applied(tmp_path, caplog):
 
 
 def test_new_settings_reach_any_torch_scheduler(tmp_path):
-    def fit(lr, gamma, steps):
+    def fit(lr, horizon, steps):
         model = toy.Net()
         optimizer = torch.optim.SGD(model.parameters(), lr)
         config = ExecutorConfig(model_dir=tmp_path, max_steps=steps, device="cpu")
-        Executor(model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma), config).fit(
-            toy.Dealt(9)
-        )
+        Executor(
+            model, optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, horizon), config
+        ).fit(toy.Dealt(9))
         return optimizer.param_groups[0]["lr"]
 
-    assert fit(0.08, 0.5, 2) == pytest.approx(0.02)
-    assert fit(0.16, 0.1, 3) == pytest.approx(0.004)
+    assert fit(0.08, 2, 2) == pytest.approx(0)
+    assert fit(0.16, 12, 4) == pytest.approx(0.12)
+    assert fit(0.16, 12, 6) == pytest.approx(0.08)
 
 
 @pytest.mark.parametrize(

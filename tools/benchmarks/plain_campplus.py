@@ -1,4 +1,4 @@
-"""CAM++ written layer by layer, as other toolkits run it: the peer that the frontend's version is timed against."""
+"""CAM++ written layer by layer, as other toolkits run it: the peer for the frontend's version."""
 
 from collections.abc import Mapping
 
