@@ -34,7 +34,10 @@ setup(
         "vocos": ["huggingface_hub"],
         "tokenizers": ["tokenizers"],
         "bench": ["accelerate", "lightning", "onnx", "onnxruntime"],
-        "dev": ["hypothesis", "mypy", "pytest", "ruff", "tokenizers", "types-PyYAML", "types-tqdm"],
+        "dev": [
+            *("hypothesis", "mypy", "pytest", "ruff", "tokenizers", "types-PyYAML", "types-tqdm"),
+            *("transformers>=4.50", "vocos"),  # Our Vocos is tested against that package.
+        ],
     },
     entry_points={"console_scripts": ["lockstep = tools.cli:main"]},
 )

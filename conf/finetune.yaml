@@ -1,4 +1,4 @@
-# Adapts a checkpoint to a new voice. Give it as --init_from: the model, mel, text and speaker encoder come from there.
+# Adapts the checkpoint in --init_from to a new voice. The model, mel, text and speaker encoder come from there.
 format_version: 1
 
 data:

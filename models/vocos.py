@@ -1,4 +1,4 @@
-"""Vocos (Siuzdak, 2023) for inference: ConvNeXt blocks predict a spectrum, and one inverse STFT gives the wave.
+"""Vocos (Siuzdak, 2023) for inference: ConvNeXt blocks predict a spectrum, and an inverse STFT follows.
 
 It reads the files of the `vocos` package. Their class names are only compared, never imported.
 """
@@ -61,7 +61,7 @@ class Vocos(nn.Module):
 
     @classmethod
     def load(cls, source: str, mel: Mapping[str, Any]) -> "Vocos":
-        """From a folder, a Hugging Face id, or `vocos`. It must have been trained on the settings in `mel`."""
+        """From a folder, a Hugging Face id, or `vocos`. Its features must have the settings in `mel`."""
         features, backbone, head = _read_config(_fetch(source, _FILES[0]))
         _check_mel(source, features, mel)
         path = _fetch(source, _FILES[1])

@@ -63,7 +63,12 @@ def recipe_of(launch: Launch) -> Recipe:
     """With --init_from, sections that the recipe leaves out come from that checkpoint."""
     source, folder = launch.options.get("init_from"), launch.options.get("model_dir")
     if source is None:
-        return load_recipe(launch.config, launch.overrides)
+        try:
+            return load_recipe(launch.config, launch.overrides)
+        except RecipeError as error:
+            if ": model is missing" not in str(error):
+                raise
+            raise RecipeError(f"{error}\nTo take it from a checkpoint, give that as --init_from.") from None
     # Once the run has checkpoints of its own, the source may be gone.
     own = sorted(folder.glob("epoch_*.pt")) if folder and not source.exists() else []
     if not own and not source.is_file():

@@ -1,7 +1,8 @@
 """The hook that writes audio, mel pictures and alignments of a few fixed sentences to TensorBoard."""
 
 import logging
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +27,9 @@ log = logging.getLogger("lockstep.tools")
 
 PICTURE = (240, 640)
 
+#: A tag, a text, a voice, and the row of the recording if there is one.
+Line = tuple[str, str, Voice, int | None]
+
 
 def listening_hooks(task: Task, cv: Any, model: nn.Module) -> list[Hook]:
     """The hook, if there is CV data and a model that speaks."""
@@ -40,7 +44,7 @@ class Listen(Hook):
     def __init__(self, task: Task, cv: Corpus, model: nn.Module) -> None:
         self._synthesizer, self._cv = Synthesizer(task, model), cv
         self._recipe = task.recipe
-        self._introduced = False
+        self._introduced: set[str] = set()
 
     def on_fit_start(self, executor: Executor) -> None:
         if executor.rank == 0:
@@ -56,12 +60,11 @@ class Listen(Hook):
             eager = (
                 torch.compiler.set_stance("force_eager") if self._recipe.train_conf.compile else nullcontext()
             )
-            try:
+            with eager, _forgiving(executor.step):
                 model = executor.model if weights is None else self._whole_model(weights, executor.device)
-                with evaluating(model), eager:
-                    self._write(model, executor.writer, executor.step)
-            except (ModelError, DataError, UsageError, torch.OutOfMemoryError) as error:
-                log.warning("Step %d has nothing to listen to: %s", executor.step, error)
+                for line in self._lines:
+                    with evaluating(model), _forgiving(executor.step):
+                        self._write(model, executor.writer, executor.step, line)
 
     def _whole_model(self, weights: dict[str, Any], device: torch.device) -> nn.Module:
         """A copy that needs no other rank. It stays on the CPU unless the GPU has room to spare."""
@@ -73,39 +76,38 @@ class Listen(Hook):
         )
 
     @cached_property
-    def _lines(self) -> list[tuple[str, str, Voice, int | None]]:
-        """Each one's tag, text and voice, and the row of its recording if it has one."""
+    def _lines(self) -> list[Line]:
         config, cv = self._recipe.listening, self._cv
         pairs = sample_of(cv, max(config.utterances, len(config.sentences)))
         voices = [self._synthesizer.voice_in(cv, *pair) for pair in pairs]
-        lines: list[tuple[str, str, Voice, int | None]] = [
+        lines: list[Line] = [
             (f"listen_{cv.utterance(row).utt}", cv.utterance(row).text, voice, row)
             for (row, _), voice in zip(pairs[: config.utterances], voices, strict=False)
         ]
         own = enumerate(config.sentences)
         return lines + [(f"listen_sentence_{n + 1}", text, voices[n % len(voices)], None) for n, text in own]
 
-    def _write(self, model: nn.Module, writer: Any, step: int) -> None:
+    def _write(self, model: nn.Module, writer: Any, step: int, line: Line) -> None:
         synthesizer, rate = self._synthesizer, self._synthesizer.rate
-        for tag, text, voice, row in self._lines:
-            spoken = synthesizer.speak(model, text, voice)
-            writer.add_audio(f"{tag}/synthesised", spoken.wav, step, rate)
-            pictures = {"mel": spoken.mel.T}
-            if len(spoken.durations):
-                pictures["predicted_alignment"] = F.one_hot(torch.repeat_interleave(spoken.durations)).T
-            if not self._introduced:
-                writer.add_text(f"{tag}/text", "    " + " ".join(text.split()), step)  # As a code block.
-            if row is not None:
-                real = self._cv.audio(row, rate)
-                mel = synthesizer.spectrogram(real)
-                if isinstance(model, AcousticModel):
-                    pictures["searched_alignment"] = self._searched(model, text, mel, voice)
-                if not self._introduced:
-                    writer.add_audio(f"{tag}/recording", real.clamp(-1, 1), step, rate)
-                    pictures["recording_mel"] = mel.T
-            for name, values in pictures.items():
-                writer.add_image(f"{tag}/{name}", _picture(values), step, dataformats="HWC")
-        self._introduced = True
+        tag, text, voice, row = line
+        spoken = synthesizer.speak(model, text, voice)
+        writer.add_audio(f"{tag}/synthesised", spoken.wav, step, rate)
+        pictures = {"mel": spoken.mel.T}
+        if len(spoken.durations):
+            pictures["predicted_alignment"] = F.one_hot(torch.repeat_interleave(spoken.durations)).T
+        if tag not in self._introduced:
+            writer.add_text(tag, "    " + " ".join(text.split()), step)  # As a code block, not as Markdown.
+        if row is not None:
+            real = self._cv.audio(row, rate)
+            mel = synthesizer.spectrogram(real)
+            if isinstance(model, AcousticModel):
+                pictures["searched_alignment"] = self._searched(model, text, mel, voice)
+            if tag not in self._introduced:
+                writer.add_audio(f"{tag}/recording", real.clamp(-1, 1), step, rate)
+                pictures["recording_mel"] = mel.T
+        for name, values in pictures.items():
+            writer.add_image(f"{tag}/{name}", _picture(values), step, dataformats="HWC")
+        self._introduced.add(tag)
 
     def _searched(self, model: AcousticModel, text: str, mel: Tensor, voice: Voice) -> Tensor:
         """(L, T): the frames of the recording that training gives to each token."""
@@ -113,6 +115,14 @@ class Listen(Hook):
         batch = {"text": ids, "text_lengths": len(ids), "mel": mel, "mel_lengths": len(mel)}
         batch |= {name if name == "embedding" else f"{name}_id": value for name, value in voice.items()}
         return model.align({k: torch.as_tensor(v)[None] for k, v in batch.items()}, model.mel_mean.device)[0]
+
+
+@contextmanager
+def _forgiving(step: int) -> Iterator[None]:
+    try:
+        yield
+    except (ModelError, DataError, UsageError, torch.OutOfMemoryError) as error:
+        log.warning("A sentence of step %d is missing from TensorBoard: %s", step, error)
 
 
 def _gathered(executor: Executor) -> dict[str, Any]:

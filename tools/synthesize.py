@@ -103,7 +103,7 @@ def read_requests(path: Path, out_dir: Path, default: Request) -> list[Request]:
             places = [folder / Path(row["prompt"]).expanduser() for folder in (path.parent, Path())]
             if (prompt := next((place for place in places if place.is_file()), None)) is None:
                 raise UsageError(
-                    f"{where}there is no prompt {row['prompt']}, beside that file or in the working directory."
+                    f"{where}there is no prompt {row['prompt']}, in that folder or the working one."
                 )
         labels = {label: row.get(label, default.labels[label]) for label in LABELS}
         requests[utt] = Request(row["text"], prompt, labels, out_dir / f"{utt}.wav", where)

@@ -97,7 +97,8 @@ def evaluate(
             means = dict(zip(scalars, values, strict=True))
             own.append((index, weight, means, _examples(result, batch, index, means["loss"], weight)))
 
-    total, examples = Means(), {}
+    total = Means()
+    examples: Examples = {}
     for _, weight, means, rows in sorted(batch for part in ranks.gather(own) for batch in part):
         total.add(means, weight)
         for name, row in rows:

@@ -62,7 +62,8 @@ def _table(head: Iterable[str], rows: Iterable[Iterable[str]], kind: str = "plai
     """The cells of `rows` are HTML already."""
     top = "".join(f"<th>{escape(cell)}</th>" for cell in head)
     lines = "\n".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
-    return f'<div class="wide"><table class="{kind}"><thead><tr>{top}</tr></thead><tbody>{lines}</tbody></table></div>'
+    parts = f"<thead><tr>{top}</tr></thead><tbody>{lines}</tbody>"
+    return f'<div class="wide"><table class="{kind}">{parts}</table></div>'
 
 
 def _records(records: list[Row]) -> str:

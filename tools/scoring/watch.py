@@ -40,7 +40,9 @@ def run_state(folder: Path) -> str:
         status = json.loads((folder / "status.json").read_bytes())
         state, host, silence = status["state"], status["host"], time.time() - status["updated"]
     except (OSError, ValueError, KeyError, TypeError):
-        return "awaited"
+        # A job that fails on its data leaves no status, only its name in the lock.
+        owner = (folder / ".lock").read_text(errors="replace") if locked is False else ""
+        return "killed" if owner.endswith(f" on {socket.gethostname()}") else "awaited"
     if state in ("finished", "stopped", "failed"):
         return state
     lock_tells = locked is not None and host == socket.gethostname()

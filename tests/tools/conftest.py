@@ -1,0 +1,39 @@
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from tests.tools import runs
+
+
+@dataclass
+class SpeechRun:
+    folder: Path
+    cv: Path
+    words: list  # What it was trained with, but for --model_dir.
+    prompt: Path = runs.CORPUS / "audio" / "alto_good_4.flac"
+
+    def copy(self, target):
+        return shutil.copytree(self.folder, target, ignore=shutil.ignore_patterns("tensorboard", "state"))
+
+
+@pytest.fixture(scope="session")
+def speech_run(tmp_path_factory):
+    """A tiny flow model after 4 epochs, with step checkpoints and EMA. Copy its folder before changing it."""
+    root = tmp_path_factory.mktemp("speech_run")
+    train, cv = runs.kaldi_subset(root / "train", 11), runs.kaldi_subset(root / "cv", 19, 2)
+    words = ["--config", "demo", "--device=cpu", "--train_data", str(train), "--cv_data", str(cv)]
+    words += [*runs.TINY_ACOUSTIC, "data.max_frames=200", "synthesis.steps=2", "listening.utterances=0"]
+    settings = "max_epoch=4 save_per_epoch=1 save_per_step=7 ema_decay=0.9 scheduler_conf.warmup_steps=2"
+    words += [f"train_conf.{setting}" for setting in settings.split()]
+    runs.fit(words, root / "run")
+    return SpeechRun(root / "run", cv, words)
+
+
+@pytest.fixture(scope="session")
+def regression_run(tmp_path_factory):
+    root = tmp_path_factory.mktemp("regression_run")
+    words = [*runs.arguments("mel_regression", root), "train_conf.max_epoch=2"]
+    runs.fit(words, root / "run")
+    return SpeechRun(root / "run", root / "cv", words)

@@ -1,0 +1,121 @@
+"""Measures on synthesised speech."""
+
+import functools
+import math
+import os
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from frontend import Corpus, SpeakerEncoder, read_audio
+from tests.tools.test_score import scored
+from tools.cli import UsageError
+from tools.scoring.distances import edit_distance, mel_cepstral_distortion, warped_mean
+from tools.scoring.recognition import Recognizer
+from tools.speaking import Synthesizer, sample_of
+
+
+def test_warping_finds_the_path_that_recursion_finds():
+    draw = np.random.default_rng(0)
+    for _ in range(50):
+        costs = draw.random(draw.integers(1, 9, 2))
+
+        @functools.cache
+        def least(i, j, costs=tuple(map(tuple, costs))):  # noqa: B008
+            if min(i, j) < 0:
+                return 0 if i == j else math.inf
+            cost = costs[i][j]
+            return min(least(i - 1, j) + cost, least(i, j - 1) + cost, least(i - 1, j - 1) + 2 * cost)
+
+        assert warped_mean(costs) == pytest.approx(
+            least(len(costs) - 1, costs.shape[1] - 1) / sum(costs.shape)
+        )
+
+
+def test_edit_distance_against_recursion():
+    @functools.cache
+    def least(a, b):
+        if not a or not b:
+            return len(a + b)
+        return min(least(a[1:], b) + 1, least(a, b[1:]) + 1, least(a[1:], b[1:]) + (a[0] != b[0]))
+
+    draw = random.Random(0)
+    for _ in range(200):
+        a, b = (tuple(draw.choices(["a", "bb", "c"], k=draw.randrange(7))) for _ in range(2))
+        assert edit_distance(a, b) == least(a, b)
+
+
+def test_distortion_is_in_decibels_and_blind_to_level_and_tempo():
+    mel = torch.randn(30, 40, generator=torch.Generator().manual_seed(0))
+    assert mel_cepstral_distortion(mel.repeat_interleave(2, 0) + 3, mel) < 1e-5
+    ripple = 0.05 * torch.cos(3 * math.pi * (torch.arange(40) + 0.5) / 40)
+    decibels = (20 * ripple.exp().log10()).square().mean().sqrt()
+    assert mel_cepstral_distortion(mel + ripple, mel) == pytest.approx(float(decibels), rel=1e-3)
+
+
+def test_the_sample_takes_speakers_in_turn_with_another_text_as_prompt(speech_run):
+    corpus = Corpus.load(speech_run.cv)
+    speakers = corpus.labels()["speaker"]
+    everything = sample_of(corpus, 99)
+    assert sorted(row for row, _ in everything) == list(range(len(corpus)))
+    assert sample_of(corpus, 3) == everything[:3]
+    assert sorted(corpus.utterance(row).speaker for row, _ in everything[: len(speakers)]) == speakers
+    for own, prompt in (map(corpus.utterance, pair) for pair in everything):
+        assert own.speaker == prompt.speaker and own.text != prompt.text
+
+
+def test_measures_do_not_depend_on_the_ranks(speech_run, tmp_path):
+    words = [speech_run.folder / "best.pt", speech_run.cv, "--measures", "mcd,similarity", "--max_utts", 3]
+    (alone,), (shared,) = (scored(tmp_path, *words, ranks=ranks) for ranks in (1, 2))
+    for kind in ("measures", "ceiling"):
+        assert alone[kind] == pytest.approx(shared[kind], rel=1e-2)
+    assert alone["measures"]["mcd"] > 2 * alone["ceiling"]["mcd"]
+    assert sum("mcd" in each for each in shared["per_utterance"]) == 3
+
+
+def test_similarity_is_the_cosine_to_the_prompt(speech_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(Synthesizer, "vocode", lambda *_: read_audio(speech_run.prompt, 8000))
+    (row,) = scored(
+        tmp_path, speech_run.folder / "best.pt", speech_run.cv, "--rank_by=similarity", "--max_utts=2"
+    )
+    encoder = SpeakerEncoder.load("untrained")
+    assert len(row["worst"]) == 2
+    for each in row["worst"]:
+        paths = speech_run.prompt, speech_run.prompt.with_stem(each["prompt"])
+        spoken, prompt = (encoder.embed(read_audio(path, 16000))[0] for path in paths)
+        assert each["similarity"] == pytest.approx(float(spoken @ prompt), abs=1e-4)
+
+
+@pytest.fixture(scope="module")
+def whisper():
+    pytest.importorskip("transformers")
+    if not os.environ.get("LOCKSTEP_TEST_WHISPER"):
+        pytest.skip("set LOCKSTEP_TEST_WHISPER to openai/whisper-tiny, or to a folder that holds it")
+    return os.environ["LOCKSTEP_TEST_WHISPER"]
+
+
+def test_error_rates_ignore_spelling_conventions(whisper, tmp_path):
+    recognizer = Recognizer(whisper, None, torch.device("cpu"))
+    assert recognizer.error_rates("seven", " 7.") == {"wer": (0, 1), "cer": (0, 1)}
+    assert recognizer.error_rates("The red cat sat", "the red hat, sat!") == {
+        "wer": (1 / 4, 4),
+        "cer": (1 / 12, 12),
+    }
+    assert recognizer.error_rates("你好，世界", "你好世间")["cer"] == (1 / 4, 4)
+    with pytest.raises(UsageError, match="no language 'english'"):
+        Recognizer(whisper, "english", torch.device("cpu"))
+    with pytest.raises(UsageError, match="Cannot load the Whisper model"):
+        Recognizer(str(tmp_path), None, torch.device("cpu"))
+
+
+def test_whisper_understands_real_speech_and_not_an_untrained_model(whisper, speech_run, test_data, tmp_path):
+    (cv := tmp_path / "cv").mkdir()
+    words = {1: "one", 7: "seven"}
+    (cv / "wav.scp").write_text("".join(f"{n} {test_data}/digits/audio/lucas_{n}_00.flac\n" for n in words))
+    (cv / "text").write_text("".join(f"{n} {word}\n" for n, word in words.items()))
+    more = ["--measures", "wer", "cer", "--asr_model", whisper, "--asr_language", "en"]
+    (row,) = scored(tmp_path, speech_run.folder / "epoch_0_whole.pt", cv, *more)
+    assert row["ceiling"] == {"wer": 0, "cer": 0} and row["measures"]["wer"] >= 1
+    assert all("heard" in each for each in row["per_utterance"])

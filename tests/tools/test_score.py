@@ -1,0 +1,211 @@
+"""tools/score.py: the loss, the ranking and the page."""
+
+import base64
+import io
+import json
+import shutil
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+from executor import ExecutorError
+from executor.weights import read_info
+from frontend.collate import Collator
+from tests.launch import launch
+from tests.tools import runs
+from tools import score
+from tools.cli import UsageError
+from tools.scoring import losses
+from tools.scoring.ranking import Score, paired_interval, rows_of, table_of
+
+
+def scored(folder, checkpoint, cv, *more, ranks=1, device="cpu"):
+    out = folder / "scores.json"
+    words = ["--checkpoint", checkpoint, "--cv_data", cv, "--out", out, "--device", device, *more]
+    words = list(map(str, words))
+    score.main(words) if ranks == 1 else launch(score.main, ranks, words)
+    return json.loads(out.read_text())
+
+
+@pytest.mark.parametrize(("ranks", "frames"), [(1, 200), (1, 5000), (2, 90), (3, 200), (3, 5000)])
+def test_the_loss_is_that_of_training_however_it_is_computed(speech_run, tmp_path, ranks, frames):
+    best = speech_run.folder / "best.pt"
+    (row,) = scored(tmp_path, best, speech_run.cv, f"data.max_frames={frames}", ranks=ranks)
+    assert row["loss_dict"] == pytest.approx(read_info(best)["loss_dict"], abs=1e-5)
+    assert (row["checkpoint"], row["step"]) == (str(best), read_info(best)["step"])
+    utts = [line.split()[0] for line in (speech_run.cv / "text").read_text().splitlines()]
+    assert [each["utt"] for each in row["per_utterance"]] == sorted(utts)
+
+
+@pytest.mark.gpu
+def test_a_gpu_gives_the_loss_of_the_cpu_and_measures_speech(speech_run, tmp_path):
+    best = speech_run.folder / "best.pt"
+    (row,) = scored(tmp_path, best, speech_run.cv, "--measures", "mcd", "similarity", device="cuda")
+    assert row["loss_dict"] == pytest.approx(read_info(best)["loss_dict"], rel=1e-3)
+    assert row["measures"]["mcd"] > row["ceiling"]["mcd"]
+
+
+def test_a_folder_is_ranked_with_features_computed_once(speech_run, tmp_path, capsys, monkeypatch):
+    clips, original = [], Collator._example
+    monkeypatch.setattr(Collator, "_example", lambda *a: clips.append(a[1].utt) or original(*a))
+    rows = scored(tmp_path, speech_run.folder, speech_run.cv)
+    assert len(clips) == len(set(clips)) == 13
+
+    infos = [read_info(path) for path in speech_run.folder.glob("*.pt")]
+    expected = {(info["step"], info["ema"]): info["loss_dict"]["loss"] for info in infos}
+    assert len(rows) == len(expected) < len(infos)
+    assert {(r["step"], r["ema"]): r["loss_dict"]["loss"] for r in rows} == pytest.approx(expected, abs=1e-5)
+    order = sorted(rows, key=lambda row: row["loss_dict"]["loss"])
+    assert [row["rank"] for row in order] == list(range(1, len(rows) + 1))
+    printed = [line.split()[1] for line in capsys.readouterr().out.splitlines()[1:]]
+    assert printed == [row["checkpoint"].rpartition("/")[2] for row in order]
+
+    last = order[-1]
+    low, high = last["against_best"]["interval"]
+    assert 0 < low < last["against_best"]["difference"] < high and order[0]["against_best"] is None
+    assert last["worst"][0] == max(last["per_utterance"], key=lambda each: each["loss"])
+    for speaker, values in [*last["per_speaker"].items(), (None, last["loss_dict"])]:
+        own = [each for each in last["per_utterance"] if speaker in (None, each["speaker"])]
+        mean = np.average([each["loss"] for each in own], weights=[each["weight"] for each in own])
+        assert values["loss"] == pytest.approx(mean, abs=1e-5)
+
+    monkeypatch.setattr(losses, "MEMORY_SHARE", 1e-9)
+    assert scored(tmp_path, speech_run.folder, speech_run.cv) == rows
+    assert len(clips) == 13 * (1 + len(rows))
+
+
+@pytest.mark.parametrize("recipe", ["gpt_char", "speech_lm"])
+def test_language_models(recipe, tmp_path):
+    runs.fit([*runs.arguments(recipe, tmp_path), "train_conf.max_steps=2"], tmp_path / "run")
+    best, page = tmp_path / "run" / "best.pt", tmp_path / "page.html"
+    data = [tmp_path / "text.txt", "--held_out"] if recipe == "gpt_char" else [tmp_path / "cv" / "data.list"]
+    (row,) = scored(tmp_path, best, *data, "--rank_by", "accuracy", "--html", page)
+    assert "perplexity" in row["loss_dict"] and "perplexity" in page.read_text()
+    assert row["loss_dict"] == pytest.approx(read_info(best)["loss_dict"], rel=1e-6)
+    with pytest.raises(UsageError, match="lockstep generate"):
+        scored(tmp_path, best, *data, "--measures", "mcd")
+
+
+def test_a_model_of_labels(regression_run, tmp_path):
+    best = regression_run.folder / "best.pt"
+    (row,) = scored(tmp_path, best, regression_run.cv, "--rank_by", "mcd")
+    assert row["loss_dict"] == pytest.approx(read_info(best)["loss_dict"], abs=1e-5)
+    assert row["measures"]["mcd"] > row["ceiling"]["mcd"] > 0
+
+
+class Noisy(torch.nn.Module):
+    """Draws random numbers, changes its batch, and gives no loss per example."""
+
+    def __init__(self):
+        super().__init__()
+        self.level = torch.nn.Parameter(torch.zeros(()))
+
+    def forward(self, batch, device):
+        batch["mel"] += torch.randn(())
+        return {"loss": (batch["mel"] - self.level).square().mean()}
+
+
+def test_a_users_model_needs_its_recipe(speech_run, tmp_path):
+    recipe, run = tmp_path / "own.yaml", tmp_path / "run"
+    settings = {
+        "model": {"name": "tests.tools.test_score:Noisy"},
+        "speaker_encoder": {"weights": "untrained"},
+    }
+    settings |= {"mel": {"preset": "8k"}, "data": {"max_frames": 200}, "train_conf": {"max_epoch": 2}}
+    recipe.write_text(json.dumps({"format_version": 1, **settings}))
+    data = ["--train_data", str(speech_run.cv), "--cv_data", str(speech_run.cv)]
+    runs.fit(["--config", str(recipe), "--device=cpu", *data], run)
+    with pytest.raises(UsageError, match="--config"):
+        scored(tmp_path, run, speech_run.cv)
+    rows = scored(tmp_path, run, speech_run.cv, "--config", recipe, ranks=2)
+    assert len(rows) == 2 and rows[0]["per_utterance"][0]["utt"].startswith("batch")
+    for number, row in enumerate(rows):
+        assert row["loss_dict"] == pytest.approx(read_info(run / f"epoch_{number}_whole.pt")["loss_dict"])
+
+
+def test_damaged_and_diverged_checkpoints(speech_run, tmp_path, caplog):
+    folder = tmp_path / "run"
+    folder.mkdir()
+    for path in speech_run.folder.glob("epoch_[012]_whole.*"):
+        shutil.copy(path, folder)
+    cut, diverged = folder / "epoch_0_whole.pt", folder / "epoch_2_whole.pt"
+    cut.write_bytes(cut.read_bytes()[:5000])
+    weights = torch.load(diverged)
+    torch.save({k: v * torch.nan if k.startswith("decoder") else v for k, v in weights.items()}, diverged)
+    good, bad = scored(tmp_path, folder, speech_run.cv, "--measures", "mcd", "--max_utts", 2)
+    assert (good["rank"], bad["rank"], bad["loss_dict"]["loss"]) == (1, 2, None)
+    assert "Leaving out epoch_0_whole.pt" in caplog.text and "counts as silence" in caplog.text
+    with pytest.raises(ExecutorError, match="cut off"):
+        scored(tmp_path, cut, speech_run.cv)
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (["--measures", "pesq"], "no measure 'pesq'"),
+        (["--rank_by", "los"], "Use one of loss"),
+        (["--held_out"], "dataset.holdout"),
+        (["--watch"], "give its folder"),
+        (["mel.hop_length=64"], "other features"),
+        (["--checkpoint", "nothing.pt"], "nothing.pt is no checkpoint"),
+    ],
+)
+def test_mistakes(speech_run, tmp_path, more, message):
+    with pytest.raises(UsageError, match=message):
+        scored(tmp_path, speech_run.folder / "best.pt", speech_run.cv, *more)
+
+
+def test_the_interval_is_paired_and_as_wide_as_theory_says():
+    random = np.random.default_rng(1)
+    hard, weights, gap = random.normal(5, 2, 400), random.integers(10, 99, 400), random.normal(0.02, 0.1, 400)
+    low, high = paired_interval(np.stack([hard + gap, weights], 1), np.stack([hard, weights], 1))
+    mean = np.average(gap, weights=weights)
+    error = np.linalg.norm(weights * (gap - mean)) / weights.sum()
+    assert (low, high) == pytest.approx((mean - 1.96 * error, mean + 1.96 * error), abs=0.2 * error)
+
+
+def test_similarity_ranks_downwards_and_noise_is_not_told_apart():
+    def made(name, values):
+        examples = {str(n): {"speaker": "", "similarity": (value, 1)} for n, value in enumerate(values)}
+        return Score(name, 1, 0, False, {"loss": 1.0}, "", examples, {"similarity": np.mean(values)})
+
+    scores = [made("low", [0.1, 0.2] * 5), made("near", [0.7, 0.3] * 5), made("high", [0.31, 0.71] * 5)]
+    table = table_of(rows_of(scores, "similarity"))
+    assert [row[1] for row in table[1:]] == ["high", "near", "low"]
+    assert table[2][-1].endswith("not told apart") and table[3][-1].endswith("worse")
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_page_stands_alone_and_keeps_transcripts_as_text(speech_run, tmp_path):
+    markup, audio = '<em>good</em> & "so"', runs.CORPUS / "audio"
+    rows = [
+        {"utt": f"<u>{n}", "audio": str(audio / f"alto_good_{n}.flac"), "text": markup, "speaker": "<i>"}
+        for n in range(2)
+    ]
+    (tmp_path / "cv.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    first, last = (speech_run.folder / f"epoch_{epoch}_whole.pt" for epoch in (0, 3))
+    more = ["--checkpoint", last, "--html", tmp_path / "page.html", "--measures", "mcd"]
+    scored(tmp_path, first, tmp_path / "cv.jsonl", *more)
+    page = Page(tmp_path / "page.html")
+    assert markup in page.text and not {"em", "u", "i", "script", "link"} & {tag for tag, _ in page.tags}
+    sources = [(tag, attributes["src"]) for tag, attributes in page.tags if "src" in attributes]
+    assert all(source.startswith("data:") for _, source in sources)
+    assert [tag for tag, _ in sources] == ["img"] * 2 + ["audio"] * 10
+    played = [soundfile.read(io.BytesIO(base64.b64decode(s.partition(",")[2])))[0] for _, s in sources[2:]]
+    originals = [soundfile.info(row["audio"]).duration for row in rows]
+    assert sorted(len(wav) / 8000 for wav in played[1::5]) == pytest.approx(sorted(originals), abs=1e-3)

@@ -1,0 +1,166 @@
+"""tools/synthesize.py."""
+
+import json
+import logging
+import random
+import shutil
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+from conf import RecipeError
+from models import ModelError
+from tests.models.test_vocos import save_vocos
+from tests.tools import runs
+from tools import synthesize
+from tools.cli import UsageError
+from tools.sentences import split_sentences
+from tools.speaking import PAUSE_SECONDS, Synthesizer
+from tools.trained import Trained
+
+
+def speak(run, out, *more, text="good morning", prompt=True):
+    words = ["--checkpoint", run.folder / "best.pt", "--text", text, "--out", out, "--device=cpu"]
+    synthesize.main(list(map(str, [*words, *(["--prompt", run.prompt] if prompt else []), *more])))
+    wav, rate = soundfile.read(out)
+    assert rate == 8000 and 0 < abs(wav).max() < 1
+    return wav
+
+
+def test_each_setting_has_its_effect(speech_run, tmp_path):
+    out = tmp_path / "new" / "a.wav"
+    plain = speak(speech_run, out)
+    assert np.array_equal(plain, speak(speech_run, out))
+    other = speech_run.prompt.with_stem("alto_hello_1")
+    for change in (
+        ["--seed=1"],
+        ["--steps=3"],
+        ["--guidance=0"],
+        ["synthesis.temperature=0"],
+        ["--prompt", other],
+    ):
+        assert not np.array_equal(plain, speak(speech_run, out, *change)), change
+    slow, slower = (len(speak(speech_run, out, "--speed", speed)) for speed in (0.5, 0.25))
+    assert slower == pytest.approx(2 * slow, rel=0.05)
+
+
+def test_sentences_are_spoken_one_by_one_and_unknown_characters_reported(speech_run, tmp_path, caplog):
+    out = tmp_path / "a.wav"
+    first, second = speak(speech_run, out, text="hello"), speak(speech_run, out, "--seed=1", text="good")
+    assert "unknown to the model" not in caplog.text
+    both = speak(speech_run, out, text="Hello. Goo€d!")
+    assert np.array_equal(both, np.concatenate([first, np.zeros(int(8000 * PAUSE_SECONDS)), second]))
+    assert "unknown to the model: '.', '€', '!'" in caplog.text
+
+
+def test_requests_find_prompts_beside_the_file_and_then_here(speech_run, tmp_path, monkeypatch):
+    (tmp_path / "list").mkdir()
+    monkeypatch.chdir(tmp_path)
+    for name in ("list/near.flac", "far.flac"):
+        shutil.copy(speech_run.prompt, name)
+    (tmp_path / "near.flac").write_text("not this one")
+    rows = [{"utt": 1, "text": "good morning", "prompt": "near.flac"}]
+    rows += [{"utt": "b", "text": "good morning", "prompt": "far.flac"}]
+    (tmp_path / "list" / "r.jsonl").write_text("\ufeff" + "\r\n\r\n".join(map(json.dumps, rows)))
+    checkpoint = str(speech_run.folder / "best.pt")
+    synthesize.main(
+        ["--checkpoint", checkpoint, "--requests", "list/r.jsonl", "--out-dir", "out", "--device=cpu"]
+    )
+    alone = speak(speech_run, tmp_path / "alone.wav")
+    assert all(np.array_equal(soundfile.read(f"out/{utt}.wav")[0], alone) for utt in "1b")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("{oops", "not valid JSON"),
+        ('{"utt": "b"}', "needs utt and text"),
+        ('{"utt": "b", "text": ["good"]}', "text must be a string"),
+        ('{"utt": "sub/b", "text": "good"}', "cannot be a file's name"),
+        ('{"utt": "a", "text": "good"}', "twice"),
+        ('{"utt": "b", "text": "good", "prompt": "gone.wav"}', "no prompt gone.wav"),
+        ('{"utt": "b", "text": "good", "prompt": "r.jsonl"}', "cannot be read as audio"),
+        ('{"utt": "b", "text": " "}', "empty"),
+        ('{"utt": "b", "text": "你好 世界"}', "knows no symbol"),
+    ],
+)
+def test_a_bad_request_is_named_before_anything_is_written(speech_run, tmp_path, line, message):
+    (tmp_path / "r.jsonl").write_text('{"utt": "a", "text": "good"}\n' + line)
+    words = ["--checkpoint", speech_run.folder / "best.pt", "--prompt", speech_run.prompt]
+    with pytest.raises(UsageError, match=f"r.jsonl:2: .*{message}"):
+        synthesize.main(
+            list(map(str, [*words, "--requests", tmp_path / "r.jsonl", "--out_dir", tmp_path / "out"]))
+        )
+    assert not (tmp_path / "out").exists()
+
+
+def test_mistakes(speech_run, tmp_path):
+    out = tmp_path / "a.wav"
+    with pytest.raises(UsageError, match="Give a prompt"):
+        speak(speech_run, out, prompt=False)
+    with pytest.raises(UsageError, match="either --text and --out"):
+        speak(speech_run, out, "--out_dir", tmp_path)
+    with pytest.raises(RecipeError, match="synthesis.speed"):
+        speak(speech_run, out, "--speed=0")
+    with pytest.raises(ModelError, match="sample_rate 24000, not 8000"):
+        speak(speech_run, out, "--vocoder", save_vocos(tmp_path / "vocos")[0])
+    soundfile.write(out, np.zeros(8000), 8000)
+    with pytest.raises(UsageError, match="would be overwritten"):
+        speak(speech_run, out, "--prompt", out)
+    with pytest.raises(UsageError, match="is silent"):
+        speak(speech_run, tmp_path / "b.wav", "--prompt", out)
+
+
+def test_vocos_speaks_for_a_model_with_its_mel(speech_run, tmp_path):
+    runs.fit([*speech_run.words, "mel.preset=vocos", "train_conf.max_steps=1"], tmp_path)
+    folder, theirs = save_vocos(tmp_path / "vocos")
+    trained = Trained.open(tmp_path / "best.pt", torch.device("cpu"), None, [f"synthesis.vocoder={folder}"])
+    model = trained.model()
+    spoken = Synthesizer(trained.task, model).speak(model, "good", {"embedding": torch.ones(192) / 14})
+    torch.testing.assert_close(spoken.wav, theirs.decode(spoken.mel.T[None])[0], atol=1e-5, rtol=0)
+
+
+def test_a_model_of_labels(regression_run, tmp_path, caplog):
+    trained = Trained.open(regression_run.folder / "best.pt", torch.device("cpu"))
+    speakers = trained.task.facts["labels"]["speaker"]
+    wavs = {
+        name: speak(regression_run, tmp_path / "a.wav", "--speaker", name, prompt=False) for name in speakers
+    }
+    assert len({wav.tobytes() for wav in wavs.values()}) == len(speakers)
+    with caplog.at_level(logging.INFO, "lockstep"):
+        prompted = speak(regression_run, tmp_path / "a.wav")
+    (chosen,) = (name for name in speakers if f"{name} is nearest" in caplog.text)
+    assert np.array_equal(prompted, wavs[chosen])
+    with pytest.raises(UsageError, match="Did you mean alto"):
+        speak(regression_run, tmp_path / "a.wav", "--speaker=altoo")
+    with pytest.raises(UsageError, match="Name a speaker"):
+        speak(regression_run, tmp_path / "a.wav", prompt=False)
+
+
+def test_sentence_ends():
+    text = 'Dr. J. Smith paid 3.50 dollars. "Why?" he\nasked...  So did I. Fine\n\n你好。世界！ ?'
+    expected = [
+        "Dr. J. Smith paid 3.50 dollars.",
+        '"Why?"',
+        "he asked...",
+        "So did I.",
+        "Fine",
+        "你好。",
+        "世界！ ?",
+    ]
+    assert split_sentences(text) == expected
+    assert split_sentences("one two, three four five", 20) == ["one two,", "three four five"]
+
+
+def test_splitting_loses_nothing_and_keeps_the_limit():
+    draw = random.Random(0)
+    for _ in range(500):
+        text, longest = (
+            "".join(draw.choices('aaaaB1  ..,!"\n。，好', k=draw.randrange(90))),
+            draw.randint(1, 30),
+        )
+        pieces = split_sentences(text, longest)
+        assert "".join("".join(pieces).split()) == "".join(text.split())
+        assert all(0 < len(piece) <= longest and piece == piece.strip() for piece in pieces)
