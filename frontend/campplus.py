@@ -125,14 +125,18 @@ class _Residual(nn.Module):
         self.second = _Conv(state, f"{name}.conv2", f"{name}.bn2")
         self.shortcut = _Conv(state, f"{name}.shortcut.0", f"{name}.shortcut.1", 2) if halves else None
 
-    def forward(self, x: Tensor, gaps: Tensor) -> Tensor:
+    def forward(self, x: Tensor, gaps: Tensor | slice) -> Tensor:
         y = self.second(_activate(self.first(x), gaps))
         return _activate(y.add_(x if self.shortcut is None else self.shortcut(x)), gaps)
 
 
-def _activate(x: Tensor, gaps: Tensor) -> Tensor:
+def _activate(x: Tensor, gaps: Tensor | slice) -> Tensor:
     """ReLU on (1, C, time, frequency), and zeros again in the frames between clips."""
-    return x.relu_().index_fill_(2, gaps, 0) if gaps.numel() else x.relu_()
+    if isinstance(gaps, slice):
+        x[:, :, gaps].zero_()
+    else:
+        x.index_fill_(2, gaps, 0)
+    return x.relu_()
 
 
 class _Projection(_Frozen):
@@ -276,16 +280,19 @@ class CAMPlusPlus(_Frozen):
         for clip in clips[:-1]:  # even, so that the stride of 2 meets each clip at its first frame
             starts.append(starts[-1] + len(clip) + len(clip) % 2 + 2 * REACH)
         total = starts[-1] + len(clips[-1])
-        x, unused = self.weight.new_zeros(total, 80), torch.ones(total, dtype=torch.bool)
+        # Setting the convolutions up for a new length costs as much as running them on 60 frames, so round.
+        step = max(8, 2 ** (total.bit_length() - 5))
+        length = -(-total // step) * step
+        x, unused = self.weight.new_zeros(length, 80), torch.ones(length, dtype=torch.bool)
         for start, clip in zip(starts, clips, strict=True):
             x[start : start + len(clip)] = clip
             unused[start : start + len(clip)] = False
-        gaps = unused.nonzero()[:, 0].to(device, non_blocking=True)
+        gaps = unused.nonzero()[:, 0].to(device, non_blocking=True) if clips[1:] else slice(total, None)
 
-        x = _activate(self.stem(x.view(1, total, 80, 1).permute(0, 3, 1, 2)), gaps)
+        x = _activate(self.stem(x.view(1, length, 80, 1).permute(0, 3, 1, 2)), gaps)
         for stage in self.stages:
             x = stage(x, gaps)
-        x = _activate(self.neck(x), gaps).permute(0, 2, 3, 1).reshape(total, 320)
+        x = _activate(self.neck(x), gaps).permute(0, 2, 3, 1).reshape(length, 320)[:total]
         windows = F.pad(x, (0, 0, 2, 2)).flatten().unfold(0, 5 * 320, 2 * 320)
         x = torch.addmm(self.tdnn.bias, windows, self.tdnn.weight).relu_()
 

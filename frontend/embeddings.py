@@ -89,6 +89,11 @@ class SpeakerEmbeddings:
         # With one speaker's mean the deviation is zero; the floor keeps a division by it harmless.
         return torch.tensor(sample.mean(0)).float(), torch.tensor(sample.std(0).clip(min=1e-4)).float()
 
+    def prepare(self) -> None:
+        """Do the full pass that speaker means need now, so that it does not stall a step."""
+        if not self.stored_column and self.config.embedding == "speaker_mean":
+            _ = self._means
+
     def refresh(self) -> None:
         """Take note of what other ranks and runs have computed."""
         if not self.stored_column:

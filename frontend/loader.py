@@ -67,6 +67,8 @@ class SpeechLoader:
             (embeddings.stored_column, embeddings.dim) if embeddings and embeddings.stored_column else None
         )
         self._embeddings = None if stored else embeddings
+        if embeddings is not None:
+            embeddings.prepare()
         self._collator = Collator(
             corpus.mel,
             vocabulary,

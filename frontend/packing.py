@@ -49,7 +49,7 @@ def pack_shards(
     # Files are shuffled, so that no shard holds one speaker alone. Shards are read in their own order.
     rows = np.random.default_rng(0).permutation(len(corpus))
     rows = rows[np.argsort(corpus.groups[rows], kind="stable")]
-    names = []
+    names: list[str] = []
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with progress("Packing", len(rows)) as advance:

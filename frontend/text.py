@@ -16,7 +16,7 @@ from frontend.errors import DataError
 FORMAT_VERSION = 1
 UNKNOWN = 1
 _FIRST_ID = 2  # 0 is padding
-_INVISIBLE = re.compile("[\x00-\x08\x0e-\x1b\x7f\u00ad\u200b\u2060\ufeff]")
+_INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\u00ad\u200b\u2060\ufeff]")
 
 Kind = Literal["characters", "tokens", "tokenizer"]
 
@@ -100,7 +100,10 @@ class Vocabulary:
             return set()
         if self.kind == "tokens":
             return set(" ".join(texts).split())
-        codes = np.frombuffer("".join(texts).encode("utf-32-le"), "<u4")
+        joined = "".join(texts)
+        if joined.isascii():
+            return {character for character in map(chr, range(32, 127)) if character in joined}
+        codes = np.frombuffer(joined.encode("utf-32-le"), "<u4")
         return set(map(chr, np.flatnonzero(np.bincount(codes)).tolist()))
 
     def extended(self, other: "Vocabulary") -> "Vocabulary":

@@ -70,7 +70,7 @@ def _text(result: dict[str, Any], corpora: list[Corpus]) -> Iterator[str]:
             f"{count:,} their {name}" for name, count in shared.items()
         )
         if shared["ids"] or shared["audio"]:
-            yield "Warning: a CV loss on utterances that were trained on is too good. Remove them from one set."
+            yield "Warning: the CV loss of trained utterances is too good. Remove them from one set."
 
 
 def _details(figures: dict[str, Any]) -> Iterator[str]:
@@ -79,7 +79,8 @@ def _details(figures: dict[str, Any]) -> Iterator[str]:
             yield f"{name.replace('_', ' ')}: {figures[name]:,}"
     tallest = max((bar["count"] for bar in figures["histogram"]), default=1)
     for bar in figures["histogram"]:
-        yield f"{bar['from']:>4g} to {bar['to']:>4g} s {bar['count']:>9,} {'#' * round(40 * bar['count'] / tallest)}"
+        marks = "#" * round(40 * bar["count"] / tallest)
+        yield f"{bar['from']:>4g} to {bar['to']:>4g} s {bar['count']:>9,} {marks}"
     if symbols := list(figures["symbols"].items()):
         yield f"{len(symbols)} symbols; the rarest, with their utterances: {_counts(symbols[::-1])}"
     if unknown := list(figures["unknown"].items()):

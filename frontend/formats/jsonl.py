@@ -3,50 +3,88 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.json as pa_json
 
 from frontend.errors import DataError
 from frontend.formats.lines import MAX_LINE, TOO_LONG, open_text, read_lines
-from frontend.formats.rows import Fields, Row, fault, table_of
+from frontend.formats.rows import LABELS, Fields, Row, fault, table_of
 from frontend.stamps import CHUNK
 
 # Fractions stay text, so that an id or a transcript such as 1.10 keeps its spelling.
 _DECODER = json.JSONDecoder(parse_float=str, strict=False)
+_ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 _BETWEEN = re.compile(r"[\s,\[\]]*")
 
 
 def read_jsonl(path: str, encoding: str | None) -> pa.Table:
     with open_text(path, encoding) as file:
         spans_lines = re.match(r"\s*(\[|\{[ \t]*\n)", file.read(4096))
-    items, tables = (_whole_file if spans_lines else _line_by_line)(path, encoding), [table_of(path, [])]
-    while chunk := list(islice(items, CHUNK)):
-        faults = []
-        layouts: defaultdict[tuple[str, ...], list[tuple[int, Any]]] = defaultdict(list)
-        for number, item in chunk:
-            if isinstance(item, dict):
-                layouts[tuple(item)].append((number, item.values()))
-            else:
-                faults.append(
-                    item if isinstance(item, Row) else fault(number, "malformed_row", "not an object")
-                )
-        for keys, records in layouts.items():
-            fields = Fields(keys)
-            if fields.complete:
-                tables.append(fields.table(path, *zip(*records, strict=True)))
-                continue
-            reason, key = ("no_transcript", "text") if fields.names_audio else ("missing_audio", "audio")
-            detail = f"there is no key {key} among: {', '.join(keys):.200}"
-            faults += [fault(number, reason, detail) for number, _ in records]
-        tables.append(table_of(path, faults))
+    tables = [table_of(path, [])]
+    if spans_lines:
+        items = _whole_file(path, encoding)
+        while objects := list(islice(items, CHUNK)):
+            tables += _mixed(path, objects)
+    else:
+        lines = read_lines(path, encoding)
+        while chunk := list(islice(lines, CHUNK)):
+            tables += _uniform(path, chunk) or _mixed(path, _line_by_line(chunk))
     return pa.concat_tables(tables)
 
 
-def _line_by_line(path: str, encoding: str | None) -> Iterator[tuple[int, Any]]:
-    for number, line in read_lines(path, encoding):
+def _uniform(path: str, chunk: list[tuple[int, str]]) -> list[pa.Table]:
+    """Arrow's parser is several times quicker, but fits only lines that all have the first one's form."""
+    numbers, lines = zip(*chunk, strict=True)
+    try:
+        first = json.loads(lines[0])
+        fields, kinds = Fields(list(first)), [_ARROW_TYPES[type(value)] for value in first.values()]
+        for position in fields.positions.get("duration", []):
+            kinds[position] = pa.float64()
+        spelt = [at for name in ("utt", "audio", "text", *LABELS) for at in fields.positions.get(name, [])]
+        if (
+            not fields.complete
+            or any(kinds[at] == pa.float64() for at in spelt)
+            or max(map(len, lines)) > MAX_LINE
+        ):
+            return []
+        schema = pa.schema(zip(first, kinds, strict=True))
+        table = pa_json.read_json(
+            pa.BufferReader("\n".join(lines).encode()),
+            pa_json.ReadOptions(use_threads=False),
+            pa_json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
+        )
+        if len(table) != len(lines) or any(column.null_count for column in table.columns):
+            return []
+        return [fields.table(path, numbers, [column.to_pylist() for column in table.columns])]
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, pa.ArrowException):
+        return []
+
+
+def _mixed(path: str, items: Iterable[tuple[int, Any]]) -> list[pa.Table]:
+    tables, faults = [], []
+    layouts: defaultdict[tuple[str, ...], list[tuple[Any, ...]]] = defaultdict(list)
+    for number, item in items:
+        if isinstance(item, dict):
+            layouts[tuple(item)].append((number, *item.values()))
+        else:
+            faults.append(item if isinstance(item, Row) else fault(number, "malformed_row", "not an object"))
+    for keys, records in layouts.items():
+        fields, (numbers, *columns) = Fields(keys), zip(*records, strict=True)
+        if fields.complete:
+            tables.append(fields.table(path, numbers, columns))
+            continue
+        reason, key = ("no_transcript", "text") if fields.names_audio else ("missing_audio", "audio")
+        detail = f"there is no key {key} among: {', '.join(keys):.200}"
+        faults += [fault(number, reason, detail) for number in numbers]
+    return [*tables, table_of(path, faults)]
+
+
+def _line_by_line(lines: list[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
+    for number, line in lines:
         if len(line) > MAX_LINE:
             yield number, fault(number, *TOO_LONG)
             continue

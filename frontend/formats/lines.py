@@ -72,26 +72,27 @@ def _encoding_of(file: IO[bytes], path: str, fallback: str | None) -> str:
     if head[:4] in _BINARY and b"\0" in head or even and odd and min(even, odd) * 4 > max(even, odd):
         kind = _BINARY.get(head[:4], "not a text file")
         raise DataError(f"{path} is {kind}. Give a Kaldi folder, a data.list, JSON Lines, a CSV or a folder.")
-    if max(even, odd) > len(head) // 50:
+    if max(even, odd) > 1 + len(head) // 50:
         return "utf-16-le" if odd > even else "utf-16-be"
     file.seek(0)
-    decoder, line = codecs.getincrementaldecoder("utf-8")(), 1
-    while True:
-        block = file.read(1 << 20)
-        try:
-            decoder.decode(block, final=not block)
-        except UnicodeDecodeError as error:
-            line += error.object[: error.start].count(b"\n")
-            break
-        if not block:
-            return "utf-8"
-        line += block.count(b"\n")
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    try:
+        while block := file.read(1 << 16):
+            decoder.decode(block)
+        decoder.decode(b"", final=True)
+        return "utf-8"
+    except UnicodeDecodeError:
+        pass
     if fallback:
         return fallback
     file.seek(0)
     if _looks_western(file):
         logger.warning("%s is not UTF-8; reading it as Windows-1252. Set data.encoding if it is not.", path)
         return "cp1252"
+    file.seek(0)
+    line = 1
+    while (text := file.readline(4 * MAX_LINE)) and "\ufffd" not in text.decode(errors="replace"):
+        line += 1
     raise DataError(
         f"{path}:{line} is not UTF-8. Save the file as UTF-8, or name its encoding, as in data.encoding=gbk."
     )

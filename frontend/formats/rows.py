@@ -98,14 +98,14 @@ class Fields:
         self._first = [self.positions.get(field, [-1])[0] for field in NAMES]
         self._other_texts = self.positions.get("text", [])[1:]
 
-    def table(self, source: str, lines: Sequence[int], records: Sequence[Iterable[Any]]) -> pa.Table:
+    def table(self, source: str, lines: Sequence[int], columns: Sequence[Sequence[Any]]) -> pa.Table:
         """Many rows at once: column by column if they hold plain text only, as nearly all do."""
         try:
-            return self._plain_table(source, lines, list(zip(*records, strict=True)))
+            return self._plain_table(source, lines, columns)
         except (TypeError, ValueError, OverflowError):
-            return table_of(source, map(self.row, lines, records))
+            return table_of(source, map(self.row, lines, zip(*columns, strict=True)))
 
-    def _plain_table(self, source: str, lines: Sequence[int], columns: list[tuple[Any, ...]]) -> pa.Table:
+    def _plain_table(self, source: str, lines: Sequence[int], columns: Sequence[Sequence[Any]]) -> pa.Table:
         given = {field: columns[positions[0]] for field, positions in self.positions.items()}
         if {"start", "speech_token"} & set(given) or self._other_texts:
             raise ValueError("not plain")
@@ -191,10 +191,17 @@ def table_of(source: str, rows: Iterable[Row]) -> pa.Table:
 
 def strings(values: Sequence[str]) -> pa.Array:
     """Normalised strings. Most columns need no change, which is quicker to see for all values at once."""
-    joined = " ".join(["a", *filter(None, values), "a"])
-    if not (joined.isprintable() and "  " not in joined and unicodedata.is_normalized("NFC", joined)):
+    if not _is_normal(" ".join(["a", *filter(None, values), "a"])):
         values = [value and normalize(value) for value in values]
     return pa.array(values, pa.large_string())
+
+
+def _is_normal(text: str) -> bool:
+    if not text.isascii():
+        return text.isprintable() and "  " not in text and unicodedata.is_normalized("NFC", text)
+    codes = np.frombuffer(text.encode(), np.uint8)
+    spaces = codes == ord(" ")
+    return bool(codes.min() >= ord(" ") and codes.max() <= ord("~") and not (spaces[1:] & spaces[:-1]).any())
 
 
 def complete(source: str, columns: dict[str, Any]) -> pa.Table:

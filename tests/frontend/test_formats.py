@@ -146,6 +146,24 @@ def test_json_may_be_an_array_and_hold_numbers_and_offsets(tmp_path, rows):
     assert torch.equal(corpus.audio(0, 8000), load(tmp_path / "a.json").audio(1, 8000)[800:2400])
 
 
+@pytest.mark.parametrize(
+    ("odd", "text"),
+    [
+        ('"2020-01-01"', "2020-01-01"),
+        ("1.10", "1.10"),
+        ('"a\\tb  c "', "a b c"),
+        ("null", None),
+        ('"\\ud800"', None),
+    ],
+)
+@pytest.mark.parametrize("position", [0, 1])
+def test_one_odd_json_value_leaves_the_other_rows_alone(tmp_path, rows, odd, text, position):
+    lines = [json.dumps(rows[0])]
+    lines.insert(position, json.dumps({**rows[1], "text": "ODD"}).replace('"ODD"', odd))
+    corpus = load(write_lines(tmp_path / "a.jsonl", lines), max_skipped_share=1)
+    assert [found for _, found, _ in utterances(corpus)] == ["NA", *filter(None, [text])]
+
+
 def test_paths_resolve_against_the_list_and_then_the_working_directory(tmp_path, rows, monkeypatch):
     corpora.make_rows(tmp_path / "lists", 1)
     source = corpora.write_jsonl(tmp_path / "lists", [rows[0], {**rows[1], "audio": "wavs\\001.wav"}])
