@@ -36,10 +36,11 @@ def write_page(path: Path, scores: Sequence[Score], rows: list[Row]) -> None:
     order = sorted(zip(rows, scores, strict=True), key=lambda pair: pair[0]["rank"])
     best, names = order[0][0], short_names([score.checkpoint for score in scores])
     head, *cells = table_of(rows)
+    counted = sum(best["rank_by"] in example for example in best["per_utterance"])
     body = [
         "<h1>Checkpoint scores</h1>",
         f"<p>The best by {escape(best['rank_by'])} is <b>{escape(best['checkpoint'])}</b>, "
-        f"on {len(best['per_utterance']):,} examples.</p>",
+        f"on {counted or len(best['per_utterance']):,} examples.</p>",
         _table(head, [map(escape, row) for row in cells], "ranking"),
         "<h2>Curves</h2>",
         *_curves(scores),
