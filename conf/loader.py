@@ -17,7 +17,7 @@ MAX_BYTES = 1 << 20
 Key = tuple[str, ...]
 
 #: A section with another value under this key is another thing, and inherits nothing.
-_KINDS = {("model",): "name", ("dataset",): "name", ("mel",): "preset", ("text",): "kind"}
+_KINDS: dict[Key, str] = {("model",): "name", ("dataset",): "name", ("mel",): "preset", ("text",): "kind"}
 
 
 class RecipeError(Exception):

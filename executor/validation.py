@@ -1,8 +1,9 @@
 """Cross-validation: the weighted mean of a model's scalars over all ranks' batches."""
 
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -18,11 +19,13 @@ from executor.tally import Means
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients. Afterwards each module is back in the mode that it had."""
+    """Eval mode without gradients or compiling. Afterwards each module is back in the mode that it had."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        with torch.no_grad():
+        # Graphs for evaluation would use up the few that torch allows a function, and slow training down.
+        compiled = "torch._dynamo" in sys.modules
+        with torch.no_grad(), torch.compiler.set_stance("force_eager") if compiled else nullcontext():
             yield
     finally:
         for module, mode in modes:

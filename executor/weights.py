@@ -96,7 +96,10 @@ def load_weights(model: nn.Module, stored: Mapping[str, Any], source: Path) -> N
 
 def write_weights(path: Path, weights: Mapping[str, Any], info: Mapping[str, Any]) -> None:
     """The YAML appears first, so whoever sees a weights file can read what it is."""
-    text = yaml.safe_dump({"format_version": FORMAT_VERSION, **info}, sort_keys=False, allow_unicode=True)
+    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)  # The slow one would hold the GIL from training.
+    text = yaml.dump(
+        {"format_version": FORMAT_VERSION, **info}, Dumper=dumper, sort_keys=False, allow_unicode=True
+    )
     write_atomically({path.with_suffix(".yaml"): text, path: weights})
 
 

@@ -40,7 +40,12 @@ def start(folder: Path, steps: int, overrides: list[str]) -> subprocess.Popen[by
         "log_interval=2",
     ]
     settings += ["save_per_step=3", "cv_per_step=12", "max_cv_batches=2", "keep_last=2"]
-    command += ["--num_workers=1", *(f"train_conf.{setting}" for setting in settings), *overrides]
+    command += [
+        "--num_workers=1",
+        "listening.utterances=0",
+        *(f"train_conf.{setting}" for setting in settings),
+        *overrides,
+    ]
     with open(folder.with_suffix(".log"), "w") as log:
         return subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, "OMP_NUM_THREADS": "1"})
 
@@ -65,7 +70,7 @@ def wait_until(condition: Callable[[], object], job: subprocess.Popen[bytes], fo
         if job.poll() is not None or time.monotonic() > end:
             kill([*children(job.pid), job.pid] if job.poll() is None else [])
             sys.exit(f"The run ended or hung by itself:\n{folder.with_suffix('.log').read_text()}")
-        time.sleep(0.002)
+        time.sleep(0.005)
 
 
 def finish(folder: Path, steps: int, overrides: list[str]) -> None:
@@ -85,8 +90,10 @@ def break_once(folder: Path, steps: int, overrides: list[str], moment: str, draw
     if moment == "start-up":
         wait_until(lambda: (folder / "status.json").exists(), job, folder)
     else:
-        wait_until(lambda: " TRAIN " in folder.with_suffix(".log").read_text(), job, folder)
-        time.sleep(draw.uniform(0, 0.8))
+        # Counted in log lines, two steps each, so that the run gets as far on a slow machine.
+        lines = draw.randint(2, 5)
+        wait_until(lambda: folder.with_suffix(".log").read_text().count(" TRAIN ") >= lines, job, folder)
+        time.sleep(draw.uniform(0, 0.2))
     if moment == "save":
         wait_until(lambda: half_written(folder), job, folder)
     workers = children(job.pid)
@@ -106,7 +113,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--kills", type=int, default=30)
-    parser.add_argument("--steps_per_kill", type=int, default=12, help="sets the length of the run")
+    parser.add_argument("--steps_per_kill", type=int, default=10, help="sets the length of the run")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("overrides", nargs="*")
     args = parser.parse_args()
@@ -116,12 +123,17 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory(prefix="lockstep-soak-") as scratch:
         whole, broken = Path(scratch, "whole"), Path(scratch, "broken")
-        cut_files = 0
+        cut_files, resumed_from = 0, set()
         for number, moment in enumerate(moments, 1):
             break_once(broken, steps, args.overrides, moment, draw)
             cut_files += half_written(broken)
             states = sorted(path.parent.name for path in broken.glob("state/*/part_0.json"))
+            resumed_from.update(states[-1:])
             print(f"kill {number} during {moment}; states: {', '.join(states) or 'none'}", flush=True)
+        if len(resumed_from) < args.kills // 3:
+            sys.exit(
+                "Most kills came before a new state was saved, so they prove little. Use a quicker disk."
+            )
         finish(broken, steps, args.overrides)
         finish(whole, steps, args.overrides)
         names = sorted(path.name for path in whole.glob("*.pt"))
@@ -134,7 +146,8 @@ def main() -> None:
             sys.exit("The weights are equal, but metrics.jsonl differs.")
     print(
         f"After {args.kills} kills ({dict(Counter(moments))}; {cut_files} left a half-written file) "
-        f"in {steps} steps, {len(names)} weights files and the curves equal the unbroken run's, bit for bit."
+        f"in {steps} steps and {len(resumed_from)} resume points, "
+        f"{len(names)} weights files and the curves equal the unbroken run's, bit for bit."
     )
 
 

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -90,73 +91,108 @@ def share_threads(recipe: Recipe, device: torch.device) -> None:
         torch.set_num_threads(threads)
 
 
+@dataclass
+class _Start:
+    """What a launch starts from."""
+
+    origin: Origin
+    #: A training state's `meta`, if it starts from one.
+    state: dict[str, Any] | None
+    #: The metadata and the identity of the run that it continues or takes its weights from.
+    stored: dict[str, Any]
+    #: The arguments of ExecutorConfig so far.
+    settings: dict[str, Any]
+
+    @property
+    def continues(self) -> bool:
+        return self.origin.kind != "init" and "recipe" in self.stored
+
+
 def assemble(launch: Launch, recipe: Recipe, ranks: Ranks) -> Run:
     """All ranks take part."""
-    conf, options = recipe.train_conf, dict(launch.options)
+    conf = recipe.train_conf
     share_threads(recipe, ranks.device)
     hooks = [_own_hook(plugin.name, plugin.args) for plugin in recipe.hooks]
-    settings = conf.model_dump(include=set(LoopSettings.model_fields))
-    if launch.debug_steps is None:
-        ranks.on_first(lambda: claim(options["model_dir"]))
-    origin = ranks.on_first(lambda: find_origin(ExecutorConfig(**settings, **options)))
-    state = StoredState(origin.path).meta if origin.kind in ("own_state", "state") else None
-    stored = _stored_facts(origin, state)
-    if launch.debug_steps is not None:
-        origin, changes = debug_options(origin, state, stored, launch.debug_steps)
-        options |= changes
+    start = _find_start(launch, recipe, ranks)
+    task = task_for(recipe, ranks.device, facts_in(start.stored))
+    train, cv, identity = _read_data(launch, task, start, ranks)
+    loaders = _loaders(task, train, cv, ranks)
+    run_steps = _run_steps(recipe, loaders[0], ranks.world_size)
+    if launch.debug_steps is not None and start.state is not None:
+        run_steps = _run_steps(recipe, loaders[0], start.state["world_size"])
+        loaders[0] = debug_loader(task, train, loaders[0], start.state)
 
-    task = task_for(recipe, ranks.device, facts_in(stored))
-    continues = origin.kind != "init" and "recipe" in stored
-    identity = {"model": _model_identity(recipe), **task.settings()}
-    if continues:
-        refuse_changed_identity(stored["identity"], identity, origin.path)
-    elif origin.kind == "init":
-        refuse_other_inputs(stored, task, origin.path)
-    train, cv = _read_data(launch, task, stored["identity"] if continues else {}, identity)
-    if not continues:
-        task.learn(train)
-    for name, data in (("train", train), ("cv", cv)):
-        if data is not None and ranks.rank == 0:
-            task.report(data, name, options["model_dir"])
-
-    place = {"rank": ranks.rank, "world_size": ranks.world_size}
-    loaders = [
-        task.loader(train, train=True, **place),
-        None if cv is None else task.loader(cv, train=False, **place),
-    ]
-    run_steps = _run_steps(
-        recipe, loaders[0], state["world_size"] if launch.debug_steps and state else ranks.world_size
-    )
-    if conf.estimate_train_loss:
-        if cv is None:
-            raise UsageError("train_conf.estimate_train_loss scores beside the CV. Give --cv_data.")
-        count = getattr(loaders[1], "total_batches", ESTIMATE_BATCHES)
-        loaders.append(_TrainingSample(task.loader(train, train=True, **place), count, ranks))
-    if launch.debug_steps is not None:
-        loaders[0] = debug_loader(task, train, loaders[0], state)
-
-    model = build_for_training(task, ranks)
+    model, origin = build_for_training(task, ranks), start.origin
     if origin.kind == "init":
         load_grown(model, read_weights(origin.path)[0], origin.path)
         log.info("Starting from the weights in %s.", origin.path)
         origin = Origin("fresh")
-    if conf.parallel == "ddp" or ranks.world_size == 1:
-        model.to(ranks.device)
     optimizer = build_optimizer(model.parameters(), conf)
-    metadata = {"recipe": recipe.model_dump(mode="json"), "run_steps": run_steps, **task.facts}
-    texts = {"memory_advice": task.memory_advice, "weight_unit": task.weight_unit}
-    config = ExecutorConfig(**{**settings, **options}, **texts, metadata=metadata, identity=identity)
+    config = ExecutorConfig(
+        **start.settings,
+        memory_advice=task.memory_advice,
+        weight_unit=task.weight_unit,
+        metadata={"recipe": recipe.model_dump(mode="json"), "run_steps": run_steps, **task.facts},
+        identity=identity,
+    )
     hooks += listening_hooks(task, cv, model)
     executor = Executor(model, optimizer, build_scheduler(optimizer, conf, run_steps), config, hooks=hooks)
     executor.resume(origin=origin)
-    if continues and ranks.rank == 0:
-        _log_changes(stored, metadata)
-    log.info(
-        "Training on %d x %s; a step is %d batches.",
-        *(ranks.world_size, ranks.device.type),
-        config.step_size(ranks.world_size),
-    )
+    if start.continues and ranks.rank == 0:
+        _log_changes(start.stored, config.metadata)
+    step_size = config.step_size(ranks.world_size)
+    log.info("Training on %d x %s. Batches per step: %d.", ranks.world_size, ranks.device.type, step_size)
     return Run(executor, task, loaders)
+
+
+def _find_start(launch: Launch, recipe: Recipe, ranks: Ranks) -> _Start:
+    settings = recipe.train_conf.model_dump(include=set(LoopSettings.model_fields)) | launch.options
+    if launch.debug_steps is None:
+        ranks.on_first(lambda: claim(settings["model_dir"]))
+    origin = ranks.on_first(lambda: find_origin(ExecutorConfig(**settings)))
+    state = StoredState(origin.path).meta if origin.kind in ("own_state", "state") else None
+    if state is not None:
+        stored = {**state["metadata"], "identity": state["identity"]}
+    else:
+        stored = {} if origin.kind == "fresh" else read_info(origin.path)
+    if launch.debug_steps is not None:
+        origin, changes = debug_options(origin, state, stored, launch.debug_steps)
+        settings |= changes
+    return _Start(origin, state, stored, settings)
+
+
+def _read_data(launch: Launch, task: Task, start: _Start, ranks: Ranks) -> tuple[Any, Any, dict[str, Any]]:
+    """The training data, the CV data or None, and the run's identity."""
+    identity = {"model": _model_identity(task.recipe), **task.settings()}
+    before = start.stored["identity"] if start.continues else {}
+    refuse_changed_identity(before, identity, start.origin.path)  # Ahead of any slow work.
+    if start.origin.kind == "init":
+        refuse_other_inputs(start.stored, task, start.origin.path)
+    train = task.read(launch.train_data, train=True, resuming=before.get("train_data"))
+    if launch.cv_data:
+        cv = task.read(launch.cv_data, train=False, resuming=before.get("cv_data"))
+    else:
+        train, cv = task.hold_out(train)
+    for name, data in (("train", train), ("cv", cv)):
+        if data is not None:
+            identity[f"{name}_data"] = task.identity(data)
+            if ranks.rank == 0:
+                task.report(data, name, start.settings["model_dir"])
+    if not start.continues:
+        task.learn(train)
+    return train, cv, identity
+
+
+def _loaders(task: Task, train: Any, cv: Any, ranks: Ranks) -> list[Any]:
+    """The arguments of `Executor.fit`."""
+    loader = partial(task.loader, rank=ranks.rank, world_size=ranks.world_size)
+    loaders = [loader(train, train=True), None if cv is None else loader(cv, train=False)]
+    if task.recipe.train_conf.estimate_train_loss:
+        if cv is None:
+            raise UsageError("train_conf.estimate_train_loss scores beside the CV. Give --cv_data.")
+        count = getattr(loaders[1], "total_batches", ESTIMATE_BATCHES)
+        loaders.append(_TrainingSample(loader(train, train=True), count, ranks))
+    return loaders
 
 
 def _own_hook(name: str, args: dict[str, Any]) -> Hook:
@@ -166,32 +202,10 @@ def _own_hook(name: str, args: dict[str, Any]) -> Hook:
     return hook
 
 
-def _stored_facts(origin: Origin, state: dict[str, Any] | None) -> dict[str, Any]:
-    """The metadata and the identity of the run that this one continues or starts from."""
-    if state is not None:
-        return {**state["metadata"], "identity": state["identity"]}
-    return {} if origin.kind == "fresh" else read_info(origin.path)
-
-
 def _model_identity(recipe: Recipe) -> dict[str, Any]:
     model = recipe.model.model_dump(mode="json", exclude={"activation_checkpointing", "meta_init"})
     model["name"] = plugins.class_name(model["name"]) if names_code(model["name"]) else model["name"]
     return model | {"embedding": recipe.speaker_encoder.model_dump(exclude={"weights"})}
-
-
-def _read_data(
-    launch: Launch, task: Task, before: dict[str, Any], identity: dict[str, Any]
-) -> tuple[Any, Any]:
-    """Also notes in `identity` what the data is."""
-    train = task.read(launch.train_data, train=True, resuming=before.get("train_data"))
-    if launch.cv_data:
-        cv = task.read(launch.cv_data, train=False, resuming=before.get("cv_data"))
-    else:
-        train, cv = task.hold_out(train)
-    identity["train_data"] = task.identity(train)
-    if cv is not None:
-        identity["cv_data"] = task.identity(cv)
-    return train, cv
 
 
 def _run_steps(recipe: Recipe, loader: Any, world_size: int) -> int | None:

@@ -57,6 +57,7 @@ def _setting(args: Any, recipe: str, share: float, scratch: Path, *overrides: st
         f"speaker_encoder.weights={json.dumps(str(args.campplus))}",
         "train_conf.threads=1",
         "loader.num_workers=0",
+        "listening.utterances=0",  # The peer does not synthesise at each CV.
     ]
     return epochs.Setting(recipe, [*common, *overrides], train, held, args.campplus, scratch)
 

@@ -44,9 +44,9 @@ def debug_options(
     return origin, changes | {"max_steps": start + steps}
 
 
-def debug_loader(task: Task, data: Any, loader: Any, state: dict[str, Any] | None) -> Any:
+def debug_loader(task: Task, data: Any, loader: Any, state: dict[str, Any]) -> Any:
     """Other batches do not depend on the world size, but streamed shards have to be dealt as they were."""
-    if state is None or state["world_size"] == 1 or not getattr(data, "streams", False):
+    if state["world_size"] == 1 or not getattr(data, "streams", False):
         return loader
     world_size, position = state["world_size"], state["progress"]["position"]
     loaders = [task.loader(data, train=True, rank=rank, world_size=world_size) for rank in range(world_size)]

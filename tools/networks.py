@@ -53,6 +53,7 @@ def build_for_training(task: Task, ranks: Ranks) -> nn.Module:
         shard(model, ranks, before=lambda part: _initialise(model, part, conf.seed))
     else:
         _initialise(model, model, conf.seed)
+        model.to(ranks.device)
     if hasattr(model, "set_statistics"):
         model.set_statistics(**task.statistics())  # type: ignore[operator]
     for block in blocks_of(model):
@@ -117,7 +118,7 @@ def _initialise(model: nn.Module, part: nn.Module, seed: int) -> None:
             if not hasattr(module, "reset_parameters"):
                 raise RecipeError(f"model.meta_init needs reset_parameters on {type(module).__name__}.")
             seed_all(CPU, seed, "model", name)
-            module.to_empty(device=CPU, recurse=False).reset_parameters()  # type: ignore[operator]
+            module.to_empty(device=CPU, recurse=False).reset_parameters()
 
 
 def _freeze(model: nn.Module, patterns: list[str]) -> None:

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from conf.loader import Settings, parse_overrides, read_recipe
+from conf.loader import Key, Settings, parse_overrides, read_recipe
 from conf.validation import validate
 from executor.config import LoopSettings
 from executor.optim import OptimSettings
@@ -166,17 +166,20 @@ def load_recipe(config: str | Path, overrides: Sequence[str] = (), base: Setting
 
 def _anchor_code_paths(settings: Settings) -> None:
     """A relative `file.py` is looked for beside the recipe that names it, then in the working directory."""
-    hooks = settings.values.get("hooks")
-    slots = [(settings.values.get(section), "name", (section, "name")) for section in ("model", "dataset")]
-    for number, hook in enumerate(hooks if isinstance(hooks, list) else []):
-        slot: Any = (hook, "name") if isinstance(hook, dict) else (hooks, number)
-        slots.append((slot[0], slot[1], ("hooks", str(number))))
-    for holder, index, key in slots:
-        name = (
-            holder[index]
-            if isinstance(holder, list) or (isinstance(holder, dict) and index in holder)
-            else None
-        )
-        file, _, attribute = str(name).rpartition(":")
+
+    def anchored(entry: Any, key: Key) -> Any:
+        if isinstance(entry, dict) and "name" in entry:
+            return entry | {"name": anchored(entry["name"], (*key, "name"))}
+        file, _, attribute = str(entry).rpartition(":")
         if file.endswith(".py") and key in settings.folders and (settings.folders[key] / file).is_file():
-            holder[index] = f"{(settings.folders[key] / file).resolve()}:{attribute}"  # type: ignore[index]
+            return f"{(settings.folders[key] / file).resolve()}:{attribute}"
+        return entry
+
+    values = settings.values
+    values |= {
+        section: anchored(values[section], (section,))
+        for section in ("model", "dataset")
+        if section in values
+    }
+    if isinstance(values.get("hooks"), list):
+        values["hooks"] = [anchored(hook, ("hooks", str(n))) for n, hook in enumerate(values["hooks"])]

@@ -25,6 +25,7 @@ from frontend import Corpus, SpeakerEmbeddings, SpeechLoader
 from tools.assembly import Launch, assemble
 from tools.benchmarks.plain_campplus import PlainCAMPlusPlus, kaldi_fbank
 from tools.benchmarks.team import Team, compare, in_turns
+from tools.cli import UsageError
 from tools.networks import build_for_training
 from tools.recipe import load_recipe
 from tools.tasks import SpeechTask
@@ -143,7 +144,9 @@ def measure(team: Team, setting: Setting, rounds: int) -> dict[str, Any]:
         batches.set_epoch(epoch)
         counts.append(batches.total_batches)
     # Both take full steps only, so the peer has no uneven end and waits out no timeout.
-    steps = max(1, min(counts) // recipe.train_conf.step_size(2))
+    steps = min(counts) // recipe.train_conf.step_size(2)
+    if not steps:
+        raise UsageError(f"The data fills no step of {setting.recipe}. Raise --minutes, or give more data.")
     setting.overrides.append(f"train_conf.steps_per_epoch={steps}")
     runs = in_turns(
         {run.__name__: partial(team.run, run, setting) for run in (lockstep, cosyvoice_style)}, rounds

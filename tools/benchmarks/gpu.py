@@ -39,7 +39,7 @@ def measure(device: str, scratch: Path, overrides: Sequence[str], steps: int = 8
     conf, on_gpu = recipe.train_conf, ranks.device.type == "cuda"
     facts = {"vocabulary": Vocabulary("characters", "abcdefghijklmnopqrstuvwxyz").to_dict(), "labels": {}}
     facts["speaker_encoder"] = {"dim": EMBEDDING, "mean": [0.0] * EMBEDDING, "std": [1.0] * EMBEDDING}
-    model = build_for_training(SpeechTask(recipe, ranks.device, facts), ranks).to(ranks.device)
+    model = build_for_training(SpeechTask(recipe, ranks.device, facts), ranks)
     batches = [_batch(frames, recipe.data.max_frames, recipe.mel.n_mels, on_gpu) for frames in CLIP_FRAMES]
     settings = conf.model_dump(include={"precision", "grad_clip", "ema_decay", "batches_per_step"})
     folder = scratch / f"gpu-{conf.compile}"

@@ -5,7 +5,7 @@ import os
 import socket
 import statistics
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -76,7 +76,7 @@ class Team:
             process.join()
 
 
-def in_turns(contenders: dict[str, Callable[[], Any]], rounds: int) -> dict[str, list[Any]]:
+def in_turns(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list[Any]]:
     """Each round starts with the next contender, so that a drift of the machine favours none."""
     names = list(contenders)
     results: dict[str, list[Any]] = {name: [] for name in names}

@@ -1,0 +1,67 @@
+"""What a released version has stored must open in every later one.
+
+Each folder in tests/stored holds a short run of one format version. Never write one again: for a new
+version, add a folder with `python -m tests.test_stored_formats v2`.
+"""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from executor.weights import read_info
+from tests.executor import toy
+from tests.launch import ROOT
+from tests.tools import runs
+from tools import score
+from tools.trained import Trained
+
+STORED = ROOT / "tests" / "stored"
+VERSIONS = sorted(path.name for path in STORED.glob("v*"))
+TOY = {"model": {"noisy": False}, "ema_decay": 0.9, "accum_grad": 2}
+TINY = [
+    "model.encoder={width: 4, layers: 1}",
+    "model.decoder={width: 4, layers: 1}",
+    "listening.utterances=0",
+]
+
+
+def speech_arguments(folder):
+    return [*runs.arguments("digits", folder), *TINY, "train_conf.max_epoch=1"]
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_stored_state_resumes(version, tmp_path):
+    folder = shutil.copytree(STORED / version / "toy", tmp_path / "run")
+    torch.testing.assert_close(toy.train(folder, **TOY), toy.train(**TOY), rtol=1e-4, atol=1e-5)
+    assert toy.metrics(folder, "CV/loss")[0][0] == 4  # Only the stored run validated there.
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_stored_speech_run_scores_as_it_did_and_resumes(version, tmp_path, capsys):
+    folder = shutil.copytree(STORED / version / "speech", tmp_path / "run")
+    words, checkpoint = speech_arguments(tmp_path), folder / "epoch_0_step_2.pt"
+    assert Trained.open(checkpoint, torch.device("cpu")).task.vocabulary.unknown("hello") == []
+    score.main([f"--checkpoint={checkpoint}", f"--cv_data={tmp_path / 'cv'}", "--device=cpu"])
+    found = float(capsys.readouterr().out.splitlines()[-1].split()[3])
+    assert found == pytest.approx(read_info(checkpoint)["loss_dict"]["loss"], rel=1e-3)
+    runs.fit(words, folder)
+    assert read_info(folder / "epoch_0_whole.pt")["run_id"] == read_info(checkpoint)["run_id"]
+
+
+def store(version):
+    folder = STORED / version
+    folder.mkdir(parents=True)
+    toy.train(folder / "toy", max_steps=4, **TOY)
+    with tempfile.TemporaryDirectory() as scratch:
+        runs.fit(speech_arguments(Path(scratch)), folder / "speech", "train_conf.max_steps=2")
+    for pattern in ("*/.lock", "*/status.json", "*/best*", "toy/epoch*", "*/tensorboard/*"):
+        for path in folder.glob(pattern):
+            path.unlink()
+
+
+if __name__ == "__main__":
+    store(sys.argv[1])
