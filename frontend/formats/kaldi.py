@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from itertools import islice
 
 import numpy as np
@@ -46,10 +45,8 @@ def read_kaldi(folder: str, watch: Watch, encoding: str | None) -> pa.Table:
         columns = _cut(listed, recordings)
     else:
         listed = recordings
-        durations = _look_up(listed["key"], pairs("utt2dur")).to_pylist()
-        seconds = [as_number(value) if value else math.nan for value in durations]
-        columns = {"path": listed["value"].fill_null(""), "seconds": pa.array(seconds, pa.float64())}
-        del durations, seconds
+        seconds = _numbers(_look_up(listed["key"], pairs("utt2dur")))
+        columns = {"path": listed["value"].fill_null(""), "seconds": seconds}
     utts = listed["key"]
     columns |= {"line": listed["line"], "utt": utts, "text": _look_up(utts, texts)}
     for label, name in LABEL_FILES.items():
@@ -78,18 +75,17 @@ def _read_pairs(path: str, encoding: str | None) -> pa.Table:
     lines, tables = read_lines(path, encoding), [_PAIRS.empty_table()]
     is_path = path.endswith("wav.scp")
     while chunk := list(islice(lines, CHUNK)):
-        numbers, keys, values, overlong = [], [], [], []
-        for number, line in chunk:
-            parts = line.split(None, 1) or [""]
-            if parts[0] == "#":
-                continue
-            numbers.append(number)
-            keys.append(parts[0][:1000])
-            values.append(parts[1].rstrip() if len(parts) > 1 else "")
-            overlong.append(len(line) > MAX_LINE)
-        value = pa.array(values, pa.large_string()) if is_path else strings(values)
-        value = pc.if_else(pa.array(overlong, pa.bool_()), None, value) if any(overlong) else value
-        tables.append(pa.table([pa.array(numbers, pa.int32()), strings(keys), value], schema=_PAIRS))
+        numbers, texts = zip(*chunk, strict=True)
+        whole = pa.array(texts)
+        parts = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(whole), max_splits=1)
+        keys = strings(pc.list_element(parts, 0).to_pylist())
+        values = pc.binary_join(pc.list_slice(parts, 1), "")
+        values = values.cast(pa.large_string()) if is_path else strings(values.to_pylist())
+        if max(map(len, texts)) > MAX_LINE:
+            keys = pc.utf8_slice_codeunits(keys, 0, 1000)
+            values = pc.if_else(pc.greater(pc.utf8_length(whole), MAX_LINE), None, values)
+        table = pa.table([pa.array(numbers, pa.int32()), keys, values], schema=_PAIRS)
+        tables.append(table.filter(pc.not_equal(keys, "#")))
     table = pa.concat_tables(tables)
     first = pc.index_in(table["key"], table["key"]).to_numpy()
     for again in np.flatnonzero(first != np.arange(len(table))):
@@ -108,6 +104,12 @@ def _look_up(keys: pa.ChunkedArray, pairs: pa.Table) -> pa.ChunkedArray:
     return pairs["value"].take(pc.index_in(keys, pairs["key"])).fill_null("")
 
 
+def _numbers(texts: pa.ChunkedArray) -> pa.ChunkedArray:
+    """NaN for anything but a plain decimal number."""
+    plain = pc.match_substring_regex(texts, r"^\d{1,9}(\.\d*)?$")
+    return pc.if_else(plain, texts, "nan").cast(pa.float64())
+
+
 def _refuse_commands(source: str, recordings: pa.Table) -> None:
     odd = recordings.filter(pc.match_substring_regex(recordings["value"], r"^\||\|$|\.ark:\d+$"))
     for row in odd.slice(0, 1).to_pylist():
@@ -119,7 +121,7 @@ def _cut(segments: pa.Table, recordings: pa.Table) -> dict[str, pa.ChunkedArray]
     """Path, times and faults of the lines of `segments`."""
 
     def parse(value: str | None) -> Row:
-        parts = re.split(" ", value or "")
+        parts = (value or "").split()
         start, end = (as_number(part) for part in parts[1:3]) if len(parts) in (3, 4) else (math.nan,) * 2
         if not (start >= 0 and (end > start or end == -1)):
             return fault(0, "bad_segment", f"expected a recording, a start and a later end: {value!s:.80}")

@@ -137,6 +137,16 @@ def test_stated_durations_are_trusted_only_if_a_sample_bears_them_out(tmp_path, 
     assert corpus.identity == load(source).identity
 
 
+def test_utt2dur_states_durations_and_an_odd_one_is_measured(tmp_path, rows):
+    corpora.write_kaldi(tmp_path, rows)
+    write_lines(
+        tmp_path / "utt2dur",
+        ["# seconds", "000 n/a", *(f" {r['utt']} \t {r['duration']} " for r in rows[2:])],
+    )
+    corpus = load(tmp_path, trust_durations_above=0)
+    assert corpus.trusted == 6 and corpus.identity == load(tmp_path).identity
+
+
 def test_a_clip_much_longer_than_stated_never_reaches_a_batch(tmp_path):
     rows = corpora.make_rows(tmp_path, 20)
     soundfile.write(tmp_path / rows[0]["audio"], sound(0, 5), RATE)
