@@ -25,6 +25,7 @@ setup(
         "pyarrow>=15",
         "pydantic>=2.7",
         "pyyaml",
+        "requests",
         "soundfile>=0.12",
         "tensorboard",
         "tqdm",

@@ -156,7 +156,7 @@ def load_tokenizer(content: str) -> Any:
     try:
         from tokenizers import Tokenizer
     except ImportError:
-        raise DataError("a tokenizer.json needs: pip install 'lockstep-tts[tokenizers]'") from None
+        raise DataError("a tokenizer.json needs: pip install tokenizers") from None
     try:
         description: dict[str, Any] = {**json.loads(content), "padding": None, "truncation": None}
         if description["model"].get("dropout"):  # it would draw from a generator that we cannot seed

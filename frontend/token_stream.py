@@ -14,7 +14,7 @@ import torch
 from frontend.cache import cache_folder, digest, locked, replacing
 from frontend.errors import DataError
 from frontend.formats.lines import open_text
-from frontend.text import TextConfig, Vocabulary
+from frontend.text import TextConfig, Vocabulary, load_tokenizer
 
 logger = logging.getLogger("lockstep.frontend")
 
@@ -53,10 +53,10 @@ class TokenCodec:
         }
         return {"format_version": FORMAT_VERSION, **fields}
 
-    @property
+    @cached_property
     def size(self) -> int:
         if self.tokenizer_json is not None:
-            return max(self._tokenizer.get_vocab().values()) + 1
+            return len(Vocabulary("tokenizer", (), self.tokenizer_json)) - len(Vocabulary("characters"))
         return self.bare_size or len(self.characters) + 1
 
     def learnt_from(
@@ -106,16 +106,7 @@ class TokenCodec:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        try:
-            from tokenizers import Tokenizer
-        except ImportError:
-            raise DataError(
-                'A tokenizer.json needs the package tokenizers: pip install ".[tokenizers]"'
-            ) from None
-        tokenizer = Tokenizer.from_str(self.tokenizer_json or "")
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return tokenizer
+        return load_tokenizer(self.tokenizer_json or "")
 
 
 def _chunks(path: Path, encoding: str | None) -> Iterator[str]:

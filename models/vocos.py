@@ -123,7 +123,7 @@ def _fetch(source: str, name: str) -> Path:
     try:
         from huggingface_hub import hf_hub_download
     except ImportError:
-        raise ModelError("downloading Vocos needs: pip install 'lockstep-tts[vocos]'") from None
+        raise ModelError("downloading Vocos needs: pip install huggingface_hub") from None
     try:
         return Path(hf_hub_download(repo, name))
     except Exception as error:  # The hub's client fails in many ways.

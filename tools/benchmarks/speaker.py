@@ -2,18 +2,19 @@
 
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from frontend import Corpus, SpeakerEncoder
 from tools.benchmarks.plain_campplus import PlainCAMPlusPlus, kaldi_fbank
 from tools.benchmarks.team import compare, in_turns
 
-CLIPS = 40
+CLIPS = 30
 
 
 def _onnx_session(weights: Path, path: Path) -> Any:
@@ -34,7 +35,11 @@ def _onnx_session(weights: Path, path: Path) -> Any:
 
 def measure(data: Path, weights: Path, scratch: Path, rounds: int) -> dict[str, Any]:
     corpus = Corpus.load(data)
-    clips = [corpus.audio(int(row), 16000) for row in corpus.sample(CLIPS)]
+    rows = np.random.default_rng(0).permutation(len(corpus))[: (rounds + 1) * CLIPS]
+    # Each round has other clips: a corpus is embedded once, and a length that was seen before is cheaper.
+    first, *timed = (
+        [corpus.audio(int(row), 16000) for row in part] for part in np.array_split(rows, rounds + 1)
+    )
     encoder, session = SpeakerEncoder.load(weights), _onnx_session(weights, scratch / "campplus.onnx")
     embedders: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
         "ours": lambda clip: encoder.embed(clip)[0],  # Clip by clip too, as training on a CPU does.
@@ -43,14 +48,17 @@ def measure(data: Path, weights: Path, scratch: Path, rounds: int) -> dict[str, 
         ),
     }
 
-    def seconds(embed: Callable[[torch.Tensor], torch.Tensor]) -> float:
-        started = time.perf_counter()
+    def seconds(embed: Callable[[torch.Tensor], torch.Tensor], sets: Iterator[list[torch.Tensor]]) -> float:
+        clips, started = next(sets), time.perf_counter()
         for clip in clips:
             embed(clip)
         return time.perf_counter() - started
 
-    ours, theirs = (torch.stack([embed(clip) for clip in clips]) for embed in embedders.values())
-    times = in_turns({name: partial(seconds, embed) for name, embed in embedders.items()}, rounds)
+    ours, theirs = (torch.stack([embed(clip) for clip in first]) for embed in embedders.values())
+    times = in_turns(
+        {name: partial(seconds, embed, iter(timed)) for name, embed in embedders.items()}, rounds
+    )
+    clips = [clip for part in timed for clip in part]
     facts = {"clips": len(clips), "audio_seconds": sum(map(len, clips)) / 16000}
     facts["lowest_cosine"] = torch.cosine_similarity(ours, theirs).min().item()
     return {"campplus_vs_onnxruntime": compare(times["ours"], times["onnx"]) | facts}

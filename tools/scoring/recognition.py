@@ -24,7 +24,7 @@ class Recognizer:
         try:
             from transformers import AutoConfig, WhisperForConditionalGeneration, WhisperProcessor
         except ImportError:
-            raise UsageError("wer and cer need Whisper: pip install 'lockstep-tts[asr]'") from None
+            raise UsageError("wer and cer need Whisper: pip install transformers") from None
         try:
             with _quiet():
                 if (
