@@ -1,21 +1,16 @@
 """The model's copies on the ranks: how their gradients are added up and their buffers kept equal."""
 
-import inspect
-import os
-import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from executor.errors import ExecutorError
 from executor.ranks import Ranks
+from executor.reduction import Reduction, no_gradient
 
 
 class Pass(NamedTuple):
@@ -25,50 +20,14 @@ class Pass(NamedTuple):
     batch: Any
 
 
-class _NoGradient(torch.autograd.Function):
-    """A zero that depends on the parameters, yet gives none of them a gradient.
+class Reduced(NamedTuple):
+    """What the last backward of a step has brought, besides the gradients."""
 
-    Its backward sets off DDP's reduction on a rank without data. A gradient of zeros would not do: a
-    parameter that no rank has used would then count as used, and Adam would move it.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, *parameters: torch.Tensor) -> torch.Tensor:
-        ctx.count = len(parameters)
-        return parameters[0].new_zeros((), dtype=torch.float32)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[None, ...]:
-        return (None,) * ctx.count
-
-
-@contextmanager
-def _stderr_muted() -> Iterator[None]:
-    sys.stderr.flush()
-    saved = os.dup(2)
-    try:
-        with open(os.devnull, "w") as sink:
-            os.dup2(sink.fileno(), 2)
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
-
-
-class _Instant:
-    """A moment in the device's own time, taken without waiting for it."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._time = time.perf_counter()
-        self._event: Any = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
-        if self._event is not None:
-            self._event.record(torch.cuda.current_stream(device))
-
-    def seconds_until(self, later: "_Instant") -> float:
-        if self._event is None:
-            return later._time - self._time
-        later._event.synchronize()
-        return self._event.elapsed_time(later._event) / 1000
+    weight: torch.Tensor
+    #: Scalars that are all finite if this rank's own gradient was, where that can be known.
+    probes: list[torch.Tensor]
+    #: Gives the seconds lost to other ranks. On a GPU it waits for the step.
+    waited: Callable[[], float] = float
 
 
 class Replicas:
@@ -86,8 +45,7 @@ class Replicas:
         self._frozen: list[tuple[str, nn.Parameter]] = []
         #: Reduced gradients times this are the sum over the ranks.
         self.gradient_factor = 1 if self._ddp is None else ranks.world_size
-        self._probes: list[torch.Tensor] = []
-        self._last_bucket: _Instant | None = None
+        self._reduction: Reduction | None = None
         self._last_buffers: list[torch.Tensor] = []
         # Buffers outside the state dict are caches, such as position tables, whose sizes may differ by rank.
         stored = self.model.state_dict().keys()
@@ -118,20 +76,31 @@ class Replicas:
 
     def forward(self, batch: Any, real: bool = True) -> Any:
         """The model's result, or for the batch None a loss without gradients."""
+        if batch is not None and self._reduction is not None:
+            return self._reduction.ddp(batch, self.ranks.device)
         if batch is not None:
             with self._called.register_forward_hook(self._ensure_gradient):
                 return (self._ddp or self._called)(batch, self.ranks.device)
         if self._ddp is None:
             return self._no_gradient()
-        # DDP prepares its reduction in its forward, so the stand-in has to pass through that.
-        attributes = vars(self._called)
-        own, attributes["forward"] = attributes.get("forward"), self._no_gradient
-        try:
+        with self._standing_in():  # DDP prepares its reduction in its forward.
             return self._ddp(None, self.ranks.device)
-        finally:
-            del attributes["forward"]
-            if own is not None:
-                attributes["forward"] = own
+
+    def backward(self, loss: torch.Tensor) -> None:
+        if loss.requires_grad:
+            loss.backward()
+
+    def last_backward(self, loss: torch.Tensor, weight: torch.Tensor) -> Reduced:
+        """The backward that reduces. `weight` is this rank's in the whole step."""
+        if self._reduction is None:
+            wait_for_weight = self.ranks.start_sum(weight)
+            loss.backward()
+            wait_for_weight()
+            return Reduced(weight, [])
+        self._reduction.begin(weight)
+        (loss + no_gradient(self._reduction.parameters)).backward()
+        total, waited = self._reduction.end()
+        return Reduced(total, self._reduction.probes, waited)
 
     def call(self, batch: Any) -> Any:
         """A forward outside DDP, whose own may wait for ranks that have fewer batches."""
@@ -144,19 +113,6 @@ class Replicas:
                     f"{name} was frozen when training began, so its gradient would not be reduced. "
                     "Leave it trainable at first, and freeze it in a hook's on_fit_start."
                 )
-
-    def finish_gradients(self) -> None:
-        """Called after the last backward of a step."""
-
-    def reduction_wait(self) -> Callable[[], float]:
-        """Call it right after the last backward. Its result gives, later, the seconds lost to other ranks."""
-        sent, self._last_bucket = self._last_bucket, None
-        return float if sent is None else partial(sent.seconds_until, _Instant(self.ranks.device))
-
-    def take_gradient_probes(self) -> list[torch.Tensor]:
-        """Scalars that are all finite if this rank's own gradient was, before it was reduced."""
-        probes, self._probes = self._probes, []
-        return probes
 
     @torch.no_grad()
     def settle_buffers(self, finite: torch.Tensor, counts: list[int]) -> None:
@@ -185,29 +141,25 @@ class Replicas:
         return {**result, "loss": loss + self._no_gradient()["loss"]}
 
     def _no_gradient(self, *_: Any) -> dict[str, Any]:
-        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        return {"loss": _NoGradient.apply(*trained), "weight": 0}
+        return {"loss": no_gradient([p for p in self.model.parameters() if p.requires_grad]), "weight": 0}
+
+    @contextmanager
+    def _standing_in(self) -> Iterator[None]:
+        attributes = vars(self._called)
+        own, attributes["forward"] = attributes.get("forward"), self._no_gradient
+        try:
+            yield
+        finally:
+            del attributes["forward"]
+            if own is not None:
+                attributes["forward"] = own
 
     def _wrap(self) -> None:
-        known = inspect.signature(DistributedDataParallel).parameters
-        own_buffers: dict[str, Any] = {
-            "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
-        }
-        # Looking for unused parameters also keeps DDP from reordering its buckets after the first step.
-        # That would change the order of the sums, and a resumed run would differ in its last bits.
-        self._ddp = DistributedDataParallel(
-            self._called, find_unused_parameters=True, gradient_as_bucket_view=True, **own_buffers
-        )
-        self._ddp.register_comm_hook(None, self._reduce)
-        with _stderr_muted():  # DDP advises once, from C++, to turn that search off.
-            loss = self.forward(None)["loss"]
-        loss.backward()
-        self._probes.clear()
-
-    def _reduce(self, state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-        self.ranks.watchdog.meet()
-        self._probes.append(bucket.buffer().sum())
-        if bucket.is_last():
-            self._last_bucket = _Instant(self.ranks.device)
-        summing = dist.all_reduce(bucket.buffer(), async_op=True)
-        return summing.get_future().then(lambda done: done.value()[0])
+        reduction = self._reduction = Reduction(self._called, self.ranks)
+        self._ddp = reduction.ddp
+        # DDP lays its buckets out by the order of its first backward. Were that a real one, the order of the
+        # sums would depend on where a launch began, and a resumed run would differ in its last bits.
+        for _ in range(2):
+            self.forward(None)
+            torch.stack([no_gradient([parameter]) for parameter in reduction.parameters]).sum().backward()
+            reduction.end()

@@ -10,7 +10,7 @@ from torch import nn
 
 from executor.errors import ExecutorError
 from executor.ranks import Ranks
-from executor.replicas import Pass, Replicas
+from executor.replicas import Pass, Reduced, Replicas
 
 
 def is_sharded(value: Any) -> bool:
@@ -99,7 +99,12 @@ class ShardedReplicas(Replicas):
         with self.model.register_forward_pre_hook(lambda _, inputs: (batch, *inputs[1:])):
             return self.model(None, self.ranks.device)
 
-    def finish_gradients(self) -> None:
+    def last_backward(self, loss: torch.Tensor, weight: torch.Tensor) -> Reduced:
+        reduced = super().last_backward(loss, weight)
+        self._drop_unused_gradients()
+        return reduced
+
+    def _drop_unused_gradients(self) -> None:
         """Drop the zero gradients of parameters that no real batch has used, as DDP does."""
         count, world_size = len(self._numbers), self.ranks.world_size
         uses = self.ranks.add_up(self._real_uses + self._all_uses)

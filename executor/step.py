@@ -87,7 +87,7 @@ def train_step(
     """
     replicas, config, scale = runner.replicas, runner.config, updater.scale
     ranks = replicas.ranks
-    total_weight = torch.zeros((), dtype=torch.float64, device=ranks.device)
+    own_weight = torch.zeros((), dtype=torch.float64, device=ranks.device)
     records: list[BatchRecord] = []
     amounts = Counter({"data_wait": group.data_wait, "rank_wait": group.rank_wait})
 
@@ -102,25 +102,24 @@ def train_step(
                 result = replicas.forward(batch, real=index is not None)
             weight, scalars = read_result(result, batch)
             weight = 0.0 if index is None else weight
-            total_weight += weight
+            own_weight += weight
             if scale is not None and not scale.started:
                 scale.start(max(ranks.gather(float(weight))) * sum(group.counts))
+            loss = _weighted(result["loss"], weight if scale is None else weight * scale.value)
             if last:
-                wait_for_weight = ranks.start_sum(total_weight)
-            _weighted(result["loss"], weight if scale is None else weight * scale.value).backward()
+                reduced = replicas.last_backward(loss, own_weight)
+            else:
+                replicas.backward(loss)
         ranks.watchdog.tick()
         if index is not None:
             records.append(BatchRecord(index, utterances_in(batch), weight, scalars))
             amounts.update(_work_in(batch, replicas.model))
             on_batch(batch, scalars)
 
-    reduction_wait = replicas.reduction_wait()
-    replicas.finish_gradients()
-    wait_for_weight()
     with explaining_memory(passes[-1].batch, config.memory_advice):
-        outcome = updater.apply(total_weight)
+        outcome = updater.apply(reduced.weight)
     replicas.settle_buffers(outcome.finite, group.counts)
-    return StepRecord(step, records, outcome, replicas.take_gradient_probes(), reduction_wait, dict(amounts))
+    return StepRecord(step, records, outcome, reduced.probes, reduced.waited, dict(amounts))
 
 
 def _weighted(loss: torch.Tensor, factor: Scalar) -> torch.Tensor:

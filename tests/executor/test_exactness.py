@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from executor import Executor, ExecutorConfig, Hook
+from executor import Executor, ExecutorConfig, Hook, reduction
 from executor.ranks import Ranks
 from executor.sharding import shard
 from tests.executor import toy
@@ -96,14 +96,15 @@ def run_cases(seeds, folder, fsdp=False):
     reduced, all_reduce = [], dist.all_reduce
 
     def counting(tensor, *args, **kwargs):
-        if tensor.is_floating_point() and tensor.numel() > 1:
+        if tensor.dtype == torch.float32:
             reduced.append(tensor.numel())
         return all_reduce(tensor, *args, **kwargs)
 
     dist.all_reduce = counting
-    outcomes = []
+    outcomes, carriers = [], reduction.CARRIERS
     for seed in seeds:
         case, recorder = Case(seed, toy.world_size()), Recorder(reduced)
+        reduction.CARRIERS = carriers if seed % 2 else set()  # Without, the counts travel as on a GPU.
         model = case.model(0 if fsdp else toy.rank())
         if fsdp:
             shard(model, Ranks("cpu"))
@@ -135,7 +136,8 @@ def check_cases(seeds, world, results, tolerance, fsdp=False):
             torch.testing.assert_close({name: found[name] for name in wanted}, wanted, rtol=0, atol=tolerance)
             assert found["counters"].tolist()[:2] == [step, step]
             if world > 1 and not fsdp:
-                assert reductions[step - 1] == sum(value.numel() for value in wanted.values())
+                counts = (1 + len(wanted)) * (seed % 2)
+                assert reductions[step - 1] == sum(value.numel() for value in wanted.values()) + counts
         for other in results[1:]:
             toy.assert_identical(other[number][0], history)
         steps += len(expected)

@@ -87,3 +87,17 @@ def test_an_infinite_loss_with_a_finite_gradient_is_named(caplog):
     executor.model.register_forward_hook(lambda _, inputs, result: {"loss": result["loss"] + torch.inf})
     executor.fit(toy.Dealt(1))
     assert "Not finite: the loss on rank 0, batch 0 (utt0_0" in caplog.text
+
+
+def freezing_run():
+    hooks = [
+        toy.At(step, lambda ex, on=on: ex.model.out.requires_grad_(on))
+        for step, on in ((1, False), (3, True))
+    ]
+    return toy.train(hooks=hooks, batches_per_step=2, max_epoch=1)
+
+
+def test_a_hook_may_freeze_and_thaw():
+    found = launch(freezing_run, 2).results[0]
+    torch.testing.assert_close(found, freezing_run(), rtol=1e-4, atol=1e-5)
+    assert (found["out.weight:step"], found["blocks.0.weight:step"]) == (4, 6)
