@@ -113,7 +113,7 @@ def train_step(
         ranks.watchdog.tick()
         if index is not None:
             records.append(BatchRecord(index, utterances_in(batch), weight, scalars))
-            amounts.update(_work_in(batch, replicas.model))
+            amounts.update(_work_in(batch, replicas.model, ranks.device))
             on_batch(batch, scalars)
 
     with explaining_memory(passes[-1].batch, config.memory_advice):
@@ -126,8 +126,11 @@ def _weighted(loss: torch.Tensor, factor: Scalar) -> torch.Tensor:
     return loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32)) * factor
 
 
-def _work_in(batch: Any, model: Any) -> dict[str, float]:
-    work = {"flops": float(model.flops(batch))} if callable(getattr(model, "flops", None)) else {}
+def _work_in(batch: Any, model: Any, device: torch.device) -> dict[str, float]:
+    counts_flops = device.type == "cuda" and callable(
+        getattr(model, "flops", None)
+    )  # No CPU's peak is known.
+    work = {"flops": float(model.flops(batch))} if counts_flops else {}
     if isinstance(batch, Mapping) and isinstance(batch.get("audio_seconds"), float):
         work["audio_seconds"] = batch["audio_seconds"]
     return work

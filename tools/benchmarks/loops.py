@@ -16,7 +16,7 @@ from executor import Executor, ExecutorConfig, Hook
 from models import GPT, GPTConfig
 from tools.benchmarks.team import Team, compare, in_turns
 
-ACCUMULATION, CLIP, WARM_UP = 2, 1.0, 4
+ACCUMULATION, CLIP, WARM_UP, LOG_INTERVAL = 2, 1.0, 4, 20
 CPU = torch.device("cpu")
 
 
@@ -37,14 +37,14 @@ def _parts(steps: int) -> tuple[GPT, torch.optim.Optimizer, list[Any], Clock]:
     torch.manual_seed(0)
     model = GPT(GPTConfig(width=128, layers=2), vocab_size=64)
     torch.manual_seed(dist.get_rank())
-    batches = [{"input_ids": torch.randint(64, (4, 65))} for _ in range((WARM_UP + steps) * ACCUMULATION)]
+    batches = [{"input_ids": torch.randint(64, (3, 65))} for _ in range((WARM_UP + steps) * ACCUMULATION)]
     return model, torch.optim.AdamW(model.parameters(), 1e-4, fused=True), batches, Clock()
 
 
 def lockstep(steps: int, scratch: Path) -> float:
     model, optimizer, batches, clock = _parts(steps)
     folder = scratch / f"loop-{dist.get_world_size()}"
-    settings: dict[str, Any] = {"accum_grad": ACCUMULATION, "grad_clip": CLIP, "log_interval": 10}
+    settings: dict[str, Any] = {"accum_grad": ACCUMULATION, "grad_clip": CLIP, "log_interval": LOG_INTERVAL}
     config = ExecutorConfig(model_dir=folder, device="cpu", keep_states=0, save_per_epoch=0, **settings)
     Executor(model, optimizer, None, config, hooks=[clock]).train_one_epoch(batches)
     return clock.per_step()
@@ -125,7 +125,7 @@ def lightning(steps: int, scratch: Path) -> float:
             max_epochs=1,
             accumulate_grad_batches=ACCUMULATION,
             gradient_clip_val=CLIP,
-            log_every_n_steps=10,
+            log_every_n_steps=LOG_INTERVAL,
             default_root_dir=scratch,
             use_distributed_sampler=False,
             **off,
@@ -133,7 +133,7 @@ def lightning(steps: int, scratch: Path) -> float:
     return clock.per_step()
 
 
-def measure(team: Team, scratch: Path, rounds: int, steps: int = 30) -> dict[str, Any]:
+def measure(team: Team, scratch: Path, rounds: int, steps: int = LOG_INTERVAL) -> dict[str, Any]:
     loops = {loop.__name__: loop for loop in (lockstep, bare_ddp, accelerate, lightning)}
     times = in_turns({name: partial(team.run, loop, steps, scratch) for name, loop in loops.items()}, rounds)
     ours = times.pop("lockstep")
