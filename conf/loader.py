@@ -100,7 +100,7 @@ def read_recipe(name: str | Path) -> Settings:
 def _read(path: Path, children: tuple[Path, ...]) -> Settings:
     own = _parse(path)
     version = own.values.pop("format_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
+    if str(version) != str(FORMAT_VERSION):
         place = own.place_of(("format_version",))
         raise RecipeError(f"{place}: this Lockstep reads format_version {FORMAT_VERSION}, not {version!r}.")
     if (name := own.values.pop("extends", None)) is None:
@@ -135,7 +135,8 @@ def _text_of(path: Path) -> str:
             continue
         text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a\0")
         # YAML forbids tabs in most places where editors put them.
-        return "\n".join(line.expandtabs(4) for line in text.split("\n"))
+        width = min(map(len, re.findall(r"^ +(?=[^\s#])", text, re.MULTILINE)), default=4)
+        return "\n".join(line.expandtabs(width) for line in text.split("\n"))
     raise RecipeError(f"{path} is not text. Save it as UTF-8.")
 
 

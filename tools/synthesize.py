@@ -16,6 +16,7 @@ import torch
 from executor.ranks import choose_device
 from frontend import DataError, write_audio
 from frontend.audio import MAX_SECONDS, decode_speech, resample
+from frontend.formats.lines import read_lines
 from frontend.progress import progress
 from frontend.speaker_encoder import RATE
 from models import ModelError
@@ -81,14 +82,8 @@ def parse(argv: Sequence[str]) -> Any:
 
 def read_requests(path: Path, out_dir: Path, default: Request) -> list[Request]:
     """What a row leaves out comes from `default`."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except (OSError, UnicodeError) as error:
-        raise UsageError(f"Cannot read {path} as UTF-8 text: {error}") from None
     requests: dict[str, Request] = {}
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
+    for number, line in read_lines(str(path)):
         where = f"{path}:{number}: "
         row = _read_row(line, where)
         utt = row["utt"]

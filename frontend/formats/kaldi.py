@@ -2,7 +2,6 @@
 
 import math
 import os
-from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +9,7 @@ import pyarrow.compute as pc
 import torch
 
 from frontend.errors import DataError
-from frontend.formats.lines import MAX_LINE, TOO_LONG, read_lines
+from frontend.formats.lines import MAX_LINE, TOO_LONG, read_blocks
 from frontend.formats.rows import (
     Row,
     as_number,
@@ -21,7 +20,7 @@ from frontend.formats.rows import (
     strings,
     table_of,
 )
-from frontend.stamps import CHUNK, Watch
+from frontend.stamps import Watch
 
 LABEL_FILES = {"speaker": "utt2spk", "language": "utt2lang", "emotion": "utt2emotion"}
 _PAIRS = pa.schema({"line": pa.int32(), "key": pa.large_string(), "value": pa.large_string()})
@@ -72,19 +71,18 @@ def read_kaldi(folder: str, watch: Watch, encoding: str | None) -> pa.Table:
 
 def _read_pairs(path: str, encoding: str | None) -> pa.Table:
     """Lines of a key, white space and a value. A key may come again only with the same value."""
-    lines, tables = read_lines(path, encoding), [_PAIRS.empty_table()]
+    tables = [_PAIRS.empty_table()]
     is_path = path.endswith("wav.scp")
-    while chunk := list(islice(lines, CHUNK)):
-        numbers, texts = zip(*chunk, strict=True)
+    for numbers, texts in read_blocks(path, encoding):
         whole = pa.array(texts)
         parts = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(whole), max_splits=1)
-        keys = strings(pc.list_element(parts, 0).to_pylist())
+        keys = _normalized(pc.list_element(parts, 0))
         values = pc.binary_join(pc.list_slice(parts, 1), "")
-        values = values.cast(pa.large_string()) if is_path else strings(values.to_pylist())
+        values = values.cast(pa.large_string()) if is_path else _normalized(values)
         if max(map(len, texts)) > MAX_LINE:
             keys = pc.utf8_slice_codeunits(keys, 0, 1000)
             values = pc.if_else(pc.greater(pc.utf8_length(whole), MAX_LINE), None, values)
-        table = pa.table([pa.array(numbers, pa.int32()), keys, values], schema=_PAIRS)
+        table = pa.table([pa.array(np.asarray(numbers, np.int32)), keys, values], schema=_PAIRS)
         tables.append(table.filter(pc.not_equal(keys, "#")))
     table = pa.concat_tables(tables)
     first = pc.index_in(table["key"], table["key"]).to_numpy()
@@ -96,6 +94,13 @@ def _read_pairs(path: str, encoding: str | None) -> pa.Table:
                 "different values. Remove one line, or rename it."
             )
     return table
+
+
+def _normalized(trimmed: pa.Array) -> pa.Array:
+    """Only the values that are not plain ASCII with single spaces pass through Python."""
+    trimmed = trimmed.cast(pa.large_string())
+    odd = pc.or_(pc.invert(pc.ascii_is_printable(trimmed)), pc.match_substring(trimmed, "  "))
+    return pc.replace_with_mask(trimmed, odd, strings(trimmed.filter(odd).to_pylist()))
 
 
 def _look_up(keys: pa.ChunkedArray, pairs: pa.Table) -> pa.ChunkedArray:

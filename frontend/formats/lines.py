@@ -6,14 +6,16 @@ import io
 import logging
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from typing import IO, Any
 
 from frontend.errors import DataError
 
 logger = logging.getLogger("lockstep.frontend")
 
+_BLOCK = 1 << 21
 MAX_LINE = 100_000  # characters
 TOO_LONG = ("line_too_long", f"the line has more than {MAX_LINE:,} characters")
 _MARKS = (
@@ -33,18 +35,30 @@ def read_lines(path: str, encoding: str | None = None) -> Iterator[tuple[int, st
 
     A line above the limit is cut to MAX_LINE + 1 characters, so that its length gives it away.
     """
+    for numbers, lines in read_blocks(path, encoding):
+        yield from zip(numbers, lines, strict=True)
+
+
+def read_blocks(path: str, encoding: str | None = None) -> Iterator[tuple[Sequence[int], Sequence[str]]]:
+    """The numbers and the lines of `read_lines`, many at a time."""
     with open_text(path, encoding) as file:
-        number = 0
-        while line := file.readline(MAX_LINE + 1):
-            number += 1
-            if len(line) > MAX_LINE and line[-1] != "\n":
-                while (rest := file.readline(MAX_LINE)) and rest[-1] != "\n":
-                    pass
-                yield number, line
-                continue
-            line = line.strip("\n\ufeff\x1a")  # files that were joined have marks in the middle
-            if line and not line.isspace():
-                yield number, line
+        count = 0
+        while text := file.read(_BLOCK):
+            text += (rest := file.readline(MAX_LINE + 1))
+            while rest and rest[-1] != "\n":
+                rest = file.readline(MAX_LINE)
+            lines = text.removesuffix("\n").split("\n")
+            numbers: Sequence[int] = range(count + 1, count + len(lines) + 1)
+            count += len(lines)
+            if "\ufeff" in text or "\x1a" in text:  # files that were joined have marks in the middle
+                lines = [line if len(line) > MAX_LINE else line.strip("\ufeff\x1a") for line in lines]
+            filled = list(map(str.strip, lines))
+            if not all(filled):
+                numbers, lines = list(compress(numbers, filled)), list(compress(lines, filled))
+            if lines and max(map(len, lines)) > MAX_LINE:
+                lines = [line[: MAX_LINE + 1] for line in lines]
+            if lines:
+                yield numbers, lines
 
 
 @contextmanager

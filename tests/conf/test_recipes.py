@@ -46,6 +46,7 @@ def test_the_large_recipes(name, least, most):
         PLAIN.replace("\n", "\r\n"),
         PLAIN.replace("\n", "\r"),
         PLAIN.replace("  ", "\t"),
+        PLAIN.replace("  ", "\t", 1) + "format_version: '1'",
         PLAIN.replace("  ", "\xa0\xa0"),
         PLAIN.replace(": ", ":\t").replace("\n", " \t\n\n"),
         PLAIN.replace("10", "010").replace("1e-5", "'0.00001'"),
