@@ -17,6 +17,7 @@ from models import GPT, GPTConfig
 from tools.benchmarks.team import Team, compare, in_turns
 
 ACCUMULATION, CLIP, WARM_UP, LOG_INTERVAL = 2, 1.0, 4, 20
+STEP_SECONDS = 0.05
 CPU = torch.device("cpu")
 
 
@@ -33,16 +34,16 @@ class Clock(Hook):
         return (self.times[-1] - self.times[WARM_UP - 1]) / (len(self.times) - WARM_UP)
 
 
-def _parts(steps: int) -> tuple[GPT, torch.optim.Optimizer, list[Any], Clock]:
+def _parts(steps: int, rows: int) -> tuple[GPT, torch.optim.Optimizer, list[Any], Clock]:
     torch.manual_seed(0)
     model = GPT(GPTConfig(width=128, layers=2), vocab_size=64)
     torch.manual_seed(dist.get_rank())
-    batches = [{"input_ids": torch.randint(64, (3, 65))} for _ in range((WARM_UP + steps) * ACCUMULATION)]
+    batches = [{"input_ids": torch.randint(64, (rows, 65))} for _ in range((WARM_UP + steps) * ACCUMULATION)]
     return model, torch.optim.AdamW(model.parameters(), 1e-4, fused=True), batches, Clock()
 
 
-def lockstep(steps: int, scratch: Path) -> float:
-    model, optimizer, batches, clock = _parts(steps)
+def lockstep(steps: int, rows: int, scratch: Path) -> float:
+    model, optimizer, batches, clock = _parts(steps, rows)
     folder = scratch / f"loop-{dist.get_world_size()}"
     settings: dict[str, Any] = {"accum_grad": ACCUMULATION, "grad_clip": CLIP, "log_interval": LOG_INTERVAL}
     config = ExecutorConfig(model_dir=folder, device="cpu", keep_states=0, save_per_epoch=0, **settings)
@@ -50,8 +51,8 @@ def lockstep(steps: int, scratch: Path) -> float:
     return clock.per_step()
 
 
-def bare_ddp(steps: int, scratch: Path) -> float:
-    model, optimizer, batches, clock = _parts(steps)
+def bare_ddp(steps: int, rows: int, scratch: Path) -> float:
+    model, optimizer, batches, clock = _parts(steps, rows)
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
     for number, batch in enumerate(batches, 1):
         with ddp.no_sync() if number % ACCUMULATION else nullcontext():
@@ -64,10 +65,10 @@ def bare_ddp(steps: int, scratch: Path) -> float:
     return clock.per_step()
 
 
-def accelerate(steps: int, scratch: Path) -> float:
+def accelerate(steps: int, rows: int, scratch: Path) -> float:
     from accelerate import Accelerator, DistributedDataParallelKwargs
 
-    model, optimizer, batches, clock = _parts(steps)
+    model, optimizer, batches, clock = _parts(steps, rows)
     views = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=ACCUMULATION, kwargs_handlers=[views])
     wrapped, optimizer = accelerator.prepare(model, optimizer)
@@ -84,12 +85,12 @@ def accelerate(steps: int, scratch: Path) -> float:
     return clock.per_step()
 
 
-def lightning(steps: int, scratch: Path) -> float:
+def lightning(steps: int, rows: int, scratch: Path) -> float:
     from lightning import pytorch as pl
 
     for name in ("lightning.pytorch", "lightning.fabric", "lightning.pytorch.utilities.rank_zero"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    model, optimizer, batches, clock = _parts(steps)
+    model, optimizer, batches, clock = _parts(steps, rows)
 
     class Module(pl.LightningModule):
         def __init__(self) -> None:
@@ -133,8 +134,17 @@ def lightning(steps: int, scratch: Path) -> float:
     return clock.per_step()
 
 
+def _rows_for_a_step(team: Team, steps: int, scratch: Path) -> int:
+    """The batch size at which the bare loop takes about STEP_SECONDS per step on this machine."""
+    rows = 4
+    for _ in range(3):
+        rows = max(1, round(rows * STEP_SECONDS / team.run(bare_ddp, steps, rows, scratch)))
+    return rows
+
+
 def measure(team: Team, scratch: Path, rounds: int, steps: int = LOG_INTERVAL) -> dict[str, Any]:
-    loops = {loop.__name__: loop for loop in (lockstep, bare_ddp, accelerate, lightning)}
-    times = in_turns({name: partial(team.run, loop, steps, scratch) for name, loop in loops.items()}, rounds)
+    rows = _rows_for_a_step(team, steps, scratch)
+    loops = (lockstep, bare_ddp, accelerate, lightning)
+    times = in_turns({loop.__name__: partial(team.run, loop, steps, rows, scratch) for loop in loops}, rounds)
     ours = times.pop("lockstep")
-    return {f"loop_vs_{name}": compare(ours, theirs) for name, theirs in times.items()}
+    return {f"loop_vs_{name}": compare(ours, theirs) | {"batch_rows": rows} for name, theirs in times.items()}
