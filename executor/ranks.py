@@ -6,12 +6,14 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from executor.errors import ExecutorError
+from executor.hub import Hub
 from executor.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -85,10 +87,16 @@ def _store_of_this_attempt(store: dist.Store, rank: int, world_size: int) -> dis
     return fresh
 
 
+def _gather(group: Any, value: T) -> list[T]:
+    values = [value] * group.size()
+    dist.all_gather_object(values, value, group=group)
+    return values
+
+
 class Ranks:
     """All ranks of the job. In a single process every collective returns its input."""
 
-    _joined: "tuple[Any, Any, Watchdog] | None" = None
+    _joined: "tuple[Any, Any, Hub | None, Watchdog] | None" = None
 
     def __init__(self, device: str = "auto", backend: str | None = None) -> None:
         """Join the job, unless the caller has done so already. Every rank takes part."""
@@ -102,20 +110,22 @@ class Ranks:
 
         world = dist.group.WORLD
         if Ranks._joined is None or Ranks._joined[0] is not world:
-            control = store = None
+            control = hub = store = None
             if world is not None and self.world_size > 1:
                 # Decisions travel on the CPU, so that taking one never waits for a GPU.
                 control = dist.new_group(backend="gloo", timeout=GROUP_TIMEOUT)
+                hub = Hub.connect(self.rank, self.world_size, partial(_gather, control))
                 store = world.get_group_store().clone()
-            Ranks._joined = world, control, Watchdog(self.rank, self.world_size, store)
-        self._control: Any = Ranks._joined[1]
-        self.watchdog: Watchdog = Ranks._joined[2]
+            Ranks._joined = world, control, hub, Watchdog(self.rank, self.world_size, store)
+        _, self._control, self._hub, self.watchdog = Ranks._joined
 
     def add_up(self, numbers: list[int]) -> list[int]:
         """The element-wise sum over all ranks."""
         self.watchdog.meet()
         if self.world_size == 1:
             return numbers
+        if self._hub is not None:
+            return self._hub.add_up(numbers)
         total = torch.tensor(numbers)
         dist.all_reduce(total, group=self._control)
         return total.tolist()
@@ -126,10 +136,7 @@ class Ranks:
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, on every rank."""
         self.watchdog.meet()
-        values = [value] * self.world_size
-        if self.world_size > 1:
-            dist.all_gather_object(values, value, group=self._control)
-        return values
+        return _gather(self._control, value) if self.world_size > 1 else [value]
 
     def share(self, value: T, source: int = 0) -> T:
         """Rank `source`'s value, on every rank."""

@@ -68,10 +68,13 @@ class Reduction:
         self._ranks = ranks
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         known = inspect.signature(DistributedDataParallel).parameters
-        own_buffers: dict[str, Any] = {
+        options: dict[str, Any] = {
             "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
         }
-        self.ddp = DistributedDataParallel(model, gradient_as_bucket_view=True, **own_buffers)
+        if ranks.device.type == "cpu":
+            # Naming DDP's usual size does away with its small first bucket, which only a GPU gains from.
+            options["bucket_cap_mb"] = 25
+        self.ddp = DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
         self.ddp.register_comm_hook(None, self._reduce)
         self._all_used = torch.ones(len(self.parameters), dtype=torch.float64, device=ranks.device)
         self.begin(torch.zeros((), dtype=torch.float64, device=ranks.device))

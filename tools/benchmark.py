@@ -28,7 +28,7 @@ from tools.recipe import load_recipe
 
 FORMAT_VERSION = 1
 PARTS = ("loop", "epochs", "flow_base", "campplus", "cv", "save", "gpu")
-ROUNDS = {"loop": 12, "epochs": 3, "flow_base": 1, "campplus": 5, "cv": 5, "save": 5}
+ROUNDS = {"loop": 20, "epochs": 3, "flow_base": 1, "campplus": 5, "cv": 5, "save": 5}
 PEERS = {"loop": ("accelerate", "lightning"), "campplus": ("onnx", "onnxruntime")}
 NEED_DATA = {"epochs", "flow_base", "campplus", "cv"}
 
@@ -121,7 +121,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument(
         "--minutes", type=positive, default=8, help="of audio in the timed epochs (default 8)"
     )
-    parser.add_argument("--rounds", type=positive, help="by default 1 to 12, by part")
+    parser.add_argument("--rounds", type=positive, help="by default 1 to 20, by part")
     args = parser.parse(argv)
     started, machine = time.monotonic(), _machine()
     parts = _chosen_parts(args, machine)

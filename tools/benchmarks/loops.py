@@ -1,11 +1,15 @@
 """The cost of the loop itself: the same model, optimizer, clipping and ready batches in four loops."""
 
 import logging
+import threading
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
+from statistics import mean
 from typing import Any
 
 import torch
@@ -16,43 +20,67 @@ from executor import Executor, ExecutorConfig, Hook
 from models import GPT, GPTConfig
 from tools.benchmarks.team import Team, compare, in_turns
 
-ACCUMULATION, CLIP, WARM_UP, LOG_INTERVAL = 2, 1.0, 4, 20
-STEP_SECONDS = 0.05
+ACCUMULATION, CLIP, LOG_INTERVAL = 2, 1.0, 20
+STEP_SECONDS, TURN_STEPS = 0.05, 4
 CPU = torch.device("cpu")
 
 
 class Clock(Hook):
-    """Seconds per step, after the warm-up."""
+    """Runs a loop in a thread, a few steps at a time.
 
-    def __init__(self) -> None:
-        self.times: list[float] = []
+    A machine's speed drifts by more within a second than the loops differ, so they must take short turns.
+    """
+
+    def __init__(self, loop: Callable[["Clock"], None]) -> None:
+        self._go = threading.Semaphore(0)
+        self._turns: SimpleQueue[float | Exception] = SimpleQueue()
+        self._steps = 0
+        threading.Thread(target=self._run, args=(loop,), daemon=True).start()
+
+    def turn(self) -> float:
+        """Let the loop take its next steps, or come to its end. Returns the seconds per step."""
+        self._go.release()
+        if isinstance(outcome := self._turns.get(), Exception):
+            raise outcome
+        return outcome
 
     def on_step_end(self, executor: Any = None) -> None:
-        self.times.append(time.perf_counter())
+        self._steps += 1
+        if self._steps % TURN_STEPS == 0:
+            self._turns.put((time.perf_counter() - self._started) / TURN_STEPS)
+            self._await_turn()
 
-    def per_step(self) -> float:
-        return (self.times[-1] - self.times[WARM_UP - 1]) / (len(self.times) - WARM_UP)
+    def _await_turn(self) -> None:
+        self._go.acquire()
+        self._started = time.perf_counter()
+
+    def _run(self, loop: Callable[["Clock"], None]) -> None:
+        self._await_turn()
+        try:
+            loop(self)
+            self._turns.put(0.0)
+        except Exception as error:
+            self._turns.put(error)
 
 
-def _parts(steps: int, rows: int) -> tuple[GPT, torch.optim.Optimizer, list[Any], Clock]:
+def _parts(steps: int, rows: int) -> tuple[GPT, torch.optim.Optimizer, list[Any]]:
     torch.manual_seed(0)
     model = GPT(GPTConfig(width=128, layers=2), vocab_size=64)
     torch.manual_seed(dist.get_rank())
-    batches = [{"input_ids": torch.randint(64, (rows, 65))} for _ in range((WARM_UP + steps) * ACCUMULATION)]
-    return model, torch.optim.AdamW(model.parameters(), 1e-4, fused=True), batches, Clock()
+    batches = [{"input_ids": torch.randint(64, (rows, 65))} for _ in range(steps * ACCUMULATION)]
+    return model, torch.optim.AdamW(model.parameters(), 1e-4, fused=True), batches
 
 
-def lockstep(steps: int, rows: int, scratch: Path) -> float:
-    model, optimizer, batches, clock = _parts(steps, rows)
+def lockstep(steps: int, rows: int, scratch: Path, clock: Clock) -> None:
+    model, optimizer, batches = _parts(steps, rows)
     folder = scratch / f"loop-{dist.get_world_size()}"
     settings: dict[str, Any] = {"accum_grad": ACCUMULATION, "grad_clip": CLIP, "log_interval": LOG_INTERVAL}
     config = ExecutorConfig(model_dir=folder, device="cpu", keep_states=0, save_per_epoch=0, **settings)
     Executor(model, optimizer, None, config, hooks=[clock]).train_one_epoch(batches)
-    return clock.per_step()
 
 
-def bare_ddp(steps: int, rows: int, scratch: Path) -> float:
-    model, optimizer, batches, clock = _parts(steps, rows)
+def bare_ddp(steps: int, rows: int, scratch: Path, clock: Clock) -> None:
+    model, optimizer, batches = _parts(steps, rows)
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
     for number, batch in enumerate(batches, 1):
         with ddp.no_sync() if number % ACCUMULATION else nullcontext():
@@ -62,13 +90,12 @@ def bare_ddp(steps: int, rows: int, scratch: Path) -> float:
             optimizer.step()
             optimizer.zero_grad()
             clock.on_step_end()
-    return clock.per_step()
 
 
-def accelerate(steps: int, rows: int, scratch: Path) -> float:
+def accelerate(steps: int, rows: int, scratch: Path, clock: Clock) -> None:
     from accelerate import Accelerator, DistributedDataParallelKwargs
 
-    model, optimizer, batches, clock = _parts(steps, rows)
+    model, optimizer, batches = _parts(steps, rows)
     views = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=ACCUMULATION, kwargs_handlers=[views])
     wrapped, optimizer = accelerator.prepare(model, optimizer)
@@ -82,15 +109,14 @@ def accelerate(steps: int, rows: int, scratch: Path) -> float:
             optimizer.zero_grad()
         if accelerator.sync_gradients:
             clock.on_step_end()
-    return clock.per_step()
 
 
-def lightning(steps: int, rows: int, scratch: Path) -> float:
+def lightning(steps: int, rows: int, scratch: Path, clock: Clock) -> None:
     from lightning import pytorch as pl
 
     for name in ("lightning.pytorch", "lightning.fabric", "lightning.pytorch.utilities.rank_zero"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    model, optimizer, batches, clock = _parts(steps, rows)
+    model, optimizer, batches = _parts(steps, rows)
 
     class Module(pl.LightningModule):
         def __init__(self) -> None:
@@ -131,20 +157,34 @@ def lightning(steps: int, rows: int, scratch: Path) -> float:
             use_distributed_sampler=False,
             **off,
         ).fit(Module(), torch.utils.data.DataLoader(batches, batch_size=None))  # type: ignore[arg-type]
-    return clock.per_step()
 
 
-def _rows_for_a_step(team: Team, steps: int, scratch: Path) -> int:
+def _take_turns(loops: list[Any], turns: int, rows: int, scratch: Path) -> dict[str, list[float]]:
+    """Each loop's seconds per step, turn by turn. A first turn warms it up, and a last one ends it."""
+    steps = (turns + 1) * TURN_STEPS
+    clocks = {loop.__name__: Clock(partial(loop, steps, rows, scratch)).turn for loop in loops}
+    return {name: times[1:-1] for name, times in in_turns(clocks, turns + 2).items()}
+
+
+def _rows_for_a_step(team: Team, turns: int, scratch: Path) -> int:
     """The batch size at which the bare loop takes about STEP_SECONDS per step on this machine."""
     rows = 4
     for _ in range(3):
-        rows = max(1, round(rows * STEP_SECONDS / team.run(bare_ddp, steps, rows, scratch)))
+        seconds = mean(team.run(_take_turns, [bare_ddp], turns, rows, scratch)["bare_ddp"])
+        rows = max(1, round(rows * STEP_SECONDS / seconds))
     return rows
 
 
 def measure(team: Team, scratch: Path, rounds: int, steps: int = LOG_INTERVAL) -> dict[str, Any]:
-    rows = _rows_for_a_step(team, steps, scratch)
-    loops = (lockstep, bare_ddp, accelerate, lightning)
-    times = in_turns({loop.__name__: partial(team.run, loop, steps, rows, scratch) for loop in loops}, rounds)
+    """A round has `steps` steps of each loop, so that every round holds one log point."""
+    turns = steps // TURN_STEPS
+    rows = _rows_for_a_step(team, turns, scratch)
+    by_turn = team.run(
+        _take_turns, [lockstep, bare_ddp, accelerate, lightning], rounds * turns, rows, scratch
+    )
+    times = {
+        name: [mean(each[start : start + turns]) for start in range(0, len(each), turns)]
+        for name, each in by_turn.items()
+    }
     ours = times.pop("lockstep")
     return {f"loop_vs_{name}": compare(ours, theirs) | {"batch_rows": rows} for name, theirs in times.items()}
