@@ -20,20 +20,20 @@ class _Shield:
         self._then, self._rank, self._rank_pid = then, rank, os.getpid()
 
     def __call__(self, worker_id: int) -> None:
-        if hasattr(signal, "sigwaitinfo"):
+        os.setpgrp()  # Launchers and terminals signal the rank's group.
+        if hasattr(signal, "sigtimedwait"):  # Job schedulers signal every process.
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-            threading.Thread(target=self._obey_only_the_rank, daemon=True).start()
-        else:
-            os.setpgrp()
+            threading.Thread(target=self._obey_only_the_rank, args=(os.getppid(),), daemon=True).start()
         # The seed that DataLoader has set is the same on all ranks.
         seed_all(torch.device("cpu"), torch.initial_seed(), self._rank)
         if self._then is not None:
             self._then(worker_id)
 
-    def _obey_only_the_rank(self) -> None:
+    def _obey_only_the_rank(self, parent: int) -> None:
         # Ignoring the signal altogether would hang the rank at its exit, when it ends its workers with it.
-        while signal.sigwaitinfo(STOP_SIGNALS).si_pid != self._rank_pid:
-            pass
+        while os.getppid() == parent:
+            if (sent := signal.sigtimedwait(STOP_SIGNALS, 0.5)) and sent.si_pid == self._rank_pid:
+                break
         os._exit(0)
 
 

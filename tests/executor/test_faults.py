@@ -1,8 +1,10 @@
 """Each fault is caused for real. The job has to end, say why, and lose nothing."""
 
 import json
+import multiprocessing
 import os
 import signal
+import subprocess
 import time
 
 import pytest
@@ -214,13 +216,23 @@ def test_two_nodes_recover_from_a_killed_worker_with_one_rank_late(tmp_path):
     torch.testing.assert_close(found, {key: expected[key] for key in found}, rtol=1e-4, atol=1e-5)
 
 
-def signal_the_whole_group(folder):
+def signal_the_group(_):
+    os.killpg(0, signal.SIGTERM)
+
+
+def signal_each_process(_):
+    pids = [os.getpid(), *(worker.pid for worker in multiprocessing.active_children())]
+    subprocess.run(["sh", "-c", f"kill {' '.join(map(str, pids))}"], check=True)  # As a scheduler does.
+
+
+def train_with_workers(folder, send):
     os.setpgrp()  # As torchrun starts a rank: its group holds it and its loader workers.
-    executor = toy.build(folder, hooks=[toy.At(2, lambda _: (os.killpg(0, signal.SIGTERM), time.sleep(0.5)))])
+    executor = toy.build(folder, hooks=[toy.At(2, send), toy.At(2, lambda _: time.sleep(0.5))])
     executor.fit(toy.data_loader(workers=2))
     return executor.step
 
 
-def test_the_workers_of_a_plain_dataloader_outlive_the_stop_signal(tmp_path):
-    assert launch(signal_the_whole_group, 2, tmp_path).results == [2, 2]
+@pytest.mark.parametrize("send", [signal_the_group, signal_each_process])
+def test_the_workers_of_a_plain_dataloader_outlive_the_stop_signal(tmp_path, send):
+    assert launch(train_with_workers, 2, tmp_path, send).results == [2, 2]
     assert toy.status(tmp_path)["state"] == "stopped"
