@@ -1,16 +1,18 @@
-"""Adding up a few numbers among the ranks of one machine, through Unix sockets to rank 0.
+"""Small messages among the ranks of one machine, through Unix sockets to rank 0.
 
-The join does this in every step. A gloo collective hands each message from thread to thread, which takes
-milliseconds when all cores are busy. Here the calling thread does all of it.
+Every step has some: the join, and on a CPU the step's weight. A gloo collective hands each from thread to
+thread, which takes milliseconds when all cores are busy. Here the calling thread does all of it.
 """
 
 import os
+import pickle
 import tempfile
-from array import array
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Client, Connection, Listener
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class Hub:
@@ -34,21 +36,24 @@ class Hub:
                 return None
             return cls(rank, [listener.accept() for _ in range(1, world_size)] if listener else peers)
 
-    def add_up(self, numbers: list[int]) -> list[int]:
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, on every rank."""
         try:
             if self._rank > 0:
-                self._send(numbers)
-                return list(self._receive()[0])
-            total = [sum(column) for column in zip(numbers, *self._receive(), strict=True)]
-            self._send(total)
-            return total
+                self._send((self._rank, value))
+                return self._receive()[0]
+            values = [value, *(each for _, each in sorted(self._receive()))]
+            self._send(values)
+            return values
         except (EOFError, OSError) as error:
+            for peer in self._peers:  # The others wait for rank 0, and must fail now too.
+                peer.close()
             raise RuntimeError("Connection closed by another rank") from error  # As a collective fails.
 
-    def _send(self, numbers: list[int]) -> None:
-        message = array("q", numbers).tobytes()
+    def _send(self, value: Any) -> None:
+        message = pickle.dumps(value)  # Connection.send would move tensors to shared memory.
         for peer in self._peers:
             peer.send_bytes(message)
 
-    def _receive(self) -> list["array[int]"]:
-        return [array("q", peer.recv_bytes()) for peer in self._peers]
+    def _receive(self) -> list[Any]:
+        return [pickle.loads(peer.recv_bytes()) for peer in self._peers]

@@ -93,6 +93,10 @@ def _gather(group: Any, value: T) -> list[T]:
     return values
 
 
+def _column_sums(rows: list[list[Any]]) -> list[Any]:
+    return [sum(column) for column in zip(*rows, strict=True)]
+
+
 class Ranks:
     """All ranks of the job. In a single process every collective returns its input."""
 
@@ -117,7 +121,8 @@ class Ranks:
                 hub = Hub.connect(self.rank, self.world_size, partial(_gather, control))
                 store = world.get_group_store().clone()
             Ranks._joined = world, control, hub, Watchdog(self.rank, self.world_size, store)
-        _, self._control, self._hub, self.watchdog = Ranks._joined
+        self._control: Any = Ranks._joined[1]
+        self._hub, self.watchdog = Ranks._joined[2:]
 
     def add_up(self, numbers: list[int]) -> list[int]:
         """The element-wise sum over all ranks."""
@@ -125,7 +130,7 @@ class Ranks:
         if self.world_size == 1:
             return numbers
         if self._hub is not None:
-            return self._hub.add_up(numbers)
+            return _column_sums(self._hub.gather(numbers))
         total = torch.tensor(numbers)
         dist.all_reduce(total, group=self._control)
         return total.tolist()
@@ -136,6 +141,8 @@ class Ranks:
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, on every rank."""
         self.watchdog.meet()
+        if self._hub is not None:
+            return self._hub.gather(value)
         return _gather(self._control, value) if self.world_size > 1 else [value]
 
     def share(self, value: T, source: int = 0) -> T:
@@ -161,11 +168,13 @@ class Ranks:
         return outcome
 
     def start_sum(self, tensor: torch.Tensor) -> Callable[[], object]:
-        """Begin to sum a tensor in place on the device. Call the result before using the tensor."""
+        """Begin to sum a few float64 numbers in place on the device. Call the result before using them."""
         self.watchdog.meet()
-        if self.world_size == 1:
-            return lambda: None
-        return dist.all_reduce(tensor, async_op=True).wait
+        if self._hub is not None and tensor.is_cpu:
+            tensor.view(-1).numpy()[:] = _column_sums(self._hub.gather(tensor.view(-1).tolist()))
+        elif self.world_size > 1:
+            return dist.all_reduce(tensor, async_op=True).wait
+        return lambda: None
 
     @torch.no_grad()
     def broadcast(self, tensors: Sequence[torch.Tensor], source: int = 0) -> None:

@@ -1,4 +1,4 @@
-"""DDP's reduction, set up so that a step needs no message besides its gradients."""
+"""DDP's reduction, with the step's weight and the use of each parameter summed while the gradients travel."""
 
 import inspect
 import time
@@ -12,9 +12,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from executor.ranks import Ranks
-
-#: Buckets of these kinds carry the step's counts along. On a GPU a message of their own costs no wait.
-CARRIERS = {("cpu", torch.float32), ("cpu", torch.float64)}
 
 
 class _NoGradient(torch.autograd.Function):
@@ -61,7 +58,7 @@ class Reduction:
     """Sums the gradients, the step's weight, and for each parameter the ranks that have used it.
 
     The last loss of a step must include `no_gradient(self.parameters)`. That replaces DDP's own search for
-    unused parameters, which costs a message.
+    unused parameters, which walks the whole graph.
     """
 
     def __init__(self, model: nn.Module, ranks: Ranks) -> None:
@@ -98,24 +95,19 @@ class Reduction:
             for number in self._unused:
                 if not users[number]:
                     self.parameters[number].grad = None
-        return self._counts[0].to(torch.float64, copy=True), waited
+        return self._counts[0], waited
 
     def _reduce(self, state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         self._ranks.watchdog.meet()
-        message = gradients = bucket.buffer()
+        gradients = bucket.buffer()
         self.probes.append(gradients.sum())
         if bucket.is_last():
             self._sent = _Instant(self._ranks.device)
+        summed = dist.all_reduce(gradients, async_op=True).get_future()
+        if bucket.is_last():
             self._unused = [number for number, p in enumerate(self.parameters) if p.grad is None]
             self._counts = torch.cat([self._weight[None], self._all_used])
             if self._unused:
                 self._counts[1:][self._unused] = 0
-            if (gradients.device.type, gradients.dtype) in CARRIERS and not gradients.is_sparse:
-                message = torch.cat([gradients, self._counts.to(gradients.dtype)])
-                self._counts = message[len(gradients) :]
-            else:
-                self._wait_for_counts = self._ranks.start_sum(self._counts)
-        summed = dist.all_reduce(message, async_op=True).get_future()
-        if message is gradients:
-            return summed.then(lambda done: done.value()[0])
-        return summed.then(lambda done: done.value()[0][: len(gradients)])
+            self._wait_for_counts = self._ranks.start_sum(self._counts)
+        return summed.then(lambda done: done.value()[0])

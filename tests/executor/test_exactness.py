@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from executor import Executor, ExecutorConfig, Hook, reduction
+from executor import Executor, ExecutorConfig, Hook
 from executor.ranks import Ranks
 from executor.sharding import shard
 from tests.executor import toy
@@ -101,10 +101,12 @@ def run_cases(seeds, folder, fsdp=False):
         return all_reduce(tensor, *args, **kwargs)
 
     dist.all_reduce = counting
-    outcomes, carriers = [], reduction.CARRIERS
+    outcomes, hub = [], Ranks("cpu")._hub
+    assert hub or toy.world_size() == 1
     for seed in seeds:
         case, recorder = Case(seed, toy.world_size()), Recorder(reduced)
-        reduction.CARRIERS = carriers if seed % 2 else set()  # Without, the counts travel as on a GPU.
+        world, control, _, watchdog = Ranks._joined
+        Ranks._joined = world, control, hub if seed % 2 else None, watchdog  # None, as on several machines.
         model = case.model(0 if fsdp else toy.rank())
         if fsdp:
             shard(model, Ranks("cpu"))
@@ -136,8 +138,7 @@ def check_cases(seeds, world, results, tolerance, fsdp=False):
             torch.testing.assert_close({name: found[name] for name in wanted}, wanted, rtol=0, atol=tolerance)
             assert found["counters"].tolist()[:2] == [step, step]
             if world > 1 and not fsdp:
-                counts = (1 + len(wanted)) * (seed % 2)
-                assert reductions[step - 1] == sum(value.numel() for value in wanted.values()) + counts
+                assert reductions[step - 1] == sum(value.numel() for value in wanted.values())
         for other in results[1:]:
             toy.assert_identical(other[number][0], history)
         steps += len(expected)

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -49,7 +50,9 @@ class Team:
                 key: str(value) for key, value in {**shared, "RANK": rank, "LOCAL_RANK": rank}.items()
             }
             self._processes.append(context.Process(target=_serve, args=(theirs, environment)))
-            self._processes[-1].start()
+            # With a heap for each thread, two threads that run the same loop differ by up to 3%.
+            with patch.dict(os.environ, MALLOC_ARENA_MAX="1"):
+                self._processes[-1].start()
             self._connections.append(ours)
             theirs.close()
 
