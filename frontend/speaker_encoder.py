@@ -123,7 +123,9 @@ class SpeakerEncoder(nn.Module):
 
     def _embed(self, clips: list[Tensor]) -> Tensor:
         with torch.autocast(self.device.type, enabled=False):
-            return F.normalize(torch.cat([self.network(group) for group in self._groups(clips)]), dim=1)
+            with torch.inference_mode():  # Quicker than no_grad, but autograd could not keep its tensors.
+                vectors = [self.network(group) for group in self._groups(clips)]
+            return F.normalize(torch.cat(vectors), dim=1)
 
     def _groups(self, clips: list[Tensor]) -> Iterator[list[Tensor]]:
         budget = _CPU_FRAMES if self.device.type == "cpu" else _GPU_FRAMES

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from frontend import Corpus, SpeakerEncoder
 from tools.benchmarks.plain_campplus import PlainCAMPlusPlus, kaldi_fbank
 from tools.benchmarks.team import compare, in_turns
 
-CLIPS = 30
+CLIPS = 15
 
 
 def _onnx_session(weights: Path, path: Path) -> Any:
@@ -41,24 +43,28 @@ def measure(data: Path, weights: Path, scratch: Path, rounds: int) -> dict[str, 
         [corpus.audio(int(row), 16000) for row in part] for part in np.array_split(rows, rounds + 1)
     )
     encoder, session = SpeakerEncoder.load(weights), _onnx_session(weights, scratch / "campplus.onnx")
-    embedders: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-        "ours": lambda clip: encoder.embed(clip)[0],  # Clip by clip too, as training on a CPU does.
-        "onnx": lambda clip: torch.from_numpy(
-            session.run(None, {"fbank": kaldi_fbank(clip)[None].numpy()})[0][0]
+
+    def onnx(clip: Tensor) -> Tensor:
+        return torch.from_numpy(session.run(None, {"fbank": kaldi_fbank(clip)[None].numpy()})[0])
+
+    embedders: dict[str, Callable[[list[Tensor]], Tensor]] = {
+        "campplus": lambda clips: torch.cat([encoder.embed(clip) for clip in clips]),  # As training on a CPU.
+        "campplus_batched": lambda clips: encoder.embed(
+            pad_sequence(clips, batch_first=True), [len(clip) for clip in clips]
         ),
+        "onnx": lambda clips: torch.cat([onnx(clip) for clip in clips]),
     }
 
-    def seconds(embed: Callable[[torch.Tensor], torch.Tensor], sets: Iterator[list[torch.Tensor]]) -> float:
+    def seconds(embed: Callable[[list[Tensor]], Tensor], sets: Iterator[list[Tensor]]) -> float:
         clips, started = next(sets), time.perf_counter()
-        for clip in clips:
-            embed(clip)
+        embed(clips)
         return time.perf_counter() - started
 
-    ours, theirs = (torch.stack([embed(clip) for clip in first]) for embed in embedders.values())
+    *ours, theirs = (embed(first) for embed in embedders.values())
     times = in_turns(
         {name: partial(seconds, embed, iter(timed)) for name, embed in embedders.items()}, rounds
     )
-    clips = [clip for part in timed for clip in part]
+    clips, peer = [clip for part in timed for clip in part], times.pop("onnx")
     facts = {"clips": len(clips), "audio_seconds": sum(map(len, clips)) / 16000}
-    facts["lowest_cosine"] = torch.cosine_similarity(ours, theirs).min().item()
-    return {"campplus_vs_onnxruntime": compare(times["ours"], times["onnx"]) | facts}
+    facts["lowest_cosine"] = min(torch.cosine_similarity(each, theirs).min().item() for each in ours)
+    return {f"{name}_vs_onnxruntime": compare(own, peer) | facts for name, own in times.items()}
