@@ -26,6 +26,7 @@ from frontend.workers import Workers
 VERSION = 1  # raise it with any change to decoding, resampling or the network that alters a bit
 SAMPLE = 256  # clips that the statistics are taken from
 _PART = 32
+_CPU_PART = 8  # clips are encoded alone there, and smaller parts let the ranks finish together
 _LOCKS = 256
 _REFRESH_SECONDS = 2.0
 
@@ -146,7 +147,7 @@ class SpeakerEmbeddings:
 
         A process first takes the parts that nobody has locked, then waits for the others.
         """
-        keys, parts = self.corpus.column("key"), self.corpus.parts(rows, _PART)
+        keys, parts = self.corpus.column("key"), self.corpus.parts(rows, _CPU_PART if self._on_cpu else _PART)
         busy = []
         with progress("Embedding speakers", len(rows)) as advance:
             for part in parts:

@@ -1,13 +1,16 @@
 """The benchmark's parts do the work that they claim. Nothing here looks at how long they take."""
 
+import json
+
 import pytest
 import torch
 
+from executor.ranks import Ranks
 from frontend import SpeakerEncoder
 from frontend.campplus import untrained_state
 from tests.launch import launch
 from tools import benchmark
-from tools.benchmarks import gpu
+from tools.benchmarks import gpu, loops, saving
 from tools.benchmarks.plain_campplus import PlainCAMPlusPlus, kaldi_fbank
 from tools.benchmarks.team import compare, in_turns
 from tools.cli import UsageError
@@ -24,6 +27,26 @@ def test_contenders_take_turns_and_ratios_pair_the_rounds():
     in_turns({name: lambda name=name: calls.append(name) for name in "abc"}, 3)
     assert "".join(calls) == "abcbcacab"
     assert compare(ours=[1, 10, 2], theirs=[3, 20, 8])["ratio"] == {"median": 3, "min": 2, "max": 4}
+
+
+def loops_and_saves(folder):
+    Ranks("cpu")
+    return loops._take_turns([loops.lockstep, loops.bare_ddp], 5, 1, folder), saving._stalls(folder, 2, 1)
+
+
+def test_the_timed_loop_logs_and_the_timed_save_writes(tmp_path):
+    turns, stalls = launch(loops_and_saves, 2, tmp_path).results[0]
+    assert {name: len(times) for name, times in turns.items()} == {"lockstep": 5, "bare_ddp": 5}
+    rows = (tmp_path / "loop-2/metrics.jsonl").read_text().splitlines()
+    assert [json.loads(row)["step"] for row in rows] == [20, 24]
+    assert len(stalls) == 4 and (tmp_path / "saves/epoch_0_step_4.pt").exists()
+    state = sum(path.stat().st_size for path in (tmp_path / "saves/state").rglob("*") if path.is_file())
+    assert state > 3 * 4 * saving.SIDE**2  # Weights and both of Adam's moments.
+
+
+def test_an_error_in_a_timed_loop_reaches_the_caller():
+    with pytest.raises(ZeroDivisionError):
+        loops.Clock(lambda _: 1 / 0).turn()
 
 
 def test_the_gpu_part_runs_on_a_cpu_at_a_small_size(tmp_path):
