@@ -1,21 +1,23 @@
 """Offline scoring on two ranks against one, with a thread each."""
 
 import io
-import time
 from contextlib import redirect_stdout
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 from tools import score, train
-from tools.benchmarks.epochs import Setting
+from tools.benchmarks.epochs import Setting, Timers
 from tools.benchmarks.team import Team, compare, in_turns
+from tools.scoring.losses import evaluate
 
 
 def _score(words: list[str]) -> float:
-    started = time.perf_counter()
-    with redirect_stdout(io.StringIO()):
+    """From reading the first clip to the summed loss. Loading the model and CAM++ is start-up."""
+    timers = Timers()
+    with redirect_stdout(io.StringIO()), patch("tools.scoring.scorer.evaluate", timers("cv")(evaluate)):
         score.main(words)
-    return time.perf_counter() - started
+    return timers.seconds["cv"]
 
 
 def measure(pair: Team, single: Team, setting: Setting, data: str, rounds: int) -> dict[str, Any]:
