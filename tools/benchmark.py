@@ -28,7 +28,7 @@ from tools.recipe import load_recipe
 
 FORMAT_VERSION = 1
 PARTS = ("loop", "epochs", "flow_base", "campplus", "cv", "save", "gpu")
-ROUNDS = {"loop": 20, "epochs": 3, "flow_base": 1, "campplus": 15, "cv": 5, "save": 5}
+ROUNDS = {"loop": 20, "epochs": 2, "flow_base": 1, "campplus": 15, "cv": 5, "save": 3}
 PEERS = {"loop": ("accelerate", "lightning"), "campplus": ("onnx", "onnxruntime")}
 NEED_DATA = {"epochs", "flow_base", "campplus", "cv"}
 
