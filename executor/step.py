@@ -127,9 +127,8 @@ def _weighted(loss: torch.Tensor, factor: Scalar) -> torch.Tensor:
 
 
 def _work_in(batch: Any, model: Any, device: torch.device) -> dict[str, float]:
-    counts_flops = device.type == "cuda" and callable(
-        getattr(model, "flops", None)
-    )  # No CPU's peak is known.
+    # No CPU's peak is known, so a count would be of no use there.
+    counts_flops = device.type == "cuda" and callable(getattr(model, "flops", None))
     work = {"flops": float(model.flops(batch))} if counts_flops else {}
     if isinstance(batch, Mapping) and isinstance(batch.get("audio_seconds"), float):
         work["audio_seconds"] = batch["audio_seconds"]
