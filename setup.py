@@ -1,20 +1,40 @@
 """Package definition. Settings of the development tools are in pyproject.toml."""
 
+import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
-PACKAGES = ["executor", "frontend", "models", "conf", "tools"]
+ROOT = Path(__file__).parent
+FOLDERS = ["executor", "frontend", "models", "conf", "tools"]
+INNER = find_packages(include=FOLDERS + [f"{name}.*" for name in FOLDERS])
+VERSION = re.findall(r'__version__ = "(.*)"', (ROOT / "lockstep" / "__init__.py").read_text())[0]
+EXTRAS = {
+    "asr": ["transformers>=4.50"],
+    "bench": ["accelerate", "lightning", "onnx", "onnxruntime"],
+    "mlflow": ["mlflow-skinny"],
+    "tokenizers": ["tokenizers"],
+    "vocos": ["huggingface_hub"],
+    "wandb": ["wandb"],
+}
+DEV = [
+    *(package for extra, packages in EXTRAS.items() if extra != "bench" for package in packages),
+    *("hypothesis", "mypy", "pytest", "ruff", "types-PyYAML", "types-tqdm"),
+    "torchdata",  # We resume its loader by that loader's own state.
+    "vocos",  # Our Vocos is tested against that package.
+]
 
 setup(
     name="lockstep-tts",
-    version="0.1.0",
+    version=VERSION,
     description="A torchrun training executor for speech models",
-    long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     python_requires=">=3.10",
-    packages=find_packages(include=PACKAGES + [f"{name}.*" for name in PACKAGES]),
-    package_data={"": ["py.typed"], "conf": ["*.yaml", "demo_corpus/*/*"]},
+    packages=["lockstep", *(f"lockstep.{name}" for name in INNER)],
+    # The names of the first release. These files only import from `lockstep`.
+    py_modules=["executor.__init__", "executor.compat", "frontend.__init__", "models.__init__"],
+    package_data={"lockstep": ["py.typed"], "lockstep.conf": ["*.yaml", "demo_corpus/*/*"]},
     install_requires=[
         "torch>=2.9",
         "torchaudio>=2.9",
@@ -30,15 +50,6 @@ setup(
         "tensorboard",
         "tqdm",
     ],
-    extras_require={
-        "asr": ["transformers>=4.50"],
-        "vocos": ["huggingface_hub"],
-        "tokenizers": ["tokenizers"],
-        "bench": ["accelerate", "lightning", "onnx", "onnxruntime"],
-        "dev": [
-            *("hypothesis", "mypy", "pytest", "ruff", "tokenizers", "types-PyYAML", "types-tqdm"),
-            *("transformers>=4.50", "vocos"),  # Our Vocos is tested against that package.
-        ],
-    },
-    entry_points={"console_scripts": ["lockstep = tools.cli:main"]},
+    extras_require={**EXTRAS, "dev": DEV},
+    entry_points={"console_scripts": ["lockstep = lockstep.tools.cli:main"]},
 )

@@ -1,5 +1,5 @@
 """YAML recipes, their loader, and the demo corpus."""
 
-from conf.loader import RecipeError
+from lockstep.conf.loader import RecipeError
 
 __all__ = ["RecipeError"]

@@ -1,8 +1,8 @@
 """The training loop: ranks, steps, cross-validation and checkpoints. It knows nothing of speech."""
 
-from executor.config import ExecutorConfig
-from executor.core import Executor
-from executor.errors import ExecutorError
-from executor.hooks import Hook
+from lockstep.executor.config import ExecutorConfig
+from lockstep.executor.core import Executor
+from lockstep.executor.errors import ExecutorError
+from lockstep.executor.hooks import Hook
 
 __all__ = ["Executor", "ExecutorConfig", "ExecutorError", "Hook"]

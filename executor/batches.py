@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from executor.errors import ExecutorError
+from .errors import ExecutorError
 
 Scalar = torch.Tensor | float
 

@@ -11,25 +11,25 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from executor.config import ExecutorConfig
-from executor.errors import CvInterrupted, ExecutorError
-from executor.feed import Feed, Group, Position
-from executor.hooks import EarlyStopping, Hook, Save, Validate, step_name
-from executor.keeper import Keeper
-from executor.optim_state import OptimState
-from executor.origin import Origin
-from executor.ranks import Ranks
-from executor.reports import Reports
-from executor.requests import PAUSES, Request, Requests
-from executor.run_state import Progress, RunState
-from executor.seeding import seed_all
-from executor.sharding import replicas_of
-from executor.step import Frontend, Runner, probe_memory, train_step
-from executor.tally import Tally
-from executor.tracing import Tracer
-from executor.update import Updater
-from executor.validation import validate, with_derived
-from executor.workers import shield_workers
+from .checkpoint.manager import Keeper
+from .checkpoint.parts import Progress, RunState
+from .checkpoint.resume import Origin
+from .config import ExecutorConfig
+from .distributed.fsdp import replicas_of
+from .distributed.ranks import Ranks
+from .distributed.signals import PAUSES, Request, Requests
+from .errors import CvInterrupted, ExecutorError
+from .evaluation import validate, with_derived
+from .hooks import EarlyStopping, Hook, Save, Validate, step_name
+from .join import Feed, Group, Position
+from .loader_workers import shield_workers
+from .metrics.accumulator import Tally
+from .metrics.profiler import Tracer
+from .metrics.progress import Reports
+from .optim.state import OptimState
+from .optim.update import Updater
+from .seeding import seed_all
+from .step import Frontend, Runner, probe_memory, train_step
 
 log = logging.getLogger("lockstep.executor")
 
@@ -334,7 +334,9 @@ class Executor:
                 self.device.type == "cuda" if self.config.probe_memory is None else self.config.probe_memory
             )
             if probe and hasattr(train_loader, "largest_batch"):
-                probe_memory(self._runner, self.optimizer, self._ranks.on_first(train_loader.largest_batch))
+                probe_memory(
+                    self._runner, self.optimizer, self._ranks.on_rank_zero(train_loader.largest_batch)
+                )
             self._replicas.prepare()
             self._state.start_average()
             self._prepared = True

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-from executor.errors import ExecutorError
+from .errors import ExecutorError
 
 log = logging.getLogger("lockstep.executor")
 

@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from executor.config import ExecutorConfig
+from .config import ExecutorConfig
 
 if TYPE_CHECKING:
-    from executor.core import Executor
+    from .core import Executor
 
 log = logging.getLogger("lockstep.executor")
 

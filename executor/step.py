@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from executor.batches import Scalar, Uploader, explaining_memory, read_result, utterances_in
-from executor.config import ExecutorConfig
-from executor.feed import Group
-from executor.replicas import Replicas
-from executor.seeding import kept_random_state, seed_all
-from executor.sharding import local_part
-from executor.tally import BatchRecord, StepRecord
-from executor.update import Updater
+from .batches import Scalar, Uploader, explaining_memory, read_result, utterances_in
+from .config import ExecutorConfig
+from .distributed.fsdp import local_part
+from .distributed.strategy import Replicas
+from .join import Group
+from .metrics.accumulator import BatchRecord, StepRecord
+from .optim.update import Updater
+from .seeding import kept_random_state, seed_all
 
 log = logging.getLogger("lockstep.executor")
 
@@ -104,7 +104,7 @@ def train_step(
             weight = 0.0 if index is None else weight
             own_weight += weight
             if scale is not None and not scale.started:
-                scale.start(max(ranks.gather(float(weight))) * sum(group.counts))
+                scale.start(max(ranks.all_gather(float(weight))) * sum(group.counts))
             loss = _weighted(result["loss"], weight if scale is None else weight * scale.value)
             if last:
                 reduced = replicas.last_backward(loss, own_weight)

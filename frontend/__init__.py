@@ -1,14 +1,14 @@
 """From files to batches: corpora, audio, mel, text, batch planning and the frozen speaker encoder."""
 
-from frontend.audio import read_audio, write_audio
-from frontend.config import DataConfig
-from frontend.corpus import Corpus
-from frontend.embeddings import SpeakerEmbeddings
-from frontend.errors import DataError
-from frontend.loader import SpeechLoader
-from frontend.mel import MelConfig, MelSpectrogram
-from frontend.speaker_encoder import SpeakerEncoder, SpeakerEncoderConfig
-from frontend.text import TextConfig, Vocabulary
+from lockstep.frontend.audio import read_audio, write_audio
+from lockstep.frontend.corpus.config import DataConfig
+from lockstep.frontend.corpus.corpus import Corpus
+from lockstep.frontend.errors import DataError
+from lockstep.frontend.loading.speech import SpeechLoader
+from lockstep.frontend.mel import MelConfig, MelSpectrogram
+from lockstep.frontend.speaker.embeddings import SpeakerEmbeddings
+from lockstep.frontend.speaker.encoder import SpeakerEncoder, SpeakerEncoderConfig
+from lockstep.frontend.text.vocabulary import TextConfig, Vocabulary
 
 __all__ = [
     "Corpus",

@@ -17,7 +17,7 @@ import torch
 import torchaudio
 from torch import Tensor
 
-from frontend.errors import BadClip, DataError
+from .errors import BadClip, DataError
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".aif", ".aiff", ".sph")
 SILENCE_PEAK = 1e-3  # -60 dB of full scale

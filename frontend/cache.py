@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from frontend.errors import DataError
+from .errors import DataError
 
 logger = logging.getLogger("lockstep.frontend")
 

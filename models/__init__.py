@@ -1,13 +1,13 @@
 """Networks with their losses and samplers, and vocoders."""
 
-from models.acoustic import Synthesis
-from models.config import FlowConfig, GPTConfig, MelRegressionConfig, SpeechLMConfig, StackConfig
-from models.errors import ModelError
-from models.flow import FlowMatchingTTS
-from models.gpt import GPT
-from models.griffin_lim import GriffinLim
-from models.regression import MelRegression
-from models.speech_lm import SpeechTokenLM
+from lockstep.models.config import FlowConfig, GPTConfig, MelRegressionConfig, SpeechLMConfig, StackConfig
+from lockstep.models.errors import ModelError
+from lockstep.models.lm.gpt import GPT
+from lockstep.models.lm.speech_lm import SpeechTokenLM
+from lockstep.models.tts.acoustic import Synthesis
+from lockstep.models.tts.flow import FlowMatchingTTS
+from lockstep.models.tts.regression import MelRegression
+from lockstep.models.vocoders.griffin_lim import GriffinLim
 
 __all__ = [
     "GPT",

@@ -31,8 +31,8 @@ _context.set_forkserver_preload(
         "torch._dynamo",
         "torch.distributed.fsdp",
         "torch.utils.tensorboard",
-        "tools.train",
-        "tools.score",
+        "lockstep.tools.training.command",
+        "lockstep.tools.scoring.command",
     ]
 )
 

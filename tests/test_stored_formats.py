@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from executor.weights import read_info
+from lockstep.executor.checkpoint.weights_files import read_info
+from lockstep.tools import score
+from lockstep.tools.inference.trained import Trained
 from tests.executor import toy
 from tests.launch import ROOT
 from tests.tools import runs
-from tools import score
-from tools.trained import Trained
 
 STORED = ROOT / "tests" / "stored"
 VERSIONS = sorted(path.name for path in STORED.glob("v*"))

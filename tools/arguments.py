@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from conf.loader import nearest
-from tools.cli import UsageError
+from lockstep.conf.loader import nearest
+from lockstep.tools.errors import UsageError
 
 OVERRIDE = re.compile(r"[A-Za-z_]\w*(\.\w+)*=")
 

@@ -1,87 +1,29 @@
 """Train a tiny model on the bundled corpus, score it, and make it speak. It needs no network."""
 
-import os
-import shlex
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-import torch
-
-from conf.loader import FOLDER
-from tools import score, synthesize
-from tools.arguments import Parser
-from tools.cli import UsageError, run
-
-CORPUS = FOLDER / "demo_corpus"
-TEXT = "hello world"
+from lockstep.tools.arguments import Parser
+from lockstep.tools.cli import run
 
 
-def train_command(model_dir: Path, device: str) -> list[str]:
-    one_gpu = device.startswith("cuda:") or (device != "cpu" and torch.cuda.device_count() == 1)
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local_addr=127.0.0.1", "--nproc_per_node=2"]
-    command = [sys.executable, *([] if one_gpu else launcher), str(Path(__file__).with_name("train.py"))]
-    command += ["--config", str(FOLDER / "demo.yaml"), "--model_dir", str(model_dir), "--device", device]
-    return command + ["--train_data", str(CORPUS / "train"), "--cv_data", str(CORPUS / "cv")]
-
-
-def main(argv: Sequence[str]) -> None:
+def parse(argv: Sequence[str]) -> Any:
     parser = Parser("demo", __doc__)
     parser.add_argument("--model_dir", type=Path, default=Path("exp/demo"), help="by default exp/demo")
     parser.add_device()
-    args = parser.parse(argv)
-    folder, device = args.model_dir, ["--device", args.device]
+    return parser.parse(argv)
 
-    environment = {"OMP_NUM_THREADS": "1", **os.environ}  # As torchrun would set it, without its warning.
-    with subprocess.Popen(
-        [*train_command(folder, args.device), *args.overrides], env=environment
-    ) as training:
-        if training.wait():
-            raise UsageError(f"Training failed; the cause is above. To start afresh, delete {folder}.")
 
-    best, wav = folder / "best.pt", folder / "hello.wav"
-    first, *_, last = sorted((CORPUS / "audio").iterdir())
-    score.main(
-        [
-            "--checkpoint",
-            str(best),
-            "--cv_data",
-            str(CORPUS / "cv"),
-            "--out",
-            str(folder / "score.json"),
-            *device,
-        ]
-    )
-    synthesize.main(
-        ["--checkpoint", str(best), "--text", TEXT, "--prompt", str(first), "--out", str(wav), *device]
-    )
+def main(argv: Sequence[str]) -> None:
+    args = parse(argv)
+    from lockstep.tools.training.demo import demo
 
-    installed = Path(sys.executable).parent
-    prefix = "" if str(installed) in os.environ.get("PATH", "").split(os.pathsep) else f"{installed}{os.sep}"
-    speak = [
-        "synthesize",
-        "--checkpoint",
-        str(best),
-        "--text",
-        TEXT,
-        "--prompt",
-        str(last),
-        "--out",
-        "other.wav",
-    ]
-    print(
-        f"\nListen to {wav}: '{TEXT}' in the voice of {first.name}.\n"
-        f"The CV score is in {folder / 'score.json'}.\n"
-        f"\nTry another voice:\n  {prefix}lockstep {shlex.join(speak)}"
-        f"\nSee the curves:\n  {prefix}tensorboard --logdir {shlex.quote(str(folder))}"
-        f"\nCheck your own corpus, then train on it:\n  {prefix}lockstep check_data --config flow_base DATA"
-        f"\n  {prefix}torchrun --nproc_per_node=8 --no-python {prefix}lockstep train --config flow_base "
-        "--train_data DATA --cv_data CV_DATA --model_dir exp/base"
-    )
+    demo(args)
 
 
 if __name__ == "__main__":

@@ -1,27 +1,17 @@
 """Score checkpoints on CV data and rank them, in one process or under torchrun."""
 
-import logging
 import sys
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from executor import ExecutorError
-from executor.ranks import Ranks
-from tools.arguments import Parser, positive
-from tools.cli import UsageError, run
-from tools.scoring.checkpoints import expand
-from tools.scoring.page import write_page
-from tools.scoring.ranking import MEASURES, Score, format_table, rows_of, table_of, write_json
-from tools.scoring.scorer import Options, Scorer
-from tools.scoring.watch import Watcher
-from tools.synthesize import add_settings, overrides_of
-
-log = logging.getLogger("lockstep.tools")
+from lockstep.tools.arguments import Parser, positive
+from lockstep.tools.cli import run
+from lockstep.tools.inference.flags import add_settings
+from lockstep.tools.scoring.options import MEASURES
 
 
 def parse(argv: Sequence[str]) -> Any:
@@ -63,53 +53,11 @@ def parse(argv: Sequence[str]) -> Any:
     return args
 
 
-def score_all(paths: Sequence[Path], scorer: Scorer, ranks: Ranks, rank_by: str) -> list[Score]:
-    scores = []
-    for path, named in ranks.share(expand(paths) if ranks.rank == 0 else {}).items():
-        try:
-            checkpoint = scorer.read(path)
-        except ExecutorError as error:
-            if named:
-                raise
-            if ranks.rank == 0:
-                log.warning("Leaving out %s. %s", path.name, error)
-            continue
-        scores.append(scorer.score(checkpoint))
-        scores[-1].value(rank_by)  # A wrong name should fail now, not after the last checkpoint.
-    if not scores:
-        raise UsageError("None of the checkpoints could be read; the causes are above.")
-    return scores
-
-
-def report(args: Any, scores: list[Score], last: bool = True) -> None:
-    """On rank 0."""
-    if not (last or args.out or args.html):
-        return
-    rows = rows_of(scores, args.rank_by)
-    if last:
-        print(format_table(table_of(rows)), flush=True)
-    if args.out is not None:
-        write_json(args.out, rows)
-    if args.html is not None:
-        write_page(args.html, scores, rows)
-
-
 def main(argv: Sequence[str]) -> None:
     args = parse(argv)
-    options = Options(
-        *(args.cv_data, args.held_out, args.config, overrides_of(args)),
-        *(args.measures, args.max_utts, args.asr_model, args.asr_language),
-        samples=args.samples if args.html else 0,
-    )
-    ranks = Ranks(args.device, "gloo")  # Only results travel, so ranks may also share a GPU.
-    scorer = Scorer(options, ranks)
-    with ranks.watchdog.watching(None):
-        if args.watch:
-            watcher = Watcher(args.checkpoint[0], scorer, ranks, args.rank_by, args.tensorboard_dir)
-            scores = watcher.follow(args.poll_seconds, args.grace_seconds, partial(report, args, last=False))
-        else:
-            scores = score_all(args.checkpoint, scorer, ranks, args.rank_by)
-        ranks.on_first(lambda: report(args, scores))
+    from lockstep.tools.scoring.command import score
+
+    score(args)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Train a recipe, in one process or under torchrun. Run the same command again to resume."""
 
 import argparse
-import os
 import re
 import sys
 from collections.abc import Sequence
@@ -11,28 +10,8 @@ from typing import Any
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-import torch
-
-from executor.ranks import Ranks
-from tools.arguments import Parser, positive
-from tools.assembly import Launch, assemble, recipe_of
-from tools.cli import UsageError, run
-
-OPTIONS = (
-    "model_dir",
-    "tensorboard_dir",
-    "checkpoint",
-    "init_from",
-    "device",
-    "dist_backend",
-    "profile_steps",
-)
-FLAGS_FOR_KEYS = {
-    "num_workers": "loader.num_workers",
-    "prefetch": "loader.prefetch",
-    "pin_memory": "loader.pin_memory",
-    "timeout": "train_conf.timeout",
-}
+from lockstep.tools.arguments import Parser, positive
+from lockstep.tools.cli import run
 
 
 def _step_range(text: str) -> tuple[int, int]:
@@ -72,34 +51,11 @@ def parse(argv: Sequence[str]) -> Any:
     return parser.parse(argv)
 
 
-def launch_of(args: Any) -> Launch:
-    overrides = [
-        f"{key}={getattr(args, flag)}"
-        for flag, key in FLAGS_FOR_KEYS.items()
-        if getattr(args, flag) is not None
-    ]
-    overrides += args.overrides
-    if args.debug:
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            raise UsageError("--debug runs in one process. Start it with python instead of torchrun.")
-        overrides += ["loader.num_workers=0", "train_conf.compile=false"]
-    options = {name: getattr(args, name) for name in OPTIONS}
-    steps = args.debug_steps if args.debug else None
-    return Launch(args.config, args.train_data, args.cv_data, overrides, steps, options)
-
-
 def main(argv: Sequence[str]) -> None:
     args = parse(argv)
-    launch = launch_of(args)
-    recipe = recipe_of(launch)
-    if args.use_amp and recipe.train_conf.precision == "fp32":
-        launch.overrides = [*launch.overrides, "train_conf.precision=fp16"]
-        recipe = recipe_of(launch)
-    ranks = Ranks(args.device, args.dist_backend)
-    # In fp16, overflows are how the loss scale is found.
-    anomalies = torch.autograd.set_detect_anomaly(args.debug, check_nan=recipe.train_conf.precision != "fp16")
-    with ranks.watchdog.watching(None), anomalies:
-        assemble(launch, recipe, ranks).fit()
+    from lockstep.tools.training.command import train
+
+    train(args)
 
 
 if __name__ == "__main__":

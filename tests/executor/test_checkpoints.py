@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from executor import ExecutorError, Hook, files
+from lockstep.executor import ExecutorError, Hook, files
 from tests.executor import toy
 from tests.launch import launch
 
@@ -93,7 +93,7 @@ def test_a_full_disk_leaves_the_older_checkpoints_whole(tmp_path):
 
 
 def test_the_clock_saves_state_without_cv(tmp_path, monkeypatch):
-    monkeypatch.setattr("executor.requests.FILE_POLL_SECONDS", 0)
+    monkeypatch.setattr("lockstep.executor.distributed.signals.FILE_POLL_SECONDS", 0)
     toy.train(tmp_path, batches=4, max_epoch=1, state_minutes=1e-9, keep_states=3)
     assert [name.split("_")[-1] for name in states(tmp_path)] == ["3", "4", "4"]
     assert len(toy.metrics(tmp_path, "CV/loss")) == 1 and len(list(tmp_path.glob("epoch*.pt"))) == 1

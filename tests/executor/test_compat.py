@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from executor.compat import Executor
+from lockstep.executor.compat import Executor
 from tests.executor import toy
 from tests.launch import launch
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from executor import Executor, ExecutorConfig, Hook
-from executor.ranks import Ranks
-from executor.sharding import shard
+from lockstep.executor import Executor, ExecutorConfig, Hook
+from lockstep.executor.distributed.fsdp import shard
+from lockstep.executor.distributed.ranks import Ranks
 from tests.executor import toy
 from tests.launch import launch
 

@@ -10,7 +10,7 @@ import time
 import pytest
 import torch
 
-from executor import ExecutorError, files
+from lockstep.executor import ExecutorError, files
 from tests.executor import toy
 from tests.launch import Job, free_port, launch, torchrun
 

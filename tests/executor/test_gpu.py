@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from executor import ExecutorError, Hook
+from lockstep.executor import ExecutorError, Hook
 from tests.executor import toy
 from tests.launch import launch
 

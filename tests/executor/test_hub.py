@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from executor import hub
-from executor.ranks import Ranks
+from lockstep.executor.distributed import hub
+from lockstep.executor.distributed.ranks import Ranks
 from tests.launch import launch
 
 
@@ -25,8 +25,8 @@ def exchange(obstacle, folder):
     ranks = Ranks("cpu")
     weight = torch.tensor(0.25 + ranks.rank, dtype=torch.float64)
     ranks.start_sum(weight)()
-    large = ranks.gather(bytes([ranks.rank]) * 1_000_000)  # More than a socket's buffer holds.
-    answers = ranks.add_up([1, ranks.rank]), weight.item(), [(each[0], len(each)) for each in large]
+    large = ranks.all_gather(bytes([ranks.rank]) * 1_000_000)  # More than a socket's buffer holds.
+    answers = ranks.all_sum([1, ranks.rank]), weight.item(), [(each[0], len(each)) for each in large]
     return ranks._hub is not None, answers, list(Path(folder).iterdir())
 
 

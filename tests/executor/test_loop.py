@@ -12,9 +12,9 @@ import torch
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from executor import Executor, ExecutorConfig, ExecutorError, Hook
-from executor.optim import OptimSettings, build_optimizer, build_scheduler
-from executor.ranks import choose_device
+from lockstep.executor import Executor, ExecutorConfig, ExecutorError, Hook
+from lockstep.executor.distributed.ranks import choose_device
+from lockstep.executor.optim.build import OptimSettings, build_optimizer, build_scheduler
 from tests.executor import toy
 from tests.launch import launch
 

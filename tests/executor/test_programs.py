@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from executor import ExecutorError, Hook
+from lockstep.executor import ExecutorError, Hook
 from tests.executor import toy
 from tests.launch import launch
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from executor import Executor, ExecutorConfig, ExecutorError, Hook
+from lockstep.executor import Executor, ExecutorConfig, ExecutorError, Hook
 from tests.executor import toy
 from tests.launch import launch
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from executor import Executor, ExecutorConfig, Hook
-from executor.optim import OptimSettings, build_optimizer, build_scheduler
-from executor.ranks import Ranks
-from executor.sharding import is_sharded, shard
+from lockstep.executor import Executor, ExecutorConfig, Hook
+from lockstep.executor.distributed.fsdp import is_sharded, shard
+from lockstep.executor.distributed.ranks import Ranks
+from lockstep.executor.optim.build import OptimSettings, build_optimizer, build_scheduler
 
 
 def rank():

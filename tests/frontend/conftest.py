@@ -1,6 +1,6 @@
 import pytest
 
-from frontend import SpeakerEncoder
+from lockstep.frontend import SpeakerEncoder
 from tests.frontend.corpora import make_rows
 
 

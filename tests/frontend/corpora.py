@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import soundfile
 import torch
 
-from frontend import Corpus, DataConfig, MelConfig, SpeechLoader
+from lockstep.frontend import Corpus, DataConfig, MelConfig, SpeechLoader
 
 RATE = 8000
 MEL = MelConfig(preset="8k")

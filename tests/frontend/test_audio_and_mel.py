@@ -5,8 +5,8 @@ import torch
 import torchaudio
 from pydantic import ValidationError
 
-from frontend import DataError, MelConfig, MelSpectrogram, read_audio, write_audio
-from frontend.mel import PRESETS
+from lockstep.frontend import DataError, MelConfig, MelSpectrogram, read_audio, write_audio
+from lockstep.frontend.mel import PRESETS
 
 
 def tone(rate):

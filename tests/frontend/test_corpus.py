@@ -7,7 +7,8 @@ import pytest
 import soundfile
 import torch
 
-from frontend import Corpus, DataConfig, DataError, MelSpectrogram, index, probe
+from lockstep.frontend import Corpus, DataConfig, DataError, MelSpectrogram
+from lockstep.frontend.corpus import index, probe
 from tests.frontend import corpora
 from tests.frontend.corpora import MEL, RATE, load, loader, sound, write_jsonl, write_lines
 

@@ -7,8 +7,10 @@ import soundfile
 import torch
 from torch.nn.functional import normalize
 
-from frontend import DataError, SpeakerEmbeddings, SpeakerEncoder, SpeakerEncoderConfig, collate, embeddings
-from frontend.store import RecordStore
+from lockstep.frontend import DataError, SpeakerEmbeddings, SpeakerEncoder, SpeakerEncoderConfig
+from lockstep.frontend.loading import collate
+from lockstep.frontend.speaker import embeddings
+from lockstep.frontend.store import RecordStore
 from tests.frontend import corpora
 from tests.frontend.corpora import load, loader
 from tests.frontend.test_corpus import count_calls

@@ -11,8 +11,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from frontend import DataError
-from frontend.formats.cells import Splitter
+from lockstep.frontend import DataError
+from lockstep.frontend.corpus.formats.cells import Splitter
 from tests.frontend import corpora
 from tests.frontend.corpora import expected, load, loader, plain, utterances, write_lines
 

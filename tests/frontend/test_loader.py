@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 import torch
 
-from frontend import DataError, MelSpectrogram, clips
+from lockstep.frontend import DataError, MelSpectrogram
+from lockstep.frontend.corpus import clips
 from tests.frontend import corpora
 from tests.frontend.corpora import MEL, RATE, load, loader, plain
 from tests.frontend.test_corpus import count_calls
@@ -167,7 +168,7 @@ def test_workers_persist_ignore_stop_signals_and_end_on_close(tmp_path, rows):
 
 BUSY_WORKERS = """
 import os, sys, time
-from frontend.workers import Workers
+from lockstep.frontend.loading.workers import Workers
 for killed in (True, False):
     if killed and os.fork():
         os.wait()

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from frontend.plan import Planner
+from lockstep.frontend.loading.plan import Planner
 
 quick = settings(max_examples=120, derandomize=True, deadline=None)
 

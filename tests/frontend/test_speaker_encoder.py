@@ -9,8 +9,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torchaudio.compliance import kaldi
 
-from frontend import DataError, SpeakerEncoder, read_audio, speaker_weights
-from frontend.campplus import _Projection, state_shapes, untrained_state
+from lockstep.frontend import DataError, SpeakerEncoder, read_audio
+from lockstep.frontend.speaker import weights as speaker_weights
+from lockstep.frontend.speaker.campplus import _Projection, state_shapes, untrained_state
 
 
 def noise(*lengths):

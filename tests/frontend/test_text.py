@@ -3,7 +3,7 @@ import json
 import pytest
 import yaml
 
-from frontend import Corpus, DataError, TextConfig, Vocabulary
+from lockstep.frontend import Corpus, DataError, TextConfig, Vocabulary
 from tests.frontend.corpora import MEL, write_jsonl
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from frontend import DataError, TextConfig
-from frontend.indexed import DealtStream, IndexedLoader
-from frontend.token_stream import IGNORED, TokenCodec, TokenStream
+from lockstep.frontend import DataError, TextConfig
+from lockstep.frontend.loading.indexed import DealtStream, IndexedLoader
+from lockstep.frontend.text.token_stream import IGNORED, TokenCodec, TokenStream
 
 TEXT = "Café au lait,\n\n\tet voilà.\n"
 

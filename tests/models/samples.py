@@ -3,7 +3,7 @@
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from models import (
+from lockstep.models import (
     GPT,
     FlowConfig,
     FlowMatchingTTS,

@@ -3,7 +3,7 @@ import torch
 from pydantic import ValidationError
 from torch.testing import assert_close
 
-from models import FlowConfig, ModelError
+from lockstep.models import FlowConfig, ModelError
 from tests.models.samples import EMBEDDING, MELS, build, collate, examples, fit
 
 TEXT = torch.tensor([2, 4, 3])

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from models.layers import DepthwiseConv
+from lockstep.models.layers.basic import DepthwiseConv
 from tests.models.samples import build, collate, examples
 
 ONE_LAYER = {"width": 8, "layers": 1}

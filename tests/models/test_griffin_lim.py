@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torchaudio.functional import melscale_fbanks
 
-from models import GriffinLim, ModelError
+from lockstep.models import GriffinLim, ModelError
 
 N_FFT, HOP = 256, 64
 FILTERS = melscale_fbanks(N_FFT // 2 + 1, 0, 3800, 32, 8000, "slaney", "slaney").T

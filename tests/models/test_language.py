@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from models import ModelError
-from models.transformer import rotary_table, rotate
+from lockstep.models import ModelError
+from lockstep.models.layers.transformer import rotary_table, rotate
 from tests.models.samples import EMBEDDING, SPEECH, VOCAB, build, collate, examples, fit
 
 TOKENS = torch.randint(VOCAB, (3, 9), generator=torch.Generator().manual_seed(0))

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from models import ModelError
-from models.search import best_starts, durations_on_device, move_gains, search_durations
+from lockstep.models import ModelError
+from lockstep.models.tts.search import best_starts, durations_on_device, move_gains, search_durations
 
 
 def case(seed, tokens=5, frames=10):
@@ -73,7 +73,7 @@ def test_kernel_in_tritons_interpreter():
 
 
 def compare_kernel():
-    from models.search_kernel import best_starts_triton
+    from lockstep.models.tts.search_kernel import best_starts_triton
 
     for seed, shape in enumerate([(1, 1), (5, 5), (5, 10), (5, 10), (4, 300)]):
         scores, *lengths = case(seed, *shape)

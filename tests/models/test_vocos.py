@@ -4,9 +4,9 @@ import pytest
 import torch
 import yaml
 
-from frontend import MelConfig, MelSpectrogram
-from models import ModelError
-from models.vocos import PUBLISHED, Vocos
+from lockstep.frontend import MelConfig, MelSpectrogram
+from lockstep.models import ModelError
+from lockstep.models.vocoders.vocos import PUBLISHED, Vocos
 
 MEL = MelConfig(preset="vocos").model_dump()
 

@@ -11,10 +11,10 @@ import pyarrow.parquet as pq
 import soundfile
 import torch
 
-from conf.loader import FOLDER
-from executor import Hook
-from executor.weights import read_info
-from tools import train
+from lockstep.conf.loader import FOLDER
+from lockstep.executor import Hook
+from lockstep.executor.checkpoint.weights_files import read_info
+from lockstep.tools import train
 
 CORPUS = FOLDER / "demo_corpus"
 TINY_ACOUSTIC = ["model.encoder={width: 16, layers: 1}", "model.decoder={width: 16, layers: 2}"]

@@ -5,11 +5,11 @@ import json
 import pytest
 import torch
 
-from executor.weights import read_info, write_weights
+from lockstep.executor.checkpoint.weights_files import read_info, write_weights
+from lockstep.tools import average, synthesize
+from lockstep.tools.errors import UsageError
 from tests.tools import runs
 from tests.tools.test_score import scored
-from tools import average, synthesize
-from tools.cli import UsageError
 
 STEPS = {"epoch_0_step_9": 9, "epoch_0_whole": 10, "epoch_0_step_10": 10, "epoch_1_step_100": 100}
 STEPS |= {"epoch_1_step_20": 20, "best": 5}

@@ -5,15 +5,15 @@ import json
 import pytest
 import torch
 
-from executor.ranks import Ranks
-from frontend import SpeakerEncoder
-from frontend.campplus import untrained_state
+from lockstep.executor.distributed.ranks import Ranks
+from lockstep.frontend import SpeakerEncoder
+from lockstep.frontend.speaker.campplus import untrained_state
+from lockstep.tools import benchmark
+from lockstep.tools.benchmarks import gpu, loops, saving
+from lockstep.tools.benchmarks.plain_campplus import PlainCAMPlusPlus, kaldi_fbank
+from lockstep.tools.benchmarks.team import compare, in_turns
+from lockstep.tools.errors import UsageError
 from tests.launch import launch
-from tools import benchmark
-from tools.benchmarks import gpu, loops, saving
-from tools.benchmarks.plain_campplus import PlainCAMPlusPlus, kaldi_fbank
-from tools.benchmarks.team import compare, in_turns
-from tools.cli import UsageError
 
 
 def test_the_peer_campplus_gives_our_embedding():

@@ -4,10 +4,10 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from frontend import DataError, SpeakerEmbeddings, SpeakerEncoder, SpeakerEncoderConfig
+from lockstep.frontend import DataError, SpeakerEmbeddings, SpeakerEncoder, SpeakerEncoderConfig
+from lockstep.tools import check_data, pack_shards
 from tests.frontend import corpora
 from tests.frontend.corpora import load, loader, plain
-from tools import check_data, pack_shards
 
 
 @pytest.fixture

@@ -6,12 +6,12 @@ import shutil
 import pytest
 import torch
 
-from conf import RecipeError
-from executor.weights import read_info
+from lockstep.conf import RecipeError
+from lockstep.executor.checkpoint.weights_files import read_info
+from lockstep.tools.errors import UsageError
 from tests.launch import launch
 from tests.tools import runs
 from tests.tools.test_score import scored
-from tools.cli import UsageError
 
 TABLE = "aligner.embedding.weight"
 

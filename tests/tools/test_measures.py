@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import torch
 
-from frontend import Corpus, SpeakerEncoder, read_audio
+from lockstep.frontend import Corpus, SpeakerEncoder, read_audio
+from lockstep.tools.errors import UsageError
+from lockstep.tools.inference.synthesizer import Synthesizer, sample_of
+from lockstep.tools.scoring.distances import edit_distance, mel_cepstral_distortion, warped_mean
+from lockstep.tools.scoring.recognition import Recognizer
 from tests.tools.test_score import scored
-from tools.cli import UsageError
-from tools.scoring.distances import edit_distance, mel_cepstral_distortion, warped_mean
-from tools.scoring.recognition import Recognizer
-from tools.speaking import Synthesizer, sample_of
 
 
 def test_warping_finds_the_path_that_recursion_finds():

@@ -11,15 +11,15 @@ import pytest
 import soundfile
 import torch
 
-from executor import ExecutorError
-from executor.weights import read_info
-from frontend.collate import Collator
+from lockstep.executor import ExecutorError
+from lockstep.executor.checkpoint.weights_files import read_info
+from lockstep.frontend.loading.collate import Collator
+from lockstep.tools import score
+from lockstep.tools.errors import UsageError
+from lockstep.tools.scoring import losses
+from lockstep.tools.scoring.ranking import Score, paired_interval, rows_of, table_of
 from tests.launch import launch
 from tests.tools import runs
-from tools import score
-from tools.cli import UsageError
-from tools.scoring import losses
-from tools.scoring.ranking import Score, paired_interval, rows_of, table_of
 
 
 def scored(folder, checkpoint, cv, *more, ranks=1, device="cpu"):

@@ -10,15 +10,15 @@ import pytest
 import soundfile
 import torch
 
-from conf import RecipeError
-from models import ModelError
+from lockstep.conf import RecipeError
+from lockstep.frontend.text.sentences import split_sentences
+from lockstep.models import ModelError
+from lockstep.tools import synthesize
+from lockstep.tools.errors import UsageError
+from lockstep.tools.inference.synthesizer import PAUSE_SECONDS, Synthesizer
+from lockstep.tools.inference.trained import Trained
 from tests.models.test_vocos import save_vocos
 from tests.tools import runs
-from tools import synthesize
-from tools.cli import UsageError
-from tools.sentences import split_sentences
-from tools.speaking import PAUSE_SECONDS, Synthesizer
-from tools.trained import Trained
 
 
 def speak(run, out, *more, text="good morning", prompt=True):
@@ -124,7 +124,7 @@ def test_vocos_speaks_for_a_model_with_its_mel(speech_run, tmp_path):
 
 def test_a_model_of_labels(regression_run, tmp_path, caplog):
     trained = Trained.open(regression_run.folder / "best.pt", torch.device("cpu"))
-    speakers = trained.task.facts["labels"]["speaker"]
+    speakers = trained.task.learnt["labels"]["speaker"]
     wavs = {
         name: speak(regression_run, tmp_path / "a.wav", "--speaker", name, prompt=False) for name in speakers
     }

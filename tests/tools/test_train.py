@@ -10,14 +10,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from executor import ExecutorError
-from executor.weights import read_info
+from lockstep.executor import ExecutorError
+from lockstep.executor.checkpoint.weights_files import read_info
+from lockstep.tools import cli, generate, train
+from lockstep.tools.errors import UsageError
+from lockstep.tools.inference.trained import Trained
+from lockstep.tools.training.command import launch_of
 from tests.executor.toy import assert_identical, metrics, status
 from tests.launch import ROOT, Job, launch, torchrun
 from tests.tools import runs
-from tools import cli, generate, train
-from tools.cli import UsageError
-from tools.trained import Trained
 
 RECIPES = ["digits", "mel_regression", "gpt_char", "speech_lm"]
 SHORT = ["train_conf.max_steps=9", "train_conf.save_per_step=2", "train_conf.cv_per_step=4"]
@@ -159,7 +160,7 @@ def test_flags():
     ]
     args = train.parse([*words, "--ddp.dist-backend", "gloo", "--timeout", "60", "--pin_memory"])
     assert (args.config, args.train_data, args.dist_backend) == ("x=y", ["a", "b", "c"], "gloo")
-    assert train.launch_of(args).overrides == [
+    assert launch_of(args).overrides == [
         "loader.pin_memory=True",
         "train_conf.timeout=60.0",
         "a.b=1",

@@ -15,17 +15,17 @@ import torch
 from filelock import FileLock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from executor import Hook
-from executor.errors import DamagedFile
-from executor.files import claim, release
-from executor.weights import read_info
+from lockstep.executor import Hook
+from lockstep.executor.checkpoint.weights_files import read_info
+from lockstep.executor.errors import DamagedFile
+from lockstep.executor.files import claim, release
+from lockstep.tools import score
+from lockstep.tools.errors import UsageError
+from lockstep.tools.scoring import watch
+from lockstep.tools.scoring.checkpoints import Checkpoint
 from tests.launch import launch
 from tests.tools import runs
 from tests.tools.test_score import scored
-from tools import score
-from tools.cli import UsageError
-from tools.scoring import watch
-from tools.scoring.checkpoints import Checkpoint
 
 
 def set_status(folder, state, **more):

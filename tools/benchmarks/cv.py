@@ -6,16 +6,19 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-from tools import score, train
-from tools.benchmarks.epochs import Setting, Timers
-from tools.benchmarks.team import Team, compare, in_turns
-from tools.scoring.losses import evaluate
+from .. import score, train
+from ..scoring.losses import evaluate
+from .epochs import Setting, Timers
+from .team import Team, compare, in_turns
 
 
 def _score(words: list[str]) -> float:
     """From reading the first clip to the summed loss. Loading the model and CAM++ is start-up."""
     timers = Timers()
-    with redirect_stdout(io.StringIO()), patch("tools.scoring.scorer.evaluate", timers("cv")(evaluate)):
+    with (
+        redirect_stdout(io.StringIO()),
+        patch("lockstep.tools.scoring.scorer.evaluate", timers("cv")(evaluate)),
+    ):
         score.main(words)
     return timers.seconds["cv"]
 

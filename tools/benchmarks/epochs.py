@@ -17,18 +17,19 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from executor.keeper import Keeper
-from executor.optim import build_optimizer, build_scheduler
-from executor.ranks import Ranks
-from executor.validation import validate
-from frontend import Corpus, SpeakerEmbeddings, SpeechLoader
-from tools.assembly import Launch, assemble
-from tools.benchmarks.plain_campplus import PlainCAMPlusPlus, kaldi_fbank
-from tools.benchmarks.team import Team, compare, in_turns
-from tools.cli import UsageError
-from tools.networks import build_for_training
-from tools.recipe import load_recipe
-from tools.tasks import SpeechTask
+from lockstep.executor.checkpoint.manager import Keeper
+from lockstep.executor.distributed.ranks import Ranks
+from lockstep.executor.evaluation import validate
+from lockstep.executor.optim.build import build_optimizer, build_scheduler
+from lockstep.frontend import Corpus, SpeakerEmbeddings, SpeechLoader
+
+from ..errors import UsageError
+from ..training.assembly import Launch, assemble
+from ..training.networks import build_for_training
+from ..training.recipe import load_recipe
+from ..training.tasks import SpeechTask
+from .plain_campplus import PlainCAMPlusPlus, kaldi_fbank
+from .team import Team, compare, in_turns
 
 CPU = torch.device("cpu")
 CAUSES = ("campplus", "barrier", "cv", "saving", "rest")
@@ -72,14 +73,14 @@ class Timers:
 def lockstep(setting: Setting) -> dict[str, float]:
     """Everything that tools/train.py does once its imports are done, with empty caches."""
     ranks = Ranks("cpu")
-    folder = Path(ranks.share(tempfile.mkdtemp(dir=setting.scratch)))
+    folder = Path(ranks.broadcast_object(tempfile.mkdtemp(dir=setting.scratch)))
     overrides = [*setting.overrides, f"data.cache_dir={folder / 'cache'}"]
     launch = Launch(setting.recipe, [setting.train], [setting.cv], overrides)
     launch.options = {"model_dir": folder / "run", "device": "cpu"}
     timers = Timers()
     with (
         patch.object(SpeakerEmbeddings, "encode", timers("campplus")(SpeakerEmbeddings.encode)),
-        patch("executor.core.validate", timers("cv")(validate)),
+        patch("lockstep.executor.core.validate", timers("cv")(validate)),
         patch.object(Keeper, "save", timers("saving")(Keeper.save)),
         patch.object(Keeper, "finish", timers("saving")(Keeper.finish)),
     ):

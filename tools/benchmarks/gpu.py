@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from executor import Executor, ExecutorConfig
-from executor.optim import build_optimizer
-from executor.ranks import Ranks
-from frontend import Vocabulary
-from tools.benchmarks.team import spread
-from tools.networks import build_for_training
-from tools.recipe import load_recipe
-from tools.tasks import SpeechTask
+from lockstep.executor import Executor, ExecutorConfig
+from lockstep.executor.distributed.ranks import Ranks
+from lockstep.executor.optim.build import build_optimizer
+from lockstep.frontend import Vocabulary
+
+from ..training.networks import build_for_training
+from ..training.recipe import load_recipe
+from ..training.tasks import SpeechTask
+from .team import spread
 
 EMBEDDING, FRAMES_PER_TOKEN, WINDOWS = 192, 6, 6
 CLIP_FRAMES = (320, 480, 640, 960)
@@ -37,9 +38,9 @@ def measure(device: str, scratch: Path, overrides: Sequence[str], steps: int = 8
     """`steps` between log points. The first window, which holds the compiling, is left out."""
     recipe, ranks = load_recipe("flow_large", overrides), Ranks(device)
     conf, on_gpu = recipe.train_conf, ranks.device.type == "cuda"
-    facts = {"vocabulary": Vocabulary("characters", "abcdefghijklmnopqrstuvwxyz").to_dict(), "labels": {}}
-    facts["speaker_encoder"] = {"dim": EMBEDDING, "mean": [0.0] * EMBEDDING, "std": [1.0] * EMBEDDING}
-    model = build_for_training(SpeechTask(recipe, ranks.device, facts), ranks)
+    learnt = {"vocabulary": Vocabulary("characters", "abcdefghijklmnopqrstuvwxyz").to_dict(), "labels": {}}
+    learnt["speaker_encoder"] = {"dim": EMBEDDING, "mean": [0.0] * EMBEDDING, "std": [1.0] * EMBEDDING}
+    model = build_for_training(SpeechTask(recipe, ranks.device, learnt), ranks)
     batches = [_batch(frames, recipe.data.max_frames, recipe.mel.n_mels, on_gpu) for frames in CLIP_FRAMES]
     settings = conf.model_dump(include={"precision", "grad_clip", "ema_decay", "batches_per_step"})
     folder = scratch / f"gpu-{conf.compile}"

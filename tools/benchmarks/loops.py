@@ -16,9 +16,10 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from executor import Executor, ExecutorConfig, Hook
-from models import GPT, GPTConfig
-from tools.benchmarks.team import Team, compare, in_turns
+from lockstep.executor import Executor, ExecutorConfig, Hook
+from lockstep.models import GPT, GPTConfig
+
+from .team import Team, compare, in_turns
 
 ACCUMULATION, CLIP, LOG_INTERVAL = 2, 1.0, 20
 STEP_SECONDS, TURN_STEPS = 0.05, 4

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchaudio.compliance import kaldi
 
-from frontend.campplus import BLOCKS, SEGMENT
+from lockstep.frontend.speaker.campplus import BLOCKS, SEGMENT
 
 
 def kaldi_fbank(wav: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from executor import Executor, ExecutorConfig, Hook
-from tools.benchmarks.team import Team, compare
+from lockstep.executor import Executor, ExecutorConfig, Hook
+
+from .team import Team, compare
 
 SIDE = 2000
 

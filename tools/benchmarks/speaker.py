@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from frontend import Corpus, SpeakerEncoder
-from tools.benchmarks.plain_campplus import PlainCAMPlusPlus, kaldi_fbank
-from tools.benchmarks.team import compare, in_turns
+from lockstep.frontend import Corpus, SpeakerEncoder
+
+from .plain_campplus import PlainCAMPlusPlus, kaldi_fbank
+from .team import compare, in_turns
 
 CLIPS = 15
 

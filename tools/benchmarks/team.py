@@ -12,8 +12,9 @@ from unittest.mock import patch
 
 import torch
 
-from executor.ranks import Ranks
-from tools.cli import UsageError
+from lockstep.executor.distributed.ranks import Ranks
+
+from ..errors import UsageError
 
 DEADLINE_SECONDS = 1800
 

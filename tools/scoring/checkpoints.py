@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from executor import ExecutorError
-from executor.errors import DamagedFile
-from executor.files import PARTIAL
-from executor.weights import read_info, read_weights
-from tools.cli import UsageError
-from tools.trained import describe
+from lockstep.executor import ExecutorError
+from lockstep.executor.checkpoint.weights_files import read_info, read_weights
+from lockstep.executor.errors import DamagedFile
+from lockstep.executor.files import PARTIAL
+
+from ..errors import UsageError
+from ..inference.trained import describe
 
 log = logging.getLogger("lockstep.tools")
 

@@ -5,10 +5,11 @@ import logging
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from executor.files import write_atomically
-from executor.weights import check_version
-from tools.scoring.checkpoints import Checkpoint, name_order, stamp_of
-from tools.scoring.ranking import Score
+from lockstep.executor.checkpoint.weights_files import check_version
+from lockstep.executor.files import write_atomically
+
+from .checkpoints import Checkpoint, name_order, stamp_of
+from .ranking import Score
 
 log = logging.getLogger("lockstep.tools")
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from executor.batches import (
+from lockstep.executor.batches import (
     count_examples,
     explaining_memory,
     read_result,
@@ -18,12 +18,13 @@ from executor.batches import (
     to_floats,
     utterances_in,
 )
-from executor.ranks import Ranks
-from executor.seeding import seed_all
-from executor.tally import Means
-from executor.validation import evaluating, with_derived
-from tools.cli import UsageError
-from tools.tasks import Task
+from lockstep.executor.distributed.ranks import Ranks
+from lockstep.executor.evaluation import evaluating, with_derived
+from lockstep.executor.metrics.accumulator import Means
+from lockstep.executor.seeding import seed_all
+
+from ..errors import UsageError
+from ..training.tasks import Task
 
 log = logging.getLogger("lockstep.tools")
 
@@ -99,7 +100,7 @@ def evaluate(
 
     total = Means()
     examples: Examples = {}
-    for _, weight, means, rows in sorted(batch for part in ranks.gather(own) for batch in part):
+    for _, weight, means, rows in sorted(batch for part in ranks.all_gather(own) for batch in part):
         total.add(means, weight)
         for name, row in rows:
             examples[name if name not in examples else f"{name} ({len(examples)})"] = row

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
 
-from executor.files import write_atomically
-from tools.scoring.ranking import HIGHER_IS_BETTER, Row, Score, short_names, table_of
+from lockstep.executor.files import write_atomically
+
+from .ranking import HIGHER_IS_BETTER, Row, Score, short_names, table_of
 
 HEARD = 3  # The best checkpoints that get a column of audio. The earliest gets one too.
 CURVE_POINTS = 2000

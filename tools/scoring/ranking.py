@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from executor.files import write_atomically
-from tools.cli import UsageError
+from lockstep.executor.files import write_atomically
+
+from ..errors import UsageError
+from .options import MEASURES
 
 log = logging.getLogger("lockstep.tools")
 
 FORMAT_VERSION = 1
-MEASURES = ("similarity", "mcd", "wer", "cer")
 HIGHER_IS_BETTER = ("similarity", "accuracy")
 RESAMPLES = 2000
 WORST = 10

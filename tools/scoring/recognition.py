@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from frontend.speaker_encoder import RATE
-from tools.cli import UsageError
-from tools.scoring.distances import edit_distance
+from lockstep.frontend.speaker.encoder import RATE
+
+from ..errors import UsageError
+from .distances import edit_distance
 
 log = logging.getLogger("lockstep.tools")
 

@@ -1,47 +1,32 @@
 """Scoring one checkpoint after another, while the data, its features and the model are reused."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from executor import ExecutorError
-from executor.ranks import Ranks
-from executor.weights import load_weights
-from frontend.cache import digest
-from tools.assembly import share_threads
-from tools.cli import UsageError
-from tools.networks import build_model
-from tools.scoring.checkpoints import Checkpoint
-from tools.scoring.losses import Features, evaluate, full_precision
-from tools.scoring.ranking import Score
-from tools.tasks import Task
-from tools.trained import Trained
+from lockstep.executor import ExecutorError
+from lockstep.executor.checkpoint.weights_files import load_weights
+from lockstep.executor.distributed.ranks import Ranks
+from lockstep.frontend.cache import digest
+
+from ..errors import UsageError
+from ..inference.trained import Trained
+from ..training.assembly import share_threads
+from ..training.networks import build_model
+from ..training.tasks import Task
+from .checkpoints import Checkpoint
+from .losses import Features, evaluate, full_precision
+from .options import Options
+from .ranking import Score
 
 if TYPE_CHECKING:
-    from tools.scoring.recognition import Recognizer
-    from tools.scoring.speech import SpeechBench
+    from .recognition import Recognizer
+    from .speech import SpeechBench
 
 log = logging.getLogger("lockstep.tools")
-
-
-@dataclass(frozen=True)
-class Options:
-    """Everything that decides a checkpoint's score."""
-
-    cv_data: Sequence[str]
-    held_out: bool = False
-    config: str | None = None
-    overrides: Sequence[str] = ()
-    measures: Sequence[str] = ()
-    max_utts: int = 100
-    asr_model: str = ""
-    asr_language: str | None = None
-    #: Utterances whose audio is kept for the page.
-    samples: int = 0
 
 
 @dataclass
@@ -69,7 +54,7 @@ class Scorer:
             checkpoint = Checkpoint.read(path)
         except (ExecutorError, UsageError) as error:
             fault = str(error)
-        faults, stamps = zip(*self._ranks.gather((fault, checkpoint and checkpoint.stamp)), strict=True)
+        faults, stamps = zip(*self._ranks.all_gather((fault, checkpoint and checkpoint.stamp)), strict=True)
         if checkpoint is None or any(faults) or len(set(stamps)) > 1:
             raise ExecutorError(
                 next(filter(None, faults), f"{path} changed while the ranks were reading it.")
@@ -88,7 +73,7 @@ class Scorer:
             inputs = self._inputs_of(task)
             bench = self._bench_of(task, inputs, model) if options.measures or options.samples else None
             losses, examples = evaluate(model, inputs.features, task, self._ranks)
-            meaning = digest(task.settings(), task.facts.get("mel_statistics"), task.recipe.model.name)
+            meaning = digest(task.settings(), task.learnt.get("mel_statistics"), task.recipe.model.name)
             score = Score(str(checkpoint.path), info.get("step"), info.get("epoch"), bool(info.get("ema")))
             score = replace(score, loss_dict=losses, examples=examples, loss_scale=meaning)
             if bench is not None:
@@ -105,13 +90,13 @@ class Scorer:
         return self._model[1]
 
     def _inputs_of(self, task: Task) -> _Inputs:
-        recipe, facts = task.recipe, task.facts
+        recipe, learnt = task.recipe, task.learnt
         key = digest(
             recipe.model_dump(mode="json", include={"dataset", "data", "mel", "text", "speaker_encoder"}),
             (recipe.model.name, getattr(recipe.model, "context", None)),
             (recipe.train_conf.seed, recipe.train_conf.max_cv_batches),
-            [facts.get(name) for name in ("vocabulary", "codec", "labels")],
-            facts.get("speaker_encoder", {}).get("identity"),
+            [learnt.get(name) for name in ("vocabulary", "codec", "labels")],
+            learnt.get("speaker_encoder", {}).get("identity"),
         )
         if self._inputs is None or self._inputs.key != key:
             self._inputs = None
@@ -123,8 +108,8 @@ class Scorer:
         return self._inputs
 
     def _bench_of(self, task: Task, inputs: _Inputs, model: nn.Module) -> "SpeechBench | None":
-        from tools.scoring.recognition import Recognizer
-        from tools.scoring.speech import SpeechBench
+        from .recognition import Recognizer
+        from .speech import SpeechBench
 
         options = self.options
         if not options.measures and not hasattr(model, "synthesize"):

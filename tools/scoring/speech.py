@@ -4,27 +4,26 @@ import base64
 import io
 import logging
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import soundfile
 from torch import Tensor, nn
 
-from executor.ranks import Ranks
-from frontend import Corpus
-from frontend.audio import resample
-from frontend.corpus import Utterance
-from frontend.progress import progress
-from frontend.speaker_encoder import RATE
-from models import ModelError
-from tools.cli import UsageError
-from tools.scoring.distances import mel_cepstral_distortion
-from tools.scoring.ranking import Score, weighted_mean
-from tools.scoring.recognition import Recognizer
-from tools.speaking import Synthesizer, Voice, sample_of
-from tools.tasks import Task
+from lockstep.executor.distributed.ranks import Ranks
+from lockstep.frontend import Corpus
+from lockstep.frontend.audio import resample
+from lockstep.frontend.corpus.corpus import Utterance
+from lockstep.frontend.progress import progress
+from lockstep.frontend.speaker.encoder import RATE
+from lockstep.models import ModelError
 
-if TYPE_CHECKING:
-    from tools.scoring.scorer import Options
+from ..errors import UsageError
+from ..inference.synthesizer import Conditioning, Synthesizer, sample_of
+from ..training.tasks import Task
+from .distances import mel_cepstral_distortion
+from .options import Options
+from .ranking import Score, weighted_mean
+from .recognition import Recognizer
 
 log = logging.getLogger("lockstep.tools")
 
@@ -36,7 +35,7 @@ SILENCE_SECONDS = 0.5
 class _Item:
     utterance: Utterance
     prompt: str
-    voice: Voice
+    voice: Conditioning
     mel: Tensor  # (T, n_mels), of the recording
     embedding: Tensor | None  # (D,), of the prompt, if that is another utterance
     audio: dict[str, str]  # empty unless the page plays this one
@@ -50,7 +49,7 @@ class SpeechBench:
         task: Task,
         corpus: Corpus,
         model: nn.Module,
-        options: "Options",
+        options: Options,
         recognizer: Recognizer | None,
         ranks: Ranks,
     ) -> None:
@@ -129,7 +128,7 @@ class SpeechBench:
 
     def _gathered(self, own: list[Any]) -> list[Any]:
         """All ranks' results, back in the order of the sample."""
-        parts = self._ranks.gather(own)
+        parts = self._ranks.all_gather(own)
         return [parts[number % len(parts)][number // len(parts)] for number in range(sum(map(len, parts)))]
 
     def _means(self, results: list[dict[str, Any]]) -> dict[str, float]:

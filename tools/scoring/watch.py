@@ -14,16 +14,17 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from executor import ExecutorError
-from executor.files import writing
-from executor.ranks import Ranks
-from executor.weights import read_info, write_weights
-from frontend.cache import digest
-from tools.cli import UsageError
-from tools.scoring.checkpoints import Checkpoint, stamp_of, weights_files
-from tools.scoring.ledger import Ledger
-from tools.scoring.ranking import Score, ranked
-from tools.scoring.scorer import Scorer
+from lockstep.executor import ExecutorError
+from lockstep.executor.checkpoint.weights_files import read_info, write_weights
+from lockstep.executor.distributed.ranks import Ranks
+from lockstep.executor.files import writing
+from lockstep.frontend.cache import digest
+
+from ..errors import UsageError
+from .checkpoints import Checkpoint, stamp_of, weights_files
+from .ledger import Ledger
+from .ranking import Score, ranked
+from .scorer import Scorer
 
 log = logging.getLogger("lockstep.tools")
 
@@ -81,10 +82,10 @@ class Watcher:
         with ExitStack() as stack:
             if ranks.rank == 0:
                 stack.enter_context(self._opened(poll))
-            while (path := ranks.on_first(lambda: self._wait(poll, grace))) is not None:
+            while (path := ranks.on_rank_zero(lambda: self._wait(poll, grace))) is not None:
                 if self._take(path):
-                    ranks.on_first(lambda: report(self._ledger.scores()))
-        if not ranks.share(bool(self._ledger.entries)):
+                    ranks.on_rank_zero(lambda: report(self._ledger.scores()))
+        if not ranks.broadcast_object(bool(self._ledger.entries)):
             raise UsageError(f"The run in {self._run} ended without a checkpoint that could be scored.")
         return self._ledger.scores()
 
@@ -152,12 +153,12 @@ class Watcher:
             elif ranks.rank == 0:
                 log.warning("%s was deleted before its turn. A larger keep_last gives more time.", path.name)
             return False
-        fingerprint = ranks.on_first(checkpoint.fingerprint)
-        if ranks.share(fingerprint in ledger.entries):
-            ranks.on_first(lambda: ledger.add_name(fingerprint, checkpoint))
+        fingerprint = ranks.on_rank_zero(checkpoint.fingerprint)
+        if ranks.broadcast_object(fingerprint in ledger.entries):
+            ranks.on_rank_zero(lambda: ledger.add_name(fingerprint, checkpoint))
             return False
         score = self._scorer.score(checkpoint)
-        ranks.on_first(lambda: self._keep(fingerprint, checkpoint, score))
+        ranks.on_rank_zero(lambda: self._keep(fingerprint, checkpoint, score))
         return True
 
     def _keep(self, fingerprint: str, checkpoint: Checkpoint, score: Score) -> None:

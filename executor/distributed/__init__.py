@@ -1,0 +1,1 @@
+"""How ranks find each other, share a model, and notice faults and signals."""

@@ -1,0 +1,46 @@
+"""A DataLoader's workers: seeded apart on each rank, and alive through a launcher's stop signal."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from .distributed.signals import STOP_SIGNALS
+from .seeding import seed_all
+
+
+class _Shield:
+    """A worker_init_fn. A worker that dies of the signal would crash its rank before that has saved."""
+
+    def __init__(self, then: Callable[[int], None] | None, rank: int) -> None:
+        self._then, self._rank, self._rank_pid = then, rank, os.getpid()
+
+    def __call__(self, worker_id: int) -> None:
+        os.setpgrp()  # Launchers and terminals signal the rank's group.
+        if hasattr(signal, "sigtimedwait"):  # Job schedulers signal every process.
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            threading.Thread(target=self._obey_only_the_rank, args=(os.getppid(),), daemon=True).start()
+        # The seed that DataLoader has set is the same on all ranks.
+        seed_all(torch.device("cpu"), torch.initial_seed(), self._rank)
+        if self._then is not None:
+            self._then(worker_id)
+
+    def _obey_only_the_rank(self, parent: int) -> None:
+        # Ignoring the signal altogether would hang the rank at its exit, when it ends its workers with it.
+        while os.getppid() == parent:
+            if (sent := signal.sigtimedwait(STOP_SIGNALS, 0.5)) and sent.si_pid == self._rank_pid:
+                break
+        os._exit(0)
+
+
+def shield_workers(loader: Any, rank: int) -> None:
+    if (
+        isinstance(loader, DataLoader)
+        and loader.num_workers
+        and not isinstance(loader.worker_init_fn, _Shield)
+    ):
+        loader.worker_init_fn = _Shield(loader.worker_init_fn, rank)

@@ -1,0 +1,1 @@
+"""What a run reports: means over ranks, loggers, the progress bar, its status and traces."""

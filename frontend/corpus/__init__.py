@@ -1,0 +1,1 @@
+"""From a corpus in any format to an index of its usable utterances."""

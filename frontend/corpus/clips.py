@@ -1,0 +1,118 @@
+"""From rows of the index to what is needed to decode them, shard contents included."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, fields
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from ..audio import decode_speech
+from ..errors import BadClip, DataError
+from ..text.vocabulary import normalize
+from .formats.shards import read_group
+
+GroupName = tuple[str, int]  # a shard's path and a row group in it
+
+
+@dataclass(slots=True)
+class Clip:
+    utt: str
+    path: str
+    start: float
+    end: float
+    group: int  # -1 outside shards
+    row: int
+    text: str
+    speaker: str
+    language: str
+    emotion: str
+    seconds: float
+    speech_token: list[int] | None
+    # From a shard:
+    audio_data: bytes | None = None
+    utt_embedding: list[float] | None = None
+    spk_embedding: list[float] | None = None
+    fault: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.path if self.group < 0 else f"{self.utt} in {self.path}"
+
+    def decode(self, max_seconds: float) -> tuple[Tensor, int]:
+        """(N,) samples and their rate. Raises `BadClip`."""
+        if self.fault:
+            raise BadClip("unreadable_audio", self.fault)
+        source = self.path if self.group < 0 else self.audio_data or b""
+        samples, rate = decode_speech(source, self.name, self.start, self.end, max_seconds)
+        return torch.from_numpy(samples), rate
+
+
+_INDEX_COLUMNS = [field.name for field in fields(Clip)][:12]
+
+
+def clips_of(table: pa.Table, rows: np.ndarray) -> list[Clip]:
+    part = table.select(_INDEX_COLUMNS).take(rows)
+    return [Clip(*values) for values in zip(*(column.to_pylist() for column in part.columns), strict=True)]
+
+
+def shard_groups(table: pa.Table) -> np.ndarray:
+    """(N,) a number for each row group of each shard, -1 for rows outside shards.
+
+    Groups are numbered by their first row in the table, so moving the shards changes nothing.
+    """
+    group = table["group"].to_numpy()
+    numbers, rows = np.full(len(table), -1, np.int32), np.flatnonzero(group >= 0)
+    if len(rows):
+        paths = table["path"] if len(rows) == len(table) else table["path"].take(rows)
+        shard = pc.index_in(paths, pc.unique(paths)).to_numpy().astype(np.int64)
+        _, first, inverse = np.unique(shard << 32 | group[rows], return_index=True, return_inverse=True)
+        numbers[rows] = np.argsort(np.argsort(first))[inverse]
+    return numbers
+
+
+class ShardBuffer:
+    """Holds some columns of the row groups in use, and reads the next ones in the background."""
+
+    def __init__(self, columns: Sequence[str]) -> None:
+        self._columns = ["utt", *columns]
+        self._groups: dict[GroupName, Future[pa.Table]] = {}
+
+    def hold(self, names: Iterable[GroupName]) -> None:
+        """Keep these groups, in the order that they will be needed, and forget all others."""
+        kept = {name: self._groups.get(name) for name in names}
+        self._groups = {name: future or Future() for name, future in kept.items()}
+        new = [(name, self._groups[name]) for name, future in kept.items() if future is None]
+        if new:
+            threading.Thread(target=self._read, args=(new,), daemon=True).start()
+
+    def fill(self, clips: Iterable[Clip]) -> None:
+        """Copy the columns into the clips that come from shards. A group that is not held is read now."""
+        for clip in clips:
+            if clip.group < 0:
+                continue
+            name = (clip.path, clip.group)
+            if name not in self._groups:
+                self._groups[name] = Future()
+                self._read([(name, self._groups[name])])
+            try:
+                table = self._groups[name].result()
+                values = {column: table[column][clip.row].as_py() for column in table.column_names}
+                if normalize(str(values.pop("utt", clip.utt))) != clip.utt:
+                    raise DataError(f"{clip.path} was replaced, and no longer holds {clip.utt}")
+                for column, value in values.items():
+                    setattr(clip, column, value)
+            except (DataError, IndexError) as error:
+                clip.fault = str(error)
+
+    def _read(self, groups: list[tuple[GroupName, "Future[pa.Table]"]]) -> None:
+        while groups:
+            (path, group), future = groups.pop(0)
+            try:
+                future.set_result(read_group(path, group, self._columns))
+            except Exception as error:
+                future.set_exception(error)

@@ -1,0 +1,283 @@
+"""A corpus: the usable utterances of some sources, and what is learnt from them."""
+
+import json
+import logging
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from ..audio import resample
+from ..cache import digest, locked, replacing
+from ..errors import BadClip, DataError
+from ..loading.workers import Workers
+from ..mel import MelConfig, MelSpectrogram
+from ..text.vocabulary import TextConfig, Vocabulary
+from .clips import Clip, GroupName, ShardBuffer, clips_of, shard_groups
+from .config import DataConfig
+from .formats.rows import LABELS
+from .index import FORMAT_VERSION, Index, load_index
+from .stamps import stamp
+
+logger = logging.getLogger("lockstep.frontend")
+
+MEL_SAMPLE = 500  # clips that the mel statistics are taken from
+_SAMPLE_BYTES = 2**31  # of shards, read for a sample
+_CLIPS_PER_READ = 64
+
+Source = str | os.PathLike[str]
+
+
+class Utterance(NamedTuple):
+    utt: str
+    text: str
+    speaker: str  # empty if the corpus does not say
+
+
+class Corpus:
+    """The kept utterances in the order of their ids, backed by a memory-mapped index."""
+
+    def __init__(
+        self, index: Index, sources: list[str], data: DataConfig, mel: MelConfig, empty: Vocabulary
+    ) -> None:
+        self.sources, self.data, self.mel = sources, data, mel
+        self.table = index.table
+        self._index, self._empty_vocabulary = index, empty
+        self._buffer = ShardBuffer(["audio_data"])
+
+    @classmethod
+    def load(
+        cls,
+        sources: Source | Sequence[Source],
+        data: DataConfig | None = None,
+        mel: MelConfig | None = None,
+        text: TextConfig | Vocabulary | None = None,
+        *,
+        resuming: Mapping[str, Any] | None = None,
+        check: bool = True,
+    ) -> "Corpus":
+        """Read and screen the sources, or map their cached index. All ranks may call this at once.
+
+        `resuming` is the `identity` that a run started with. If files have only broken since, the corpus of
+        that time is returned, and the loader drops them as it meets them. `check=False` leaves out `check`.
+        """
+        data, mel = data or DataConfig(), mel or MelConfig()
+        paths = [
+            _absolute(source) for source in ([sources] if isinstance(sources, str | os.PathLike) else sources)
+        ]
+        if not paths:
+            raise DataError("no corpus was given")
+        empty = text if isinstance(text, Vocabulary) else Vocabulary.empty(text or TextConfig())
+        index = load_index(paths, data, mel, empty)
+        if resuming is not None and index.metadata["identity"] != resuming:
+            for earlier in index.earlier_versions():
+                if earlier.metadata["identity"] == resuming and _only_broke(earlier.table, index.table):
+                    logger.warning(
+                        "Files have broken since the run began; they are listed in %s", index.report
+                    )
+                    index = earlier
+                    break
+        corpus = cls(index, paths, data, mel, empty)
+        if check:
+            corpus.check()
+        return corpus
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """Ids, texts, labels and durations in brief; the same after a move, a reordering or a repacking."""
+        return dict(self._index.metadata["identity"])
+
+    @property
+    def skipped(self) -> dict[str, int]:
+        """Counts by reason, most frequent first."""
+        return dict(self._index.metadata["skipped"])
+
+    @property
+    def examples(self) -> dict[str, str]:
+        """For each reason, the first row skipped for it: its place and its fault."""
+        return dict(self._index.metadata["examples"])
+
+    @property
+    def report(self) -> Path:
+        """The cache's copy of what `write_report` writes."""
+        return self._index.report
+
+    @property
+    def trusted(self) -> int:
+        """The number of rows whose stated duration was believed without decoding them."""
+        return int(self._index.metadata["trusted"])
+
+    def check(self) -> None:
+        """Raise if nothing is left, or too much was skipped. Exact duplicates do not count as a loss."""
+        lost = {reason: count for reason, count in self.skipped.items() if reason != "duplicate"}
+        total = len(self) + sum(lost.values())
+        if len(self) and sum(lost.values()) <= self.data.max_skipped_share * total:
+            return
+        if len(self):
+            headline = (
+                f"{sum(lost.values())} of {total} rows are unusable ({1 - len(self) / total:.0%}), above "
+                f"data.max_skipped_share ({self.data.max_skipped_share:g}). Repair them or raise the limit."
+            )
+        else:
+            headline = f"none of the {total} rows is usable."
+        examples = self.examples
+        causes = "".join(
+            f"\n  {reason}: {count}, such as {examples[reason]}" for reason, count in lost.items()
+        )
+        raise DataError(f"{', '.join(self.sources)}: {headline}{causes}\nAll are listed in {self.report}")
+
+    def summary(self) -> str:
+        hours = float(self.column("seconds").sum()) / 3600
+        length = f"{hours:.1f} hours" if hours >= 1 else f"{hours * 60:.1f} minutes"
+        line = f"{len(self):,} utterances, {length}, {len(self.labels()['speaker']):,} named speakers"
+        if self.skipped:
+            line += "; skipped " + ", ".join(f"{count:,} {reason}" for reason, count in self.skipped.items())
+        return line + (f"; {self.trusted:,} stated durations taken on trust" if self.trusted else "")
+
+    def write_report(self, path: Source) -> None:
+        """Write the skipped rows as a tab table: file, line, utt, reason, detail."""
+        try:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self._index.report, path)
+        except OSError as error:
+            raise DataError(f"cannot write the report {path}: {error.strerror or error}") from error
+
+    def vocabulary(self) -> Vocabulary:
+        return self._empty_vocabulary.with_symbols(self._index.metadata["symbols"])
+
+    def labels(self) -> dict[str, list[str]]:
+        """The sorted names of the speakers, languages and emotions. A name's id is its position plus 1."""
+        return {label: sorted(filter(None, pc.unique(self.table[label]).to_pylist())) for label in LABELS}
+
+    def mel_statistics(self) -> tuple[list[float], list[float]]:
+        """The mean and the standard deviation of each mel bin, over a seeded sample of clips."""
+        name = digest(FORMAT_VERSION, self._index.path.stem, self.mel.model_dump(), MEL_SAMPLE)
+        path = self._index.path.with_name(f"mel-{name}.json")
+        with locked(path, "the mel statistics"):
+            try:
+                stored = json.loads(path.read_bytes())
+            except (OSError, ValueError):
+                stored = {"format_version": FORMAT_VERSION, **self._measure_mel()}
+                with replacing(path) as scratch:
+                    scratch.write_text(json.dumps(stored))
+        return stored["mean"], stored["std"]
+
+    def utterance(self, index: int) -> Utterance:
+        return Utterance(*(self.table[name][index].as_py() for name in Utterance._fields))
+
+    def audio(self, index: int, rate: int) -> Tensor:
+        """One utterance's (N,) samples at `rate`."""
+        (clip,) = clips_of(self.table, np.array([range(len(self))[index]]))
+        if clip.group >= 0 and self.streams:
+            self._buffer.hold([(clip.path, clip.group)])
+        self._buffer.fill([clip])
+        return resample(*clip.decode(self.data.max_seconds), rate)
+
+    # The rest serves the loader and the embeddings.
+
+    def column(self, name: str) -> np.ndarray:
+        return self.table[name].to_numpy()
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        """(N,) the number of each utterance's row group, -1 outside shards."""
+        return shard_groups(self.table)
+
+    @cached_property
+    def group_bytes(self) -> np.ndarray:
+        """(G,) the size of each row group."""
+        return self.column("group_bytes")[self._group_rows]
+
+    @property
+    def streams(self) -> bool:
+        """Whether the shards are too large to be held in memory together."""
+        return bool(self.group_bytes.sum() > self.data.shard_buffer_mb * 2**20)
+
+    def group_names(self, groups: np.ndarray) -> list[GroupName]:
+        part = self.table.select(["path", "group"]).take(self._group_rows[groups])
+        return list(zip(part["path"].to_pylist(), part["group"].to_pylist(), strict=True))
+
+    def sample(self, count: int) -> np.ndarray:
+        """The sorted rows of a seeded sample. Of large shards, it draws on a few row groups only."""
+        random = np.random.default_rng(0)
+        rows = random.permutation(len(self))
+        if self.group_bytes.sum() > _SAMPLE_BYTES:
+            order = random.permutation(len(self.group_bytes))
+            few = order[: max(np.searchsorted(self.group_bytes[order].cumsum(), _SAMPLE_BYTES), 1)]
+            outside = rows[:count][self.groups[rows[:count]] < 0]
+            rows = np.concatenate([outside, rows[np.isin(self.groups[rows], few)]])
+        return np.sort(rows[:count])
+
+    def parts(self, rows: np.ndarray, size: int) -> list[np.ndarray]:
+        """Cut rows into parts that are cheap to read: `size` files, or what they need of one row group."""
+        rows = rows[np.argsort(self.groups[rows], kind="stable")]
+        files = int((self.groups[rows] < 0).sum())
+        cuts = {*range(size, files, size), *(np.flatnonzero(np.diff(self.groups[rows])) + 1).tolist()}
+        return np.split(rows, sorted(cuts)) if len(rows) else []
+
+    def read(self, rows: np.ndarray, columns: Sequence[str] = ("audio_data",)) -> Iterator[tuple[int, Clip]]:
+        """Each row with its clip and the shard `columns`, in the order that reads each row group once."""
+        for part in self.parts(rows, _CLIPS_PER_READ):
+            clips = clips_of(self.table, part)
+            ShardBuffer(columns).fill(clips)
+            yield from zip(part.tolist(), clips, strict=True)
+
+    @cached_property
+    def _group_rows(self) -> np.ndarray:
+        groups, first = np.unique(self.groups, return_index=True)
+        return first[groups >= 0]
+
+    def _measure_mel(self) -> dict[str, list[float]]:
+        spectrogram, rate, limit = MelSpectrogram(self.mel), self.mel.sample_rate, self.data.max_seconds
+
+        def moments(item: tuple[int, Clip]) -> tuple[int, Tensor | BadClip]:
+            try:
+                mel = spectrogram(resample(*item[1].decode(limit), rate)).double()
+            except BadClip as error:
+                return item[0], error
+            return item[0], torch.stack([torch.ones_like(mel).sum(0), mel.sum(0), mel.square().sum(0)])
+
+        workers = Workers(moments, min(os.cpu_count() or 1, 8), processes=False)
+        try:
+            results = dict(workers.map(self.read(self.sample(MEL_SAMPLE)), ahead=32))
+        finally:
+            workers.close()
+        good = [result for _, result in sorted(results.items()) if isinstance(result, Tensor)]
+        if not good:
+            raise DataError(
+                f"no clip of {', '.join(self.sources)} can be read: {next(iter(results.values()), '')}"
+            )
+        count, total, squares = (torch.from_numpy(part) for part in np.stack(good).sum(0))
+        mean = total / count
+        # A bin above the recordings' bandwidth is constant; the floor keeps a division by it harmless.
+        std = (squares / count - mean.square()).clamp(min=0.01).sqrt()
+        return {"mean": mean.float().tolist(), "std": std.float().tolist()}
+
+
+def _absolute(source: Source) -> str:
+    """A list that is a link still has its audio beside the link, so only its folder is resolved."""
+    if not os.fspath(source):
+        raise DataError("the path of the corpus is empty")
+    path = Path(source).expanduser()
+    return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
+
+
+def _only_broke(earlier: pa.Table, now: pa.Table) -> bool:
+    """Whether `now` is `earlier` less some utterances whose files have changed or gone."""
+    remains = pc.is_in(earlier["utt"], now["utt"])
+    compared = ["utt", "text", *LABELS, "seconds", "key"]
+    if not earlier.select(compared).filter(remains).equals(now.select(compared)):
+        return False
+    lost = earlier.select(["path", "stamp"]).filter(pc.invert(remains))
+    return all(stamp(row["path"]) != row["stamp"] for row in lost.to_pylist())

@@ -1,0 +1,149 @@
+"""Kaldi folders: `wav.scp` and `text`, with optional `segments`, labels and durations."""
+
+import math
+import os
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from ...errors import DataError
+from ..stamps import Watch
+from .lines import MAX_LINE, TOO_LONG, read_blocks
+from .rows import (
+    Row,
+    as_number,
+    as_tokens,
+    complete,
+    fault,
+    refuse_command,
+    strings,
+    table_of,
+)
+
+LABEL_FILES = {"speaker": "utt2spk", "language": "utt2lang", "emotion": "utt2emotion"}
+_PAIRS = pa.schema({"line": pa.int32(), "key": pa.large_string(), "value": pa.large_string()})
+
+
+def read_kaldi(folder: str, watch: Watch, encoding: str | None) -> pa.Table:
+    """The files are joined as Arrow tables; dicts of a million strings each would take gigabytes."""
+
+    def pairs(name: str) -> pa.Table:
+        path = os.path.join(folder, name)
+        return _read_pairs(path, encoding) if watch.stamp(path) else _PAIRS.empty_table()
+
+    source, text_file = os.path.join(folder, "wav.scp"), os.path.join(folder, "text")
+    if not watch.stamp(text_file):
+        raise DataError(f"{folder} has wav.scp but no file named text, with lines of an id and a transcript")
+    recordings, texts = pairs("wav.scp"), pairs("text")
+    _refuse_commands(source, recordings)
+    if watch.stamp(os.path.join(folder, "segments")):
+        source = os.path.join(folder, "segments")
+        listed = pairs("segments")
+        columns = _cut(listed, recordings)
+    else:
+        listed = recordings
+        seconds = _numbers(_look_up(listed["key"], pairs("utt2dur")))
+        columns = {"path": listed["value"].fill_null(""), "seconds": seconds}
+    utts = listed["key"]
+    columns |= {"line": listed["line"], "utt": utts, "text": _look_up(utts, texts)}
+    for label, name in LABEL_FILES.items():
+        columns[label] = _look_up(utts, pairs(name))
+    tokens = os.path.join(folder, "utt2speech_token.pt")
+    if watch.stamp(tokens):
+        columns["speech_token"] = _read_tokens(tokens, utts)
+    table = complete(source, columns)
+
+    # A line above the limit has no value. Its utterance is reported once, at that line.
+    tables = []
+    for file, own in ((source, listed), (text_file, texts)):
+        overlong = own.filter(pc.is_null(own["value"]))
+        if len(overlong):
+            table = table.filter(pc.invert(pc.is_in(table["utt"], overlong["key"])))
+            rows = (fault(row["line"], *TOO_LONG, row["key"]) for row in overlong.to_pylist())
+            tables.append(table_of(file, rows))
+    orphans = texts.filter(pc.and_(pc.invert(pc.is_in(texts["key"], utts)), pc.is_valid(texts["value"])))
+    detail = f"the id has no line in {os.path.basename(source)}"
+    rows = (fault(row["line"], "missing_audio", detail, row["key"]) for row in orphans.to_pylist())
+    return pa.concat_tables([table, *tables, table_of(text_file, rows)])
+
+
+def _read_pairs(path: str, encoding: str | None) -> pa.Table:
+    """Lines of a key, white space and a value. A key may come again only with the same value."""
+    tables = [_PAIRS.empty_table()]
+    is_path = path.endswith("wav.scp")
+    for numbers, texts in read_blocks(path, encoding):
+        whole = pa.array(texts)
+        parts = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(whole), max_splits=1)
+        keys = _normalized(pc.list_element(parts, 0))
+        values = pc.binary_join(pc.list_slice(parts, 1), "")
+        values = values.cast(pa.large_string()) if is_path else _normalized(values)
+        if max(map(len, texts)) > MAX_LINE:
+            keys = pc.utf8_slice_codeunits(keys, 0, 1000)
+            values = pc.if_else(pc.greater(pc.utf8_length(whole), MAX_LINE), None, values)
+        table = pa.table([pa.array(np.asarray(numbers, np.int32)), keys, values], schema=_PAIRS)
+        tables.append(table.filter(pc.not_equal(keys, "#")))
+    table = pa.concat_tables(tables)
+    first = pc.index_in(table["key"], table["key"]).to_numpy()
+    for again in np.flatnonzero(first != np.arange(len(table))):
+        one, other = (table.slice(row, 1).to_pylist()[0] for row in (first[again], again))
+        if one["value"] != other["value"]:
+            raise DataError(
+                f"{path}: lines {one['line']} and {other['line']} give the duplicate id {one['key']} "
+                "different values. Remove one line, or rename it."
+            )
+    return table
+
+
+def _normalized(trimmed: pa.Array) -> pa.Array:
+    """Only the values that are not plain ASCII with single spaces pass through Python."""
+    trimmed = trimmed.cast(pa.large_string())
+    odd = pc.or_(pc.invert(pc.ascii_is_printable(trimmed)), pc.match_substring(trimmed, "  "))
+    return pc.replace_with_mask(trimmed, odd, strings(trimmed.filter(odd).to_pylist()))
+
+
+def _look_up(keys: pa.ChunkedArray, pairs: pa.Table) -> pa.ChunkedArray:
+    if keys.equals(pairs["key"]):  # as in a folder that Kaldi has sorted
+        return pairs["value"].fill_null("")
+    return pairs["value"].take(pc.index_in(keys, pairs["key"])).fill_null("")
+
+
+def _numbers(texts: pa.ChunkedArray) -> pa.ChunkedArray:
+    """NaN for anything but a plain decimal number."""
+    plain = pc.match_substring_regex(texts, r"^\d{1,9}(\.\d*)?$")
+    return pc.if_else(plain, texts, "nan").cast(pa.float64())
+
+
+def _refuse_commands(source: str, recordings: pa.Table) -> None:
+    odd = recordings.filter(pc.match_substring_regex(recordings["value"], r"^\||\|$|\.ark:\d+$"))
+    for row in odd.slice(0, 1).to_pylist():
+        refuse_command(source, row["line"], row["value"])
+        raise DataError(f"{source}:{row['line']} points into a Kaldi archive. List plain audio files.")
+
+
+def _cut(segments: pa.Table, recordings: pa.Table) -> dict[str, pa.ChunkedArray]:
+    """Path, times and faults of the lines of `segments`."""
+
+    def parse(value: str | None) -> Row:
+        parts = (value or "").split()
+        start, end = (as_number(part) for part in parts[1:3]) if len(parts) in (3, 4) else (math.nan,) * 2
+        if not (start >= 0 and (end > start or end == -1)):
+            return fault(0, "bad_segment", f"expected a recording, a start and a later end: {value!s:.80}")
+        return Row(0, path=parts[0], seconds=end - start if end > 0 else math.nan, start=start, end=end)
+
+    values = (value for chunk in segments["value"].chunks for value in chunk.to_pylist())
+    table = table_of("", map(parse, values))
+    columns = {name: table[name] for name in ("seconds", "start", "end", "reason", "detail")}
+    return {**columns, "path": _look_up(table["path"], recordings)}
+
+
+def _read_tokens(path: str, utts: pa.ChunkedArray) -> pa.Array:
+    """The dict from id to speech tokens that CosyVoice's extraction script saves."""
+    try:
+        tokens = torch.load(path, map_location="cpu", weights_only=True)
+        lists = (tokens.get(utt, []) for utt in utts.to_pylist())
+        plain = (as_tokens(item.flatten().tolist() if torch.is_tensor(item) else item) for item in lists)
+        return pa.array(plain, pa.large_list(pa.int32()))
+    except Exception as error:  # a damaged pickle can fail in any way
+        raise DataError(f"{path} is not a dict from ids to lists of tokens; repair or remove it") from error

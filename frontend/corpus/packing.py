@@ -1,0 +1,131 @@
+"""Packing a corpus into Parquet shards that Lockstep and CosyVoice both read."""
+
+import io
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import soundfile
+
+from ..errors import BadClip, DataError
+from ..progress import progress
+from ..speaker.embeddings import SpeakerEmbeddings
+from .clips import Clip
+from .corpus import Corpus
+from .formats.shards import EMBEDDING_BITS, FORMAT_VERSION, VERSION_KEY
+
+_GROUP_BYTES = 16 * 2**20  # small row groups let a window of the loader mix many shards
+_TYPES = {
+    **dict.fromkeys(("utt", "wav", "text", "spk", "language", "emotion"), pa.string()),
+    "audio_data": pa.binary(),
+    "duration": pa.float64(),
+    "speech_token": pa.list_(pa.int32()),
+    **dict.fromkeys(EMBEDDING_BITS, pa.list_(pa.float32())),
+}
+
+
+def pack_shards(
+    corpus: Corpus, folder: Path, per_shard: int, embeddings: Mapping[str, SpeakerEmbeddings] | None = None
+) -> Path:
+    """Write the shards and then their `data.list`, which is returned. Its presence means that all is there.
+
+    `embeddings` fills the columns that it names. Without it, those that the source has are carried over.
+    """
+    embeddings, listing = embeddings or {}, folder / "data.list"
+    if listing.exists() or any(Path(path).parent == folder.resolve() for path, _ in _all_groups(corpus)):
+        raise DataError(f"{folder} holds packed shards already. Choose another folder, or remove them.")
+    carried = [name for name, bit in EMBEDDING_BITS.items() if (corpus.column("stored") & bit).all()]
+    absent = set(EMBEDDING_BITS) - {*carried, *embeddings}
+    absent |= {label for label, names in corpus.labels().items() if not names}
+    absent |= set() if corpus.column("token_count").any() else {"speech_token"}
+    schema = pa.schema(
+        [(name, kind) for name, kind in _TYPES.items() if name not in absent],
+        {VERSION_KEY: str(FORMAT_VERSION)},
+    )
+    # Files are shuffled, so that no shard holds one speaker alone. Shards are read in their own order.
+    rows = np.random.default_rng(0).permutation(len(corpus))
+    rows = rows[np.argsort(corpus.groups[rows], kind="stable")]
+    names: list[str] = []
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with progress("Packing", len(rows)) as advance:
+            for offset in range(0, len(rows), per_shard):
+                part = np.sort(rows[offset : offset + per_shard])
+                names.append(f"parquet_{len(names):09d}.tar")
+                vectors = {name: source.vectors(part) for name, source in embeddings.items()}
+                _write_shard(folder / names[-1], schema, corpus, part, vectors)
+                advance(len(part))
+        scratch = listing.with_suffix(".partial")
+        scratch.write_bytes(b"".join(os.fsencode(folder.resolve() / name) + b"\n" for name in names))
+        scratch.replace(listing)
+    except OSError as error:
+        raise DataError(f"cannot write the shards in {folder}: {error.strerror or error}") from error
+    return listing
+
+
+def _all_groups(corpus: Corpus) -> list[tuple[str, int]]:
+    return corpus.group_names(np.arange(len(corpus.group_bytes)))
+
+
+def _write_shard(
+    path: Path, schema: pa.Schema, corpus: Corpus, rows: np.ndarray, vectors: dict[str, dict[int, np.ndarray]]
+) -> None:
+    columns = ["audio_data", "speech_token", *EMBEDDING_BITS]
+    compression = {name: "none" if name == "audio_data" else "snappy" for name in schema.names}
+    options = {"compression": compression, "use_dictionary": False, "write_statistics": False}
+    with open(path, "wb") as file:
+        with pq.ParquetWriter(file, schema, write_page_checksum=True, **options) as writer:
+            records: list[dict[str, Any]] = []
+            size = 0
+            for row, clip in corpus.read(rows, columns):
+                try:
+                    record = _record(clip, corpus.data.max_seconds)
+                except BadClip as error:
+                    raise DataError(
+                        f"{error}. It was sound when it was indexed; run the command again."
+                    ) from None
+                records.append(record | {name: found.get(row) for name, found in vectors.items()})
+                size += len(record["audio_data"])
+                if size >= _GROUP_BYTES:
+                    writer.write_table(pa.Table.from_pylist(records, schema))
+                    records, size = [], 0
+            if records:
+                writer.write_table(pa.Table.from_pylist(records, schema))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _record(clip: Clip, max_seconds: float) -> dict[str, Any]:
+    return {
+        **{name: getattr(clip, name) for name in ("utt", "text", "language", "emotion", *EMBEDDING_BITS)},
+        "wav": clip.path,
+        "spk": clip.speaker,
+        "duration": clip.seconds,
+        "speech_token": clip.speech_token or [],
+        "audio_data": _audio_bytes(clip, max_seconds),
+    }
+
+
+def _audio_bytes(clip: Clip, max_seconds: float) -> bytes:
+    """A whole file as it is. A segment becomes FLAC where that loses nothing, else floating-point WAV."""
+    if clip.fault:
+        raise BadClip("unreadable_audio", clip.fault)
+    if clip.audio_data is not None:
+        return clip.audio_data
+    if clip.start == 0 and clip.end < 0:
+        try:
+            return Path(clip.path).read_bytes()
+        except OSError as error:
+            raise BadClip("unreadable_audio", f"cannot read {clip.path}: {error.strerror}") from None
+    wav, rate = clip.decode(max_seconds)
+    samples, file = wav.numpy(), io.BytesIO()
+    whole = (samples * 32768).clip(-32768, 32767).astype(np.int16)
+    if np.array_equal(whole / 32768, samples):
+        soundfile.write(file, whole, rate, format="FLAC")
+    else:
+        soundfile.write(file, samples, rate, format="WAV", subtype="FLOAT")
+    return file.getvalue()

@@ -1,0 +1,124 @@
+"""Decoding each clip once, to learn its length and whether it is sound."""
+
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from ..audio import decode_speech
+from ..cache import cache_folder
+from ..errors import BadClip
+from ..loading.workers import Workers
+from ..progress import progress
+from ..store import RecordStore
+from .clips import Clip, clips_of, shard_groups
+from .config import DataConfig
+from .formats.shards import read_group
+
+logger = logging.getLogger("lockstep.frontend")
+
+_CLIPS_PER_TASK = 64
+_SPOT_CHECKS = 100
+_SPOT_CHECKED_GROUPS = 2
+
+
+@dataclass
+class _Task:
+    rows: np.ndarray
+    clips: list[Clip]
+
+    def __str__(self) -> str:
+        return f"{self.clips[0].name} and the {len(self.clips) - 1} clips after it"
+
+
+def measure(
+    table: pa.Table, rows: np.ndarray, config: DataConfig
+) -> tuple[np.ndarray, dict[int, BadClip], int]:
+    """The (N,) seconds of a table's clips, the faults among `rows`, and how many were taken on trust."""
+    seconds = table["seconds"].to_numpy().copy()
+    groups = shard_groups(table)
+    stated = rows[seconds[rows] > 0]
+    limit = config.trust_durations_above
+    if limit is not None and len(stated) > limit and _durations_hold(table, groups, stated, config):
+        rows = rows[~(seconds[rows] > 0)]
+    else:
+        stated = stated[:0]
+    seconds[rows], faults = _decode(table, groups, rows, config)
+    return seconds, faults, len(stated)
+
+
+def _durations_hold(table: pa.Table, groups: np.ndarray, stated: np.ndarray, config: DataConfig) -> bool:
+    """Spot-check the stated durations, which may be in another unit or belong to other files."""
+    random = np.random.default_rng(0)
+    sample = random.permutation(stated)
+    few = np.unique(groups[sample[:_SPOT_CHECKED_GROUPS]])
+    sample = np.sort(sample[(groups[sample] < 0) | np.isin(groups[sample], few)][:_SPOT_CHECKS])
+    claimed = table["seconds"].to_numpy()[sample]
+    seconds, faults = _decode(table, groups, sample, config)
+    too_long = np.array([row in faults and faults[row].reason == "too_long" for row in sample.tolist()])
+    right = (abs(seconds - claimed) <= 0.05 + 0.02 * claimed) | (too_long & (claimed > config.max_seconds))
+    if right.mean() < 0.9:
+        logger.warning(
+            "Of %d sampled clips, %d are bad or differ from their stated duration; decoding all to be sure",
+            len(sample),
+            (~right).sum(),
+        )
+    return bool(right.mean() >= 0.9)
+
+
+def _decode(
+    table: pa.Table, groups: np.ndarray, rows: np.ndarray, config: DataConfig
+) -> tuple[np.ndarray, dict[int, BadClip]]:
+    """The (n,) seconds of the sorted `rows`, NaN where there is a fault. Good results are cached."""
+    if not len(rows):
+        return np.zeros(0), {}
+    store = RecordStore(
+        cache_folder("durations", config.cache_dir), table["key"].to_numpy()[rows], 2, np.uint32
+    )
+    sizes, found = store.get(np.arange(len(rows)))
+    seconds = np.where(found, sizes[:, 0] / sizes[:, 1].clip(min=1), np.nan)
+    todo = rows[~found]
+    faults: dict[int, BadClip] = {}
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    count = min(cores, 16, len(todo) // 200) if config.index_workers is None else config.index_workers
+    workers = Workers(partial(_probe, config.max_seconds), count if len(todo) else 0)
+    try:
+        with progress("Checking audio", len(todo)) as advance:
+            for done, results in workers.map(_tasks(table, groups, todo), 4 * count):
+                good = np.array([not isinstance(result, BadClip) for result in results])
+                faults |= {int(done[at]): results[at] for at in np.flatnonzero(~good)}
+                sizes = np.array([results[at] for at in np.flatnonzero(good)], np.uint32).reshape(-1, 2)
+                positions = np.searchsorted(rows, done[good])
+                seconds[positions] = sizes[:, 0] / sizes[:, 1]
+                store.put(positions, sizes)
+                advance(len(done))
+    finally:
+        workers.close()
+    return seconds, faults
+
+
+def _tasks(table: pa.Table, groups: np.ndarray, rows: np.ndarray) -> Iterator[_Task]:
+    """A few files, or one row group of a shard, at a time."""
+    rows = rows[np.argsort(groups[rows], kind="stable")]
+    for part in np.split(rows, np.flatnonzero(np.diff(groups[rows])) + 1) if len(rows) else []:
+        size = _CLIPS_PER_TASK if groups[part[0]] < 0 else len(part)
+        for offset in range(0, len(part), size):
+            yield _Task(part[offset : offset + size], clips_of(table, part[offset : offset + size]))
+
+
+def _probe(max_seconds: float, task: _Task) -> tuple[np.ndarray, list[tuple[int, int] | BadClip]]:
+    first = task.clips[0]
+    shard = read_group(first.path, first.group, ["audio_data"])[0] if first.group >= 0 else None
+    results: list[tuple[int, int] | BadClip] = []
+    for clip in task.clips:
+        source = clip.path if shard is None else shard[clip.row].as_py() or b""
+        try:
+            samples, rate = decode_speech(source, clip.name, clip.start, clip.end, max_seconds)
+            results.append((len(samples), rate))
+        except BadClip as error:
+            results.append(BadClip(error.reason, error.detail))  # without the traceback and its audio
+    return task.rows, results

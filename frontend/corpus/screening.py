@@ -1,0 +1,176 @@
+"""Deciding which rows of a corpus are kept, and why the others are not."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..errors import DataError
+from ..mel import MelConfig
+from ..text.vocabulary import Vocabulary, normalize
+from .config import DataConfig
+from .formats.rows import LABELS
+from .probe import measure
+from .stamps import CHUNK
+
+
+class Skipped(NamedTuple):
+    file: str
+    line: int
+    utt: str
+    reason: str
+    detail: str
+
+
+class Screening:
+    """Takes the rows of all sources through the checks, cheapest first. `table` gains and changes columns."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.table = table
+        self.kept = np.ones(len(table), bool)
+        self.skipped: list[Skipped] = []
+        self.trusted = 0
+
+    def run(self, data: DataConfig, mel: MelConfig, vocabulary: Vocabulary) -> None:
+        self._set("key", _audio_keys(self.table))
+        self._name_rows()
+        self._skip(self._where(pc.is_valid, "reason"), None, lambda row: row["detail"])
+        self._drop_duplicates()
+        self._skip(
+            self.table["stamp"].to_numpy() == 0,
+            "missing_audio",
+            lambda row: f"{row['path']} does not exist" if row["path"] else "no audio file is listed for it",
+        )
+        self._skip(self._where(pc.binary_length, "text") == 0, "no_transcript", lambda row: "it has no text")
+
+        seconds, faults, self.trusted = measure(self.table, np.flatnonzero(self.kept), data)
+        self._set("seconds", seconds)
+        for reason in {fault.reason for fault in faults.values()}:
+            mask = np.zeros_like(self.kept)
+            mask[[row for row, fault in faults.items() if fault.reason == reason]] = True
+            self._skip(mask, reason, lambda row: faults[row["index"]].detail)
+        for mask, reason, limit in (
+            (seconds < data.min_seconds, "too_short", f"data.min_seconds is {data.min_seconds:g}"),
+            (seconds > data.max_seconds, "too_long", f"data.max_seconds is {data.max_seconds:g}"),
+        ):
+            self._skip(mask, reason, f"it lasts {{seconds:.2f}} s; {limit}".format_map)
+
+        samples = np.ceil(np.where(self.kept, seconds, 0) * mel.sample_rate - 1e-6).astype(np.int64)
+        frames = mel.frames(samples).clip(min=1).astype(np.int32)
+        parts = [np.array(vocabulary.lengths(*part), np.int32) for part in texts_of(self.table)]
+        lengths = np.concatenate(parts)
+        self._set("frames", frames)
+        self._set("text_length", lengths)
+        self._skip(lengths == 0, "no_transcript", lambda row: "the tokenizer leaves nothing of its text")
+        self._skip(lengths > frames, "text_too_long", "{text_length} symbols for {frames} frames".format_map)
+        own_tokens = pc.list_value_length(self.table["speech_token"]).fill_null(0).to_numpy()
+        self._set("token_count", (self.table["token_count"].to_numpy() + own_tokens).astype(np.int32))
+        self.skipped.sort()
+
+    def _set(self, name: str, values: Any) -> None:
+        rest = self.table.drop_columns([name]) if name in self.table.column_names else self.table
+        self.table = rest.append_column(name, pa.array(values) if isinstance(values, np.ndarray) else values)
+
+    def _where(self, function: Callable[[Any], Any], column: str) -> np.ndarray:
+        return function(self.table[column]).to_numpy()
+
+    def _rows(self, indices: np.ndarray) -> Iterator[dict[str, Any]]:
+        """The sorted `indices` as dicts. `take` on the whole table would copy it to join its chunks."""
+        offset = 0
+        for batch in self.table.drop_columns(["speech_token"]).to_batches() if len(indices) else []:
+            part = indices[slice(*np.searchsorted(indices, [offset, offset + len(batch)]))]
+            for index, row in zip(part.tolist(), batch.take(part - offset).to_pylist(), strict=True):
+                yield {**row, "index": index}
+            offset += len(batch)
+
+    def _skip(self, mask: np.ndarray, reason: str | None, detail: Callable[[dict[str, Any]], str]) -> None:
+        for row in self._rows(np.flatnonzero(mask & self.kept)):
+            file = row["source"] if row["line"] else row["path"] or row["source"]
+            self.skipped.append(Skipped(file, row["line"], row["utt"], reason or row["reason"], detail(row)))
+        self.kept &= ~mask
+
+    def _name_rows(self) -> None:
+        """A row without an id gets its file's name, with as many folders as it takes to be unique."""
+        unnamed = (self._where(pc.binary_length, "utt") == 0) & (self._where(pc.binary_length, "path") > 0)
+        if not unnamed.any():
+            return
+        columns = (chunks(self.table[name]) for name in ("utt", "path", "start"))
+        parts = [
+            pa.array(
+                [utt or _name(path, start, 1) for utt, path, start in zip(*part, strict=True)],
+                pa.large_string(),
+            )
+            for part in zip(*columns, strict=True)
+        ]
+        self._set("utt", pa.chunked_array(parts))
+        first, keys = self._first_with_same_id(), self.table["key"].to_numpy()
+        clashing = np.flatnonzero(np.isin(first, first[keys != keys[first]]) & unnamed)
+        if not len(clashing):
+            return
+        places = {row["index"]: (os.path.normpath(row["path"]), row["start"]) for row in self._rows(clashing)}
+        utts, pending, depth = self.table["utt"].to_pylist(), places, 2
+        while pending and depth < 64:
+            counts = Counter(_name(*place, depth) for place in set(pending.values()))
+            for index, place in pending.items():
+                utts[index] = _name(*place, depth)
+            pending = {index: place for index, place in pending.items() if counts[utts[index]] > 1}
+            depth += 1
+        self._set("utt", pa.array(utts, pa.large_string()))
+
+    def _first_with_same_id(self) -> np.ndarray:
+        return pc.index_in(self.table["utt"], self.table["utt"]).to_numpy()
+
+    def _drop_duplicates(self) -> None:
+        first, seen = self._first_with_same_id(), {}
+        has_id = self._where(pc.binary_length, "utt") > 0
+        repeated = np.isin(first, first[first != np.arange(len(first))]) & self.kept & has_id
+        again = np.zeros_like(self.kept)
+        for row in self._rows(np.flatnonzero(repeated)):
+            content = {name: row[name] for name in ("key", "text", *LABELS)}
+            place = f"{row['source']}:{row['line']}" if row["line"] else row["path"]
+            if row["utt"] not in seen:
+                seen[row["utt"]] = place, content
+                continue
+            other_place, other = seen[row["utt"]]
+            if differing := [
+                name.replace("key", "audio") for name in content if content[name] != other[name]
+            ]:
+                raise DataError(
+                    f"the duplicate id {row['utt']} stands at {other_place} and at {place} with different "
+                    f"{' and '.join(differing)}. Remove one row, or rename it."
+                )
+            again[row["index"]] = True
+        self._skip(again, "duplicate", lambda row: f"it repeats {seen[row['utt']][0]}")
+
+
+def chunks(column: pa.ChunkedArray | pa.Array) -> Iterator[list[Any]]:
+    for offset in range(0, len(column), CHUNK):
+        yield column.slice(offset, CHUNK).to_pylist()
+
+
+def texts_of(table: pa.Table) -> Iterator[tuple[list[str], list[str]]]:
+    """The texts with their languages, many rows at a time."""
+    return zip(chunks(table["text"]), chunks(table["language"]), strict=True)
+
+
+def _name(path: str, start: float, depth: int) -> str:
+    if depth == 1:
+        name = path.rpartition("/")[2]
+        name = name.rpartition(".")[0] or name
+    else:
+        name = "/".join(path.split("/")[-depth:])
+    return normalize(f"{name}_{round(start * 1000)}" if start else name)
+
+
+def _audio_keys(table: pa.Table) -> np.ndarray:
+    """(N,) a hash of each clip's file, as it is now, and of the clip's place in it."""
+    keys = table["stamp"].to_numpy().copy()
+    for name in ("start", "end", "group", "row"):
+        keys ^= table[name].to_numpy().astype(np.float64).view(np.uint64)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):  # SplitMix64
+            keys = (keys ^ keys >> np.uint64(shift)) * np.uint64(factor)
+    return keys

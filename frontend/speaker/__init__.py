@@ -1,0 +1,1 @@
+"""The frozen speaker encoder, its weights, and the cache of its embeddings."""

@@ -1,0 +1,148 @@
+"""Finding, downloading and checking the speaker encoder's weights."""
+
+import hashlib
+import logging
+import os
+import queue
+import re
+import threading
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..cache import cache_folder, locked
+from ..errors import DataError
+from .campplus import state_shapes
+
+logger = logging.getLogger("lockstep.frontend")
+
+DEFAULT_WEIGHTS = "iic/speech_campplus_sv_zh_en_16k-common_advanced"
+PUBLISHED = {
+    DEFAULT_WEIGHTS: ("v1.0.0", "campplus_cn_en_common.pt"),
+    "iic/speech_campplus_sv_zh-cn_16k-common": ("v1.0.0", "campplus_cn_common.bin"),
+    "iic/speech_campplus_sv_en_voxceleb_16k": ("v1.0.2", "campplus_voxceleb.bin"),
+}
+CONNECT_SECONDS = 5.0
+_SUFFIXES = (".pt", ".bin", ".pth", ".ckpt")
+_WAY_OUT = "Pass a local copy with speaker_encoder.weights=/path/to/campplus_cn_en_common.pt."
+
+
+def locate(weights: str, cache_dir: str | None = None) -> Path:
+    """The weight file for a file, a folder or a ModelScope id."""
+    path = Path(weights).expanduser()
+    if path.is_dir():
+        return _file_in(path)
+    if path.is_file():
+        return path
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", weights) and path.suffix not in (*_SUFFIXES, ".onnx"):
+        return _download(weights, cache_dir)
+    raise DataError(
+        f"speaker_encoder.weights: {weights} does not exist. "
+        f"Give a file, a folder, a ModelScope id such as {DEFAULT_WEIGHTS}, or 'untrained'."
+    )
+
+
+def read_state(path: Path) -> dict[str, Tensor]:
+    """A CAM++ state dict with exactly the published keys and shapes."""
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle can fail in any way
+        raise DataError(
+            f"{path} is not a PyTorch state dict ({type(error).__name__}); an ONNX export or an "
+            f"unfinished download will not do. {_WAY_OUT}"
+        ) from error
+    if not isinstance(state, dict) or not all(isinstance(value, Tensor) for value in state.values()):
+        raise DataError(f"{path} does not hold a plain state dict of CAM++. {_WAY_OUT}")
+    dim = len(state.get("xvector.dense.nonlinear.batchnorm.running_mean", range(192)))
+    shapes = state_shapes(dim)
+    faults = [f"{key} is missing" for key in shapes if key not in state]
+    for key, value in state.items():
+        if key not in shapes:
+            faults.append(f"{key} is unexpected")
+        elif value.shape != shapes[key]:
+            faults.append(f"{key} has shape {tuple(value.shape)}, not {shapes[key]}")
+        elif not value.isfinite().all():
+            faults.append(f"{key} is not finite")
+    if faults:
+        more = f" and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise DataError(f"{path} does not hold CAM++ weights: {'; '.join(faults[:3])}{more}. {_WAY_OUT}")
+    return state
+
+
+def content_hash(state: dict[str, Tensor]) -> str:
+    """The same for equal weights, however their file was saved."""
+    hasher = hashlib.sha256()
+    for key in sorted(state):
+        hasher.update(state[key].detach().float().numpy().tobytes())
+    return hasher.hexdigest()[:32]
+
+
+def _file_in(folder: Path) -> Path:
+    files = sorted(path for path in folder.iterdir() if path.suffix in _SUFFIXES)
+    files = [path for path in files if path.name.startswith("campplus")] or files
+    if len(files) != 1:
+        found = ", ".join(path.name for path in files) or "none"
+        raise DataError(f"{folder} should hold one .pt or .bin weight file, but has: {found}. {_WAY_OUT}")
+    return files[0]
+
+
+def _download(model_id: str, cache_dir: str | None) -> Path:
+    folder = cache_folder("speaker-encoders", cache_dir)
+    target = folder / (model_id.replace("/", "--") + ".pt")
+    if target.is_file():
+        return target
+    # Importing modelscope takes a while, and only the first run on a machine needs it.
+    from modelscope.hub.file_download import model_file_download
+    from modelscope.hub.snapshot_download import snapshot_download
+
+    revision, name = PUBLISHED.get(model_id, (None, None))
+    if name:
+        try:
+            return Path(model_file_download(model_id, name, revision, local_files_only=True))
+        except Exception as error:  # its type depends on the version of modelscope
+            logger.debug("%s is not in modelscope's own cache: %s", model_id, error)
+    _check_network(model_id)  # outside the lock, or ranks would wait for their timeouts in turn
+    with locked(target, f"downloading {model_id}"):
+        if not target.is_file():
+            logger.info("Downloading %s from ModelScope", model_id)
+            staging = str(target.with_suffix(".download"))
+            try:
+                if name:
+                    model_file_download(model_id, name, revision, local_dir=staging)
+                else:
+                    snapshot_download(model_id, local_dir=staging, allow_patterns=["*.pt", "*.bin"])
+            except Exception as error:
+                raise DataError(f"cannot download {model_id} from ModelScope: {error}. {_WAY_OUT}") from error
+            file = _file_in(Path(staging))
+            try:
+                read_state(file)
+            except DataError:
+                file.unlink()  # say, a proxy's login page; the next run tries again
+                raise
+            file.replace(target)
+    return target
+
+
+def _check_network(model_id: str) -> None:
+    """Fail within seconds where modelscope would retry for minutes."""
+    import requests
+    from modelscope.hub.utils.utils import get_endpoint
+
+    endpoint = os.environ.get("MODELSCOPE_ENDPOINT") or get_endpoint()
+    outcome: queue.Queue[str] = queue.Queue()
+
+    def probe() -> None:
+        try:
+            requests.head(endpoint if "://" in endpoint else f"https://{endpoint}", timeout=CONNECT_SECONDS)
+            outcome.put("")
+        except requests.RequestException as error:
+            outcome.put(type(error).__name__)
+
+    threading.Thread(target=probe, daemon=True).start()  # a name look-up ignores the timeout
+    try:
+        fault = outcome.get(timeout=CONNECT_SECONDS)
+    except queue.Empty:
+        fault = f"no answer in {CONNECT_SECONDS:g} s"
+    if fault:
+        raise DataError(f"cannot download {model_id}: no network route to {endpoint} ({fault}). {_WAY_OUT}")

@@ -1,0 +1,27 @@
+"""Lockstep trains speech models so that a run means the same thing however it is launched.
+
+Importing this package is quick: torch is imported when one of its names is first used.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lockstep.executor import Executor, ExecutorConfig, ExecutorError, Hook
+    from lockstep.frontend import SpeakerEncoder
+
+__version__ = "0.2.0"
+__all__ = ["Executor", "ExecutorConfig", "ExecutorError", "Hook", "SpeakerEncoder"]
+
+#: Where a name is defined, unless that is `executor`.
+_HOMES = {"SpeakerEncoder": "frontend"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'lockstep' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"lockstep.{_HOMES.get(name, 'executor')}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

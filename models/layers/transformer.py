@@ -1,0 +1,115 @@
+"""The one transformer that every model here is built from."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ..config import StackConfig
+from .basic import DepthwiseConv, Linear, weight_flops
+
+_ROTARY_BASE = 10_000.0
+
+
+def rotary_table(length: int, head_width: int, device: torch.device) -> Tensor:
+    """Cosines and signed sines for `rotate`: (2, length, 1, head_width), in fp32."""
+    rates = (torch.arange(0, head_width, 2, device=device) * (-math.log(_ROTARY_BASE) / head_width)).exp()
+    angles = torch.arange(length, device=device)[:, None, None] * rates
+    cos, sin = angles.cos(), angles.sin()
+    return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])
+
+
+def rotate(x: Tensor, table: Tensor) -> Tensor:
+    """Turn channels i and i + W/2 of x (B, T, heads, W) by an angle that grows with the position."""
+    return torch.addcmul(x * table[0], x.roll(x.shape[-1] // 2, -1), table[1])
+
+
+class Block(nn.Module):
+    """Pre-norm attention, then a depthwise convolution and a SwiGLU."""
+
+    def __init__(self, config: StackConfig, *, causal: bool) -> None:
+        super().__init__()
+        width, inner = config.width, 8 * max(1, round(config.width * config.ffn_ratio / 8))
+        branch_gain = 0.5 * (2 * config.layers) ** -0.5
+        self.config = config
+        self.causal = causal
+        self.attention_norm = nn.LayerNorm(width, bias=False)
+        # No bias: softmax all but cancels a key's, and Adam would blow its rounding noise up to full steps.
+        self.qkv = Linear(width, 3 * width, gain=0.5, bias=False)
+        self.attention_out = Linear(width, width, gain=branch_gain, bias=False)
+        self.ffn_norm = nn.LayerNorm(width, bias=False)
+        self.conv = DepthwiseConv(width, config.kernel_size, causal=causal) if config.kernel_size else None
+        self.ffn_in = Linear(width, 2 * inner, gain=0.5, bias=False)
+        self.ffn_out = Linear(inner, width, gain=branch_gain, bias=False)
+
+    def forward(self, x: Tensor, rotary: Tensor, mask: Tensor | None, style: tuple[Tensor, ...]) -> Tensor:
+        """x (B, T, width); mask (B, T); style is empty or a shift and a scale (B, 1, width) per branch."""
+        h = self.attention_norm(x)
+        if style:
+            h = torch.addcmul(style[0], h, style[1])
+        x = x + F.dropout(self._attend(h, rotary, mask), self.config.dropout, self.training)
+
+        h = self.ffn_norm(x)
+        if style:
+            h = torch.addcmul(style[2], h, style[3])
+        if self.conv is not None:
+            h = self.conv(h if mask is None else h * mask[..., None])
+        gate, value = self.ffn_in(h).chunk(2, -1)
+        return x + F.dropout(self.ffn_out(F.silu(gate) * value), self.config.dropout, self.training)
+
+    def _attend(self, x: Tensor, rotary: Tensor, mask: Tensor | None) -> Tensor:
+        heads = self.config.heads
+        qk, v = self.qkv(x).unflatten(-1, (3 * heads, -1)).split([2 * heads, heads], 2)
+        if self.config.qk_norm:
+            qk = F.layer_norm(qk, qk.shape[-1:])
+        q, k = rotate(qk, rotary).to(v.dtype).transpose(1, 2).chunk(2, 1)
+        keys = None if mask is None else mask[:, None, None]
+        out = F.scaled_dot_product_attention(q, k, v.transpose(1, 2), keys, is_causal=self.causal)
+        return self.attention_out(out.transpose(1, 2).flatten(2))
+
+
+class Transformer(nn.Module):
+    """A stack of blocks and a last norm. What lies in the padding never reaches a real position."""
+
+    def __init__(
+        self,
+        config: StackConfig,
+        *,
+        causal: bool = False,
+        condition_width: int = 0,
+        checkpointing: bool = False,
+    ) -> None:
+        super().__init__()
+        self.config = config
+        self.causal = causal
+        self.checkpointing = checkpointing
+        self.style = Linear(condition_width, 4 * config.width, gain=0.1) if condition_width else None
+        self.blocks = nn.ModuleList(Block(config, causal=causal) for _ in range(config.layers))
+        self.norm = nn.LayerNorm(config.width, bias=False)
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, condition: Tensor | None = None) -> Tensor:
+        """x (B, T, width), mask (B, T), condition (B, condition_width) -> (B, T, width).
+
+        A causal stack takes no mask: padding at the end is out of sight already.
+        """
+        x = x.to(torch.promote_types(x.dtype, torch.float32))  # the residual sum stays exact under autocast
+        rotary = rotary_table(x.shape[1], self.config.width // self.config.heads, x.device)
+        style: tuple[Tensor, ...] = ()
+        if self.style is not None:
+            shift_a, scale_a, shift_f, scale_f = self.style(condition).to(x.dtype)[:, None].chunk(4, -1)
+            style = (shift_a, 1 + scale_a, shift_f, 1 + scale_f)
+        for block in self.blocks:
+            if self.checkpointing and torch.is_grad_enabled():
+                x = checkpoint(block, x, rotary, mask, style, use_reentrant=False)
+            else:
+                x = block(x, rotary, mask, style)
+        return self.norm(x)
+
+    def flops(self, examples: int, length: int) -> float:
+        """Forward and backward operations. Masked-out halves of causal attention are not counted."""
+        pairs = examples * length * length * (0.5 if self.causal else 1.0)
+        attention = 12.0 * pairs * self.config.width * self.config.layers
+        style = 0.0 if self.style is None else weight_flops(examples, self.style)
+        return weight_flops(examples * length, self.blocks) + attention + style

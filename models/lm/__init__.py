@@ -1,0 +1,1 @@
+"""Language models over text and over speech tokens."""

@@ -1,0 +1,99 @@
+"""The causal transformer of `gpt.py`, from a text and a speaker embedding to speech tokens."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..config import SpeechLMConfig
+from ..errors import ModelError
+from ..layers.basic import Linear, length_mask, weight_flops
+from ..layers.statistics import Standardising
+from ..layers.transformer import Transformer
+from .gpt import IGNORED, Sampler, check_ids, perplexity_of, token_report
+
+_KEYS = ("text", "text_lengths", "embedding", "speech_token", "speech_token_lengths")
+
+
+class SpeechTokenLM(Standardising):
+    """Reads `speaker, text, boundary, speech tokens`; predicts the speech tokens and a closing boundary."""
+
+    def __init__(self, config: SpeechLMConfig, *, vocab_size: int, embedding_dim: int) -> None:
+        super().__init__(embedding_dim=embedding_dim)
+        self.config = config
+        self.boundary = config.speech_vocab_size
+        self.speaker = Linear(embedding_dim, config.width)
+        self.text_embedding = nn.Embedding(vocab_size, config.width)
+        self.speech_embedding = nn.Embedding(self.boundary + 1, config.width)
+        self.transformer = Transformer(config, causal=True, checkpointing=config.activation_checkpointing)
+        self.head = Linear(config.width, self.boundary + 1, gain=0.25, bias=False)
+
+    def forward(self, batch: Mapping[str, Any], device: torch.device | str) -> dict[str, Tensor]:
+        """Loss and accuracy per speech token, the closing boundary included."""
+        if "speech_token" not in batch:
+            raise ModelError("the batch has no speech_token; train this model on shards with that column")
+        text, text_lengths, embedding, speech, lengths = (
+            batch[k].to(device, non_blocking=True) for k in _KEYS
+        )
+        speech = speech.long().masked_fill(~length_mask(lengths, speech.shape[1]), 0)
+        if speech.device.type == "cpu" and not torch.compiler.is_compiling():
+            check_ids("speech token (see speech_vocab_size)", speech, self.boundary)
+        position = torch.arange(speech.shape[1] + 1, device=speech.device)
+        targets = F.pad(speech, (0, 1)).masked_fill(position == lengths[:, None], self.boundary)
+        targets = targets.masked_fill(position > lengths[:, None], IGNORED)
+        logits = self.head(self._states(text, text_lengths, embedding, speech))
+        return token_report(logits, targets, per_example=not self.training)
+
+    @torch.no_grad()
+    def generate(
+        self,
+        text: Tensor,
+        embedding: Tensor,
+        max_new_tokens: int,
+        *,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        seed: int = 0,
+    ) -> Tensor:
+        """Speech tokens (S,) for text (L,) and an embedding (D,), up to the boundary. Use eval mode."""
+        if text.ndim != 1 or len(text) == 0 or embedding.ndim != 1:
+            raise ModelError("give one text of at least one token, and one speaker embedding")
+        check_ids("text token", text, self.text_embedding.num_embeddings)
+        sampler = Sampler(max_new_tokens, temperature, top_k, seed)
+        device = self.embedding_mean.device
+        prompt = (text.to(device)[None], torch.tensor([len(text)], device=device), embedding.to(device)[None])
+        speech = torch.zeros(1, 0, dtype=torch.long, device=device)
+        for _ in range(max_new_tokens):
+            token = sampler.draw(self.head(self._states(*prompt, speech)[0, -1]))
+            if token == self.boundary:
+                break
+            speech = F.pad(speech, (0, 1), value=token)
+        return speech[0]
+
+    def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+        return perplexity_of(means)
+
+    def flops(self, batch: Mapping[str, Any]) -> float:
+        """Operations in the products of one training forward and backward, from the padded shapes."""
+        examples, speech = batch["speech_token"].shape
+        body = self.transformer.flops(examples, batch["text"].shape[1] + speech + 2)
+        return body + weight_flops(examples * (speech + 1), self.head)
+
+    def _states(self, text: Tensor, text_lengths: Tensor, embedding: Tensor, speech: Tensor) -> Tensor:
+        """(B, S + 1, width): the states at the boundary and at each speech token."""
+        voice = self.speaker(self._standard_embedding(embedding))[:, None]
+        spoken = self.speech_embedding(F.pad(speech, (1, 0), value=self.boundary))
+        parts = torch.cat([voice.to(spoken.dtype), self.text_embedding(text), spoken], 1)
+        # Close the gap that text padding leaves, so that all padding is at the end and out of sight.
+        position = torch.arange(parts.shape[1], device=parts.device)
+        gap = text.shape[1] - text_lengths[:, None]
+        source = torch.where(position > text_lengths[:, None], position + gap, position)
+        hidden = self.transformer(_rows(parts, source.clamp(max=parts.shape[1] - 1)))
+        return _rows(hidden, position[: spoken.shape[1]] + text_lengths[:, None] + 1)
+
+
+def _rows(x: Tensor, index: Tensor) -> Tensor:
+    """x (B, T, C) at positions (B, N) -> (B, N, C)."""
+    return x.gather(1, index[..., None].expand(-1, -1, x.shape[2]))

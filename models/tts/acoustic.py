@@ -1,0 +1,82 @@
+"""What the text-to-mel models share: reading a speech batch, aligning it, and reporting losses per frame."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..config import AcousticConfig
+from ..layers.basic import length_mask
+from ..layers.statistics import Standardising
+from .aligner import Aligner, Layout
+from .decoder import FrameDecoder
+
+Batch = Mapping[str, Any]
+Device = torch.device | str
+
+
+@dataclass(frozen=True)
+class Synthesis:
+    """One synthesised utterance, on the model's device."""
+
+    mel: Tensor  # (T, n_mels) raw log-mel
+    durations: Tensor  # (L,) frames per token; they sum to T
+
+
+class AcousticModel(Standardising):
+    """An aligner and a frame decoder. A subclass says what the voice is and what the decoder learns."""
+
+    def __init__(
+        self,
+        config: AcousticConfig,
+        *,
+        vocab_size: int,
+        n_mels: int,
+        decoder_inputs: int,
+        embedding_dim: int = 0,
+    ) -> None:
+        super().__init__(n_mels=n_mels, embedding_dim=embedding_dim)
+        self.term_weights = {"prior_loss": config.prior_weight, "duration_loss": config.duration_weight}
+        self.aligner = Aligner(config, vocab_size=vocab_size, n_mels=n_mels)
+        self.decoder = FrameDecoder(config, inputs=decoder_inputs, n_mels=n_mels)
+
+    @torch.no_grad()
+    def align(self, batch: Batch, device: Device) -> Tensor:
+        """The searched alignment (B, L, T): one where a frame belongs to a token. Call it in eval mode."""
+        _, layout, _ = self._align(batch, self._voice(batch, device))
+        return layout.path.transpose(1, 2)
+
+    def flops(self, batch: Batch) -> float:
+        """Operations in the products of one training forward and backward, from the padded shapes."""
+        shape = (*batch["text"].shape, batch["mel"].shape[1])
+        return self.aligner.flops(*shape) + self.decoder.flops(*shape)
+
+    def _voice(self, batch: Batch, device: Device) -> Tensor:
+        """(B, encoder width): who speaks, and how."""
+        raise NotImplementedError
+
+    def _align(self, batch: Batch, voice: Tensor) -> tuple[Tensor, Layout, dict[str, Tensor]]:
+        """The standardised mel (B, T, n_mels), zero in the padding; its layout; the aligner's loss sums."""
+        text, text_lengths, mel, mel_lengths = (
+            batch[key].to(voice.device, non_blocking=True)
+            for key in ("text", "text_lengths", "mel", "mel_lengths")
+        )
+        mel = torch.where(length_mask(mel_lengths, mel.shape[1])[..., None], self._standard_mel(mel), 0.0)
+        layout, prior, duration = self.aligner(text, text_lengths, voice, mel, mel_lengths)
+        return mel, layout, {"prior_loss": prior, "duration_loss": duration}
+
+    def _report(self, sums: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
+        """Turn each term's sums per example (B,) into means over the batch's frames."""
+        frames = layout.mask.sum(1).float()
+        weight = frames.sum()
+        total = torch.stack([value * self.term_weights.get(name, 1.0) for name, value in sums.items()]).sum(0)
+        result = {"loss": total.sum() / weight, "weight": weight}
+        result |= {name: value.detach().sum() / weight for name, value in sums.items()}
+        if not self.training:
+            result |= {"per_example": total.detach() / frames, "per_example_weight": frames}
+        return result
+
+    def _synthesis(self, mel: Tensor, layout: Layout) -> Synthesis:
+        return Synthesis(self._raw_mel(mel[0]), layout.durations[0])

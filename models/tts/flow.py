@@ -1,0 +1,153 @@
+"""Text to mel by conditional flow matching, in the voice of a speaker embedding."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..config import FlowConfig
+from ..errors import ModelError
+from ..layers.basic import Linear
+from .acoustic import AcousticModel, Batch, Device, Synthesis
+from .aligner import Layout, squared_error
+
+_TIME_FEATURES = 32
+_RESIDUAL_STD = 0.5  # roughly how far a standardised mel lies from its token's mean
+
+
+class FlowMatchingTTS(AcousticModel):
+    """Learns the velocity along straight lines from noise (time 0) to the standardised mel (time 1)."""
+
+    def __init__(self, config: FlowConfig, *, vocab_size: int, n_mels: int, embedding_dim: int) -> None:
+        super().__init__(
+            config,
+            vocab_size=vocab_size,
+            n_mels=n_mels,
+            decoder_inputs=2 * n_mels,
+            embedding_dim=embedding_dim,
+        )
+        width = config.encoder.width
+        self.config = config
+        self.speaker = nn.Sequential(Linear(embedding_dim, width), nn.SiLU(), Linear(width, width))
+        self.time = Linear(_TIME_FEATURES, width, gain=2.0)
+
+    def forward(self, batch: Batch, device: Device) -> dict[str, Tensor]:
+        """Losses per frame. With `batch["seeds"]` they are a fixed function of each utterance."""
+        voice = self._voice(batch, device)
+        mel, layout, sums = self._align(batch, voice)
+        examples = mel.shape[0]
+        if batch.get("seeds") is not None:
+            draws = self.config.cv_draws
+            seeded = _opaque_noise if torch.compiler.is_compiling() else _draw_noise
+            noises = seeded(batch["seeds"], batch["mel_lengths"], draws, mel.shape[1], mel.shape[2])
+            errors = [
+                self._flow_error(mel, noise, mel.new_full((examples,), (draw + 0.5) / draws), layout, voice)
+                for draw, noise in enumerate(noises.to(mel.device))
+            ]
+            flow = torch.stack(errors).mean(0)
+        else:
+            # Each time is uniform, and a batch's times are evenly spaced, which steadies the gradient.
+            time = (
+                torch.rand(1, device=mel.device) + torch.arange(examples, device=mel.device) / examples
+            ) % 1
+            if self.training and self.config.condition_dropout:
+                keep = torch.rand(examples, device=mel.device) >= self.config.condition_dropout
+                layout, voice = _keep_condition(layout, voice, keep)
+            flow = self._flow_error(mel, torch.randn_like(mel), time, layout, voice)
+        return self._report({"flow_loss": flow, **sums}, layout)
+
+    @torch.no_grad()
+    def synthesize(
+        self,
+        text: Tensor,
+        embedding: Tensor,
+        *,
+        steps: int = 16,
+        guidance: float = 1.0,
+        temperature: float = 0.7,
+        speed: float = 1.0,
+        seed: int = 0,
+    ) -> Synthesis:
+        """Speak text (L,) in the voice of an embedding (D,), by Euler steps. Call it in eval mode.
+
+        `guidance` is how far to go beyond the conditioned velocity, away from that with the condition
+        dropped: 0 is none. `temperature` scales the starting noise. The global random state is left alone.
+        """
+        if steps < 1:
+            raise ModelError(f"steps must be at least 1, not {steps}")
+        for name, value in (("guidance", guidance), ("temperature", temperature)):
+            if not 0 <= value < math.inf:
+                raise ModelError(f"{name} must be 0 or more, not {value}")
+        if guidance and not self.config.condition_dropout:
+            raise ModelError("a model trained with condition_dropout 0 cannot be guided; set guidance to 0")
+        if embedding.ndim != 1:
+            raise ModelError(f"the speaker embedding must be one vector, not {tuple(embedding.shape)}")
+
+        device = self.mel_mean.device
+        voice = self.speaker(self._standard_embedding(embedding.to(device))[None])
+        layout = self.aligner.predict(text, voice, speed)
+        x = temperature * torch.randn(layout.prior.shape, generator=_generator(seed)).to(device)
+        if guidance:
+            pair = Layout(*(torch.cat([part, part]) for part in layout))
+            layout, voice = _keep_condition(pair, voice, torch.tensor([True, False], device=device))
+        for step in range(steps):
+            time = x.new_full((len(voice),), step / steps)
+            velocity = self._velocity(x.expand_as(layout.prior), time, layout, voice)
+            x = x + (velocity[:1] + guidance * (velocity[:1] - velocity[-1:])) / steps
+        return self._synthesis(x, layout)
+
+    def _voice(self, batch: Batch, device: Device) -> Tensor:
+        embedding = self._standard_embedding(batch["embedding"].to(device, non_blocking=True))
+        if self.training and self.config.embedding_noise and batch.get("seeds") is None:
+            # An utterance's own embedding also tells what was said; noise leaves mostly who said it.
+            embedding = embedding + self.config.embedding_noise * torch.randn_like(embedding)
+        return self.speaker(embedding)
+
+    def _flow_error(self, mel: Tensor, noise: Tensor, time: Tensor, layout: Layout, voice: Tensor) -> Tensor:
+        x = torch.lerp(noise, mel, time[:, None, None])
+        return squared_error(self._velocity(x, time, layout, voice), mel - noise, layout.mask)
+
+    def _velocity(self, x: Tensor, time: Tensor, layout: Layout, voice: Tensor) -> Tensor:
+        """x (B, T, n_mels) at times (B,) -> its velocity (B, T, n_mels), in fp32.
+
+        If the mel were Gaussian about the prior, the velocity would have a closed form. The decoder adds
+        only the correction to that, so it starts out close and need not carry the noise through its width.
+        """
+        t, prior = time[:, None, None], layout.prior.detach()
+        spread = ((1 - t).square() + (t * _RESIDUAL_STD).square()).sqrt()
+        surprise = (x - t * prior) / spread
+        angles = time[:, None] * torch.logspace(0, 1.5, _TIME_FEATURES // 2, device=x.device)
+        condition = F.silu(self.time(torch.cat([angles.cos(), angles.sin()], 1)) + voice)
+        correction = self.decoder(torch.cat([surprise, prior], 2), layout, condition)
+        return prior + ((t * _RESIDUAL_STD**2 + t - 1) * surprise + _RESIDUAL_STD * correction) / spread
+
+
+def _keep_condition(layout: Layout, voice: Tensor, keep: Tensor) -> tuple[Layout, Tensor]:
+    """Blank the encoder states and the voice of the examples where `keep` (B,) is false.
+
+    The prior stays. Guidance then sharpens detail and voice, and does not multiply the coarse level of each
+    token, which drives loud parts far out of range.
+    """
+    return layout._replace(hidden=layout.hidden * keep[:, None, None]), voice * keep[:, None]
+
+
+def _generator(seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(seed % 2**64)
+
+
+def _draw_noise(seeds: Tensor, lengths: Tensor, draws: int, frames: int, n_mels: int) -> Tensor:
+    """(draws, B, frames, n_mels) on the CPU. An example's part depends on its seed and length alone."""
+    noise = torch.zeros(draws, len(seeds), frames, n_mels)
+    for row, (seed, length) in enumerate(zip(seeds.tolist(), lengths.tolist(), strict=True)):
+        noise[:, row, :length] = torch.randn(draws, length, n_mels, generator=_generator(seed))
+    return noise
+
+
+# As one operator, so that torch.compile does not specialise on every seed and length.
+_opaque_noise = torch.library.custom_op("lockstep::draw_noise", _draw_noise, mutates_args=())
+
+
+@_opaque_noise.register_fake
+def _noise_shape(seeds: Tensor, lengths: Tensor, draws: int, frames: int, n_mels: int) -> Tensor:
+    return torch.empty(draws, seeds.shape[0], frames, n_mels)

@@ -1,0 +1,82 @@
+"""A vocoder with no weights: undo the mel filters, then search for a phase that fits."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..errors import ModelError
+
+_INVERSION_STEPS = 64
+_LOUDEST_LOG_MEL = 20.0  # far above any recording; keeps an untrained model's output finite
+
+
+class GriffinLim:
+    """Fast Griffin-Lim (Perraudin et al., 2013) for natural-log magnitude mels under a Hann window.
+
+    torchaudio's version knows centred frames only and fails on clips shorter than a window.
+    `filters` is (n_mels, n_fft // 2 + 1). Without `center` the analysis padded by (n_fft - hop_length) / 2.
+    """
+
+    def __init__(
+        self,
+        filters: Tensor,
+        n_fft: int,
+        hop_length: int,
+        center: bool,
+        *,
+        iterations: int = 64,
+        momentum: float = 0.99,
+    ) -> None:
+        if filters.ndim != 2 or filters.shape[1] != n_fft // 2 + 1:
+            raise ModelError(f"mel filters must be (n_mels, {n_fft // 2 + 1}), not {tuple(filters.shape)}")
+        if not 0 < hop_length < n_fft:
+            raise ModelError(f"frames must overlap, but hop_length is {hop_length} and n_fft {n_fft}")
+        self.filters = filters.float()
+        self.n_fft = n_fft
+        self.hop_length = hop_length
+        self.center = center
+        self.iterations = iterations
+        self.momentum = momentum
+
+    @torch.no_grad()
+    def __call__(self, mel: Tensor) -> Tensor:
+        """Log-mel (T, n_mels) -> a waveform (N,) whose analysis has T frames again. It is not clipped."""
+        if mel.ndim != 2 or len(mel) == 0 or mel.shape[1] != len(self.filters):
+            raise ModelError(
+                f"the vocoder takes a mel of (frames, {len(self.filters)}), not {tuple(mel.shape)}"
+            )
+        if mel.isnan().any():
+            raise ModelError("the mel holds values that are not numbers; check the model's weights")
+        magnitude = self._magnitude(mel.float().clamp(max=_LOUDEST_LOG_MEL).exp())
+        window = torch.hann_window(self.n_fft, device=mel.device)
+        coverage = self._overlap_add(window.square().expand(len(mel), -1)).clamp(min=1e-2)
+
+        def waveform(spectrum: Tensor) -> Tensor:
+            frames = torch.fft.irfft(magnitude * spectrum.sgn(), self.n_fft)
+            return self._overlap_add(frames * window) / coverage
+
+        phase = 2 * math.pi * torch.rand(magnitude.shape, generator=torch.Generator().manual_seed(0))
+        estimate = previous = torch.polar(magnitude, phase.to(mel.device))
+        for _ in range(self.iterations):
+            rebuilt = torch.fft.rfft(waveform(estimate).unfold(0, self.n_fft, self.hop_length) * window)
+            estimate, previous = rebuilt + self.momentum * (rebuilt - previous), rebuilt
+
+        start = self.n_fft // 2 if self.center else (self.n_fft - self.hop_length) // 2
+        samples = len(mel) * self.hop_length - (self.hop_length // 2 if self.center else 0)
+        return waveform(estimate)[start : start + samples]
+
+    def _magnitude(self, mel: Tensor) -> Tensor:
+        """A non-negative spectrum (T, bins) with this mel, by Richardson-Lucy steps from a flat one."""
+        filters = self.filters.to(mel.device)
+        shares = filters / filters.sum(0).clamp(min=1e-12)
+        magnitude = mel.new_ones(len(mel), filters.shape[1])
+        for _ in range(_INVERSION_STEPS):
+            magnitude = magnitude * ((mel / (magnitude @ filters.T).clamp(min=1e-12)) @ shares)
+        return magnitude
+
+    def _overlap_add(self, frames: Tensor) -> Tensor:
+        """(T, n_fft) -> ((T - 1) * hop_length + n_fft,)."""
+        size = (len(frames) - 1) * self.hop_length + self.n_fft
+        return F.fold(frames.T, (1, size), (1, self.n_fft), stride=(1, self.hop_length)).flatten()

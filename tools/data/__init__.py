@@ -1,0 +1,1 @@
+"""Checking, packing and making corpora."""

@@ -1,0 +1,34 @@
+"""Packing a corpus by a recipe's limits, with speaker embeddings if asked."""
+
+from typing import Any
+
+from lockstep.executor.distributed.ranks import choose_device
+from lockstep.frontend import Corpus, SpeakerEmbeddings, SpeakerEncoder, SpeakerEncoderConfig
+from lockstep.frontend.corpus.packing import pack_shards
+
+from ..training.recipe import load_recipe
+
+
+def pack(args: Any) -> None:
+    recipe = load_recipe(args.config, args.overrides)
+
+    encoder = None
+    if args.embeddings:  # Fail now, not after an hour of indexing.
+        encoder = SpeakerEncoder.load(recipe.speaker_encoder.weights, cache_dir=recipe.data.cache_dir)
+        encoder.to(choose_device(args.device))
+    data = recipe.data.model_copy(update={"trust_durations_above": None})
+    corpus = Corpus.load(args.data, data, recipe.mel, recipe.text)
+    print(corpus.summary())
+    embeddings = {}
+    if encoder is not None:
+        own, mean = (
+            SpeakerEncoderConfig(embedding="utterance"),
+            SpeakerEncoderConfig(embedding="speaker_mean"),
+        )
+        for column, config in (("utt_embedding", own), ("spk_embedding", mean)):
+            embeddings[column] = SpeakerEmbeddings(corpus, encoder, config, encoder.device)
+    listing = pack_shards(corpus, args.out_dir, args.utts_per_shard, embeddings)
+    if corpus.skipped:
+        corpus.write_report(args.out_dir / "skipped.tsv")
+        print(f"The skipped rows are listed in {args.out_dir / 'skipped.tsv'}.")
+    print(f"Train on it with --train_data {listing}")

@@ -1,0 +1,26 @@
+"""The flags that `synthesize` and `score` share. Importing this does not import torch."""
+
+import json
+from typing import Any
+
+from ..arguments import Parser
+
+LABELS = ("speaker", "language", "emotion")
+SETTINGS = {
+    "steps": (int, "Euler steps"),
+    "guidance": (float, "0 is none; more gives a clearer and less varied voice"),
+    "temperature": (float, "the scale of the starting noise"),
+    "speed": (float, "1.25 is a quarter faster"),
+    "seed": (int, "the same seed gives the same speech"),
+    "vocoder": (str, "griffin_lim, vocos, or the folder or Hugging Face id of a Vocos model"),
+}
+
+
+def add_settings(parser: Parser) -> None:
+    for name, (kind, purpose) in SETTINGS.items():
+        parser.add_argument(f"--{name}", type=kind, help=f"{purpose} (synthesis.{name})")
+
+
+def overrides_of(args: Any) -> list[str]:
+    given = {name: getattr(args, name) for name in SETTINGS if getattr(args, name) is not None}
+    return [*args.overrides, *(f"synthesis.{name}={json.dumps(value)}" for name, value in given.items())]

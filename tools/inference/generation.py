@@ -1,0 +1,42 @@
+"""Sampling from a language model's checkpoint."""
+
+import logging
+from typing import Any
+
+import torch
+
+from lockstep.executor.distributed.ranks import choose_device
+from lockstep.frontend import read_audio
+from lockstep.frontend.speaker.encoder import RATE
+
+from ..errors import UsageError
+from ..training.tasks import SpeechTask, TextTask
+from .trained import Trained
+
+log = logging.getLogger("lockstep.tools")
+
+
+def generate(args: Any) -> None:
+
+    trained = Trained.open(args.checkpoint, choose_device(args.device), args.config, args.overrides)
+    model: Any = trained.model()
+    task = trained.task
+    sampling = {"temperature": args.temperature, "top_k": args.top_k, "seed": args.seed}
+    if not hasattr(model, "generate") or not isinstance(task, TextTask | SpeechTask):
+        raise UsageError(
+            f"{args.checkpoint} is no language model. To hear a TTS model, use `lockstep synthesize`."
+        )
+    if isinstance(task, TextTask):
+        codec = task.codec
+        if unknown := sorted({*args.text} - {*codec.characters}) if codec.characters else []:
+            log.warning("The model does not know %s.", ", ".join(map(repr, unknown)))
+        tokens = model.generate(
+            torch.tensor(codec.encode(args.text), dtype=torch.long), args.max_tokens, **sampling
+        )
+        print(args.text + codec.decode(tokens.tolist()))
+        return
+    if args.prompt is None:
+        raise UsageError("A speech-token model needs a voice. Give a recording as --prompt.")
+    embedding = task.encoder.embed(read_audio(args.prompt, RATE))[0]
+    text = torch.tensor(task.vocabulary.encode(args.text), dtype=torch.long)
+    print(*model.generate(text, embedding, args.max_tokens, **sampling).tolist())

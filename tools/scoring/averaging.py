@@ -1,0 +1,133 @@
+"""Choosing checkpoints of a run, and averaging their weights."""
+
+import json
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lockstep.executor.checkpoint.weights_files import (
+    NUMBERED,
+    check_version,
+    read_info,
+    read_weights,
+    write_weights,
+)
+
+from ..errors import UsageError
+from .checkpoints import name_order, place_in_run, weights_files
+from .ranking import FORMAT_VERSION
+
+log = logging.getLogger("lockstep.tools")
+
+Infos = dict[Path, dict[str, Any]]
+
+
+def candidates(folder: Path, ema: bool) -> Infos:
+    """One file for each step of the folder's latest run, oldest first. No earlier average is among them."""
+    if not folder.is_dir():
+        raise UsageError(f"{folder} is no folder. Give the run's folder as --src_path.")
+    infos = {path: read_info(path) for path in weights_files(folder)}
+    infos = {
+        p: i for p, i in infos.items() if "step" in i and "averaged" not in i and bool(i.get("ema")) == ema
+    }
+    if not infos:
+        raise UsageError(f"{folder} holds no {'EMA ' * ema}checkpoint with its YAML. Check --src_path.")
+    numbered = [path for path in infos if path.name.startswith("epoch_")]
+    latest = infos[max(numbered or infos, key=lambda path: path.stat().st_mtime_ns)].get("run_id")
+    if others := [path.name for path, info in infos.items() if info.get("run_id") != latest]:
+        log.warning("Leaving out the files of another run: %s", ", ".join(others))
+    steps: dict[Any, Path] = {}
+    for path in sorted(
+        infos, key=lambda path: (infos[path]["step"], not _loss(infos[path]) < math.inf, name_order(path))
+    ):
+        if path.name not in others:
+            steps.setdefault(place_in_run(infos[path]), path)
+    return {path: infos[path] for path in steps.values()}
+
+
+def _loss(info: dict[str, Any]) -> float:
+    return (info.get("loss_dict") or {}).get("loss", math.inf)
+
+
+def _ranks_in(path: Path, infos: Infos) -> dict[Path, float]:
+    try:
+        rows = json.loads(path.read_bytes())
+        check_version(rows[0]["format_version"], FORMAT_VERSION, path)
+        ranks = {(Path(row["checkpoint"]).name, row["step"]): float(row["rank"]) for row in rows}
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise UsageError(f"{path} is not a file from `lockstep score --out` ({error!r}).") from None
+    if len(ranks) < len(rows):
+        raise UsageError(f"{path} ranks several runs. Give the scores of this run alone.")
+    return {file: ranks.get((file.name, info["step"]), math.inf) for file, info in infos.items()}
+
+
+def choose(infos: Infos, args: Any) -> list[Path]:
+    if args.scores is not None or args.val_best:
+        marks = _ranks_in(args.scores, infos) if args.scores else {p: _loss(i) for p, i in infos.items()}
+        order = sorted((path for path in infos if math.isfinite(marks[path])), key=marks.__getitem__)
+        kind, hint = "scored checkpoints", "Lower --num, or run `lockstep score --out F` and pass --scores F."
+    else:
+        order = [path for path in reversed(infos) if not path.name.startswith("best")]
+        kind, hint = "checkpoints", "Lower --num."
+    if len(order) < args.num:
+        raise UsageError(f"--num is {args.num}, but {args.src_path} holds {len(order)} {kind}. {hint}")
+    return [path for path in infos if path in order[: args.num]]
+
+
+def average(paths: Sequence[Path]) -> dict[str, Any]:
+    """Means, summed in double precision. Counters, masks and whatever else is no float come from the last."""
+    result = read_weights(paths[-1])[0]
+    layout = _layout(result)
+    sums = {
+        name: value.to(torch.promote_types(value.dtype, torch.float64), copy=True)
+        for name, value in result.items()
+        if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
+    }
+    for path in paths[:-1]:
+        weights = read_weights(path)[0]
+        if differing := sorted(name for name, _ in layout.items() ^ _layout(weights).items()):
+            raise UsageError(f"{path} and {paths[-1]} differ in {differing[0]}, so they are not one model's.")
+        for name, total in sums.items():
+            total += weights[name]
+    for name, total in sums.items():
+        if total.isnan().any():
+            raise UsageError(
+                f"{name} is NaN in one of {', '.join(p.name for p in paths)}. Move that file away."
+            )
+        result[name] = total.div_(len(paths)).to(result[name].dtype)
+    return result
+
+
+def _layout(weights: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: (getattr(value, "shape", None), getattr(value, "dtype", None))
+        for name, value in weights.items()
+    }
+
+
+def _check_target(target: Path, folder: Path) -> None:
+    beside = target.with_suffix(".yaml")
+    if target.is_dir() or target == beside:
+        raise UsageError(f"--dst_model needs the name of a weights file, such as {folder / 'average.pt'}.")
+    stem = target.stem.removesuffix("_ema")
+    if target.parent.resolve() == folder.resolve() and (stem == "best" or NUMBERED.fullmatch(stem)):
+        raise UsageError(f"{target} is a name that training writes. Use another, such as average.pt.")
+    if beside.exists() and "averaged" not in read_info(target):
+        raise UsageError(f"{beside} exists and belongs to no earlier average. Give --dst_model another name.")
+
+
+def write_average(args: Any) -> None:
+    infos = candidates(args.src_path, args.ema)
+    _check_target(args.dst_model, args.src_path)
+    paths = choose(infos, args)
+    # Without a run_id, no run takes the file for its own. The sources' losses say nothing of their average.
+    info = {key: value for key, value in infos[paths[-1]].items() if key not in ("run_id", "format_version")}
+    sources = [{"checkpoint": path.name, "step": infos[path]["step"]} for path in paths]
+    write_weights(
+        args.dst_model, average(paths), {**info, "tag": "AVERAGE", "loss_dict": {}, "averaged": sources}
+    )
+    log.info("Wrote the average of %s to %s.", ", ".join(path.name for path in paths), args.dst_model)

@@ -1,0 +1,69 @@
+"""What `lockstep score` does with its flags."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lockstep.executor import ExecutorError
+from lockstep.executor.distributed.ranks import Ranks
+
+from ..errors import UsageError
+from ..inference.flags import overrides_of
+from .checkpoints import expand
+from .options import Options
+from .page import write_page
+from .ranking import Score, format_table, rows_of, table_of, write_json
+from .scorer import Scorer
+from .watch import Watcher
+
+log = logging.getLogger("lockstep.tools")
+
+
+def score_all(paths: Sequence[Path], scorer: Scorer, ranks: Ranks, rank_by: str) -> list[Score]:
+    scores = []
+    for path, named in ranks.broadcast_object(expand(paths) if ranks.rank == 0 else {}).items():
+        try:
+            checkpoint = scorer.read(path)
+        except ExecutorError as error:
+            if named:
+                raise
+            if ranks.rank == 0:
+                log.warning("Leaving out %s. %s", path.name, error)
+            continue
+        scores.append(scorer.score(checkpoint))
+        scores[-1].value(rank_by)  # A wrong name should fail now, not after the last checkpoint.
+    if not scores:
+        raise UsageError("None of the checkpoints could be read; the causes are above.")
+    return scores
+
+
+def report(args: Any, scores: list[Score], last: bool = True) -> None:
+    """On rank 0."""
+    if not (last or args.out or args.html):
+        return
+    rows = rows_of(scores, args.rank_by)
+    if last:
+        print(format_table(table_of(rows)), flush=True)
+    if args.out is not None:
+        write_json(args.out, rows)
+    if args.html is not None:
+        write_page(args.html, scores, rows)
+
+
+def score(args: Any) -> None:
+    options = Options(
+        *(args.cv_data, args.held_out, args.config, overrides_of(args)),
+        *(args.measures, args.max_utts, args.asr_model, args.asr_language),
+        samples=args.samples if args.html else 0,
+    )
+    ranks = Ranks(args.device, "gloo")  # Only results travel, so ranks may also share a GPU.
+    scorer = Scorer(options, ranks)
+    with ranks.watchdog.watching(None):
+        if args.watch:
+            watcher = Watcher(args.checkpoint[0], scorer, ranks, args.rank_by, args.tensorboard_dir)
+            scores = watcher.follow(args.poll_seconds, args.grace_seconds, partial(report, args, last=False))
+        else:
+            scores = score_all(args.checkpoint, scorer, ranks, args.rank_by)
+        ranks.on_rank_zero(lambda: report(args, scores))

@@ -1,0 +1,22 @@
+"""What can be asked of a scoring. Importing this does not import torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+MEASURES = ("similarity", "mcd", "wer", "cer")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Everything that decides a checkpoint's score."""
+
+    cv_data: Sequence[str]
+    held_out: bool = False
+    config: str | None = None
+    overrides: Sequence[str] = ()
+    measures: Sequence[str] = ()
+    max_utts: int = 100
+    asr_model: str = ""
+    asr_language: str | None = None
+    #: Utterances whose audio is kept for the page.
+    samples: int = 0

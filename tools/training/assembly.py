@@ -1,0 +1,243 @@
+"""The one place where a recipe becomes a run: data, model, optimizer and executor."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from lockstep.conf import RecipeError
+from lockstep.executor import Executor, ExecutorConfig, Hook
+from lockstep.executor.checkpoint.resume import Origin, differences, find_origin, refuse_changed_identity
+from lockstep.executor.checkpoint.state_files import StoredState
+from lockstep.executor.checkpoint.weights_files import read_info, read_weights
+from lockstep.executor.config import LoopSettings
+from lockstep.executor.distributed.ranks import Ranks
+from lockstep.executor.files import claim
+from lockstep.executor.optim.build import build_optimizer, build_scheduler
+
+from ..errors import UsageError
+from ..inference.trained import inherited, refuse_other_inputs
+from . import plugins
+from .debugging import debug_loader, debug_options
+from .listening import listening_hooks
+from .networks import build_for_training, load_grown
+from .recipe import Recipe, load_recipe, names_code
+from .tasks import Task, learnt_in, task_for
+
+log = logging.getLogger("lockstep.tools")
+
+ESTIMATE_BATCHES = 20  # Of training data, where there is no CV data to take the count from.
+
+
+@dataclass
+class Launch:
+    """What the command line says."""
+
+    config: str
+    train_data: Sequence[str]
+    cv_data: Sequence[str] | None
+    overrides: Sequence[str] = ()
+    debug_steps: int | None = None
+    #: Fields of ExecutorConfig that no recipe holds: paths, device, backend.
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Run:
+    executor: Executor
+    task: Task
+    loaders: list[Any]
+
+    def fit(self) -> None:
+        try:
+            self.executor.fit(*self.loaders)
+        finally:
+            for loader in self.loaders:
+                if hasattr(loader, "close"):
+                    loader.close()
+
+
+def recipe_of(launch: Launch) -> Recipe:
+    """With --init_from, sections that the recipe leaves out come from that checkpoint."""
+    source, folder = launch.options.get("init_from"), launch.options.get("model_dir")
+    if source is None:
+        try:
+            return load_recipe(launch.config, launch.overrides)
+        except RecipeError as error:
+            if ": model is missing" not in str(error):
+                raise
+            raise RecipeError(f"{error}\nTo take it from a checkpoint, give that as --init_from.") from None
+    # Once the run has checkpoints of its own, the source may be gone.
+    own = sorted(folder.glob("epoch_*.pt")) if folder and not source.exists() else []
+    if not own and not source.is_file():
+        raise UsageError(f"--init_from needs a weights file, and there is none at {source}. Check the path.")
+    path = own[-1] if own else source
+    info = read_info(path)
+    return load_recipe(launch.config, launch.overrides, inherited(info, path) if "recipe" in info else None)
+
+
+def share_threads(recipe: Recipe, device: torch.device) -> None:
+    """torchrun gives each rank one thread, which leaves most of a large machine idle."""
+    threads = recipe.train_conf.threads
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if threads is None and local_ranks > 1 and os.environ.get("OMP_NUM_THREADS") == "1":
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        threads = max(1, cores // local_ranks - recipe.loader.num_workers)
+        threads = min(threads, 4) if device.type == "cuda" else threads
+    if threads is not None:
+        torch.set_num_threads(threads)
+
+
+@dataclass
+class _Start:
+    """What a launch starts from."""
+
+    origin: Origin
+    #: A training state's `meta`, if it starts from one.
+    state: dict[str, Any] | None
+    #: The metadata and the identity of the run that it continues or takes its weights from.
+    stored: dict[str, Any]
+    #: The arguments of ExecutorConfig so far.
+    settings: dict[str, Any]
+
+    @property
+    def continues(self) -> bool:
+        return self.origin.kind != "init" and "recipe" in self.stored
+
+
+def assemble(launch: Launch, recipe: Recipe, ranks: Ranks) -> Run:
+    """All ranks take part."""
+    conf = recipe.train_conf
+    share_threads(recipe, ranks.device)
+    hooks = [_own_hook(plugin.name, plugin.args) for plugin in recipe.hooks]
+    start = _find_start(launch, recipe, ranks)
+    task = task_for(recipe, ranks.device, learnt_in(start.stored))
+    train, cv, identity = _read_data(launch, task, start, ranks)
+    loaders = _loaders(task, train, cv, ranks)
+    run_steps = _run_steps(recipe, loaders[0], ranks.world_size)
+    if launch.debug_steps is not None and start.state is not None:
+        run_steps = _run_steps(recipe, loaders[0], start.state["world_size"])
+        loaders[0] = debug_loader(task, train, loaders[0], start.state)
+
+    model, origin = build_for_training(task, ranks), start.origin
+    if origin.kind == "init":
+        load_grown(model, read_weights(origin.path)[0], origin.path)
+        log.info("Starting from the weights in %s.", origin.path)
+        origin = Origin("fresh")
+    optimizer = build_optimizer(model.parameters(), conf)
+    config = ExecutorConfig(
+        **start.settings,
+        memory_advice=task.memory_advice,
+        weight_unit=task.weight_unit,
+        metadata={"recipe": recipe.model_dump(mode="json"), "run_steps": run_steps, **task.learnt},
+        identity=identity,
+    )
+    hooks += listening_hooks(task, cv, model)
+    executor = Executor(model, optimizer, build_scheduler(optimizer, conf, run_steps), config, hooks=hooks)
+    executor.resume(origin=origin)
+    if start.continues and ranks.rank == 0:
+        _log_changes(start.stored, config.metadata)
+    step_size = config.step_size(ranks.world_size)
+    log.info("Training on %d x %s. Batches per step: %d.", ranks.world_size, ranks.device.type, step_size)
+    return Run(executor, task, loaders)
+
+
+def _find_start(launch: Launch, recipe: Recipe, ranks: Ranks) -> _Start:
+    settings = recipe.train_conf.model_dump(include=set(LoopSettings.model_fields)) | launch.options
+    if launch.debug_steps is None:
+        ranks.on_rank_zero(lambda: claim(settings["model_dir"]))
+    origin = ranks.on_rank_zero(lambda: find_origin(ExecutorConfig(**settings)))
+    state = StoredState(origin.path).meta if origin.kind in ("own_state", "state") else None
+    if state is not None:
+        stored = {**state["metadata"], "identity": state["identity"]}
+    else:
+        stored = {} if origin.kind == "fresh" else read_info(origin.path)
+    if launch.debug_steps is not None:
+        origin, changes = debug_options(origin, state, stored, launch.debug_steps)
+        settings |= changes
+    return _Start(origin, state, stored, settings)
+
+
+def _read_data(launch: Launch, task: Task, start: _Start, ranks: Ranks) -> tuple[Any, Any, dict[str, Any]]:
+    """The training data, the CV data or None, and the run's identity."""
+    identity = {"model": _model_identity(task.recipe), **task.settings()}
+    before = start.stored["identity"] if start.continues else {}
+    refuse_changed_identity(before, identity, start.origin.path)  # Ahead of any slow work.
+    if start.origin.kind == "init":
+        refuse_other_inputs(start.stored, task, start.origin.path)
+    train = task.read(launch.train_data, train=True, resuming=before.get("train_data"))
+    if launch.cv_data:
+        cv = task.read(launch.cv_data, train=False, resuming=before.get("cv_data"))
+    else:
+        train, cv = task.hold_out(train)
+    for name, data in (("train", train), ("cv", cv)):
+        if data is not None:
+            identity[f"{name}_data"] = task.identity(data)
+            if ranks.rank == 0:
+                task.report(data, name, start.settings["model_dir"])
+    if not start.continues:
+        task.learn(train)
+    return train, cv, identity
+
+
+def _loaders(task: Task, train: Any, cv: Any, ranks: Ranks) -> list[Any]:
+    """The arguments of `Executor.fit`."""
+    loader = partial(task.loader, rank=ranks.rank, world_size=ranks.world_size)
+    loaders = [loader(train, train=True), None if cv is None else loader(cv, train=False)]
+    if task.recipe.train_conf.estimate_train_loss:
+        if cv is None:
+            raise UsageError("train_conf.estimate_train_loss scores beside the CV. Give --cv_data.")
+        count = getattr(loaders[1], "total_batches", ESTIMATE_BATCHES)
+        loaders.append(_TrainingSample(loader(train, train=True), count, ranks))
+    return loaders
+
+
+def _own_hook(name: str, args: dict[str, Any]) -> Hook:
+    hook = plugins.create(name, args=args)
+    if not isinstance(hook, Hook):
+        raise RecipeError(f"{name} is listed under hooks, but does not derive from executor.Hook.")
+    return hook
+
+
+def _model_identity(recipe: Recipe) -> dict[str, Any]:
+    model = recipe.model.model_dump(mode="json", exclude={"activation_checkpointing", "meta_init"})
+    model["name"] = plugins.class_name(model["name"]) if names_code(model["name"]) else model["name"]
+    return model | {"embedding": recipe.speaker_encoder.model_dump(exclude={"weights"})}
+
+
+def _run_steps(recipe: Recipe, loader: Any, world_size: int) -> int | None:
+    """Where a cosine schedule ends. It is taken from the first epoch, so a resumed run finds the same."""
+    conf = recipe.train_conf
+    per_epoch = conf.epoch_steps(getattr(loader, "total_batches", None), world_size)
+    ends = [conf.max_steps, per_epoch * conf.max_epoch if per_epoch and conf.max_epoch else None]
+    return min((end for end in ends if end), default=None)
+
+
+def _log_changes(stored: dict[str, Any], metadata: dict[str, Any]) -> None:
+    """The executor has named the changes to its own settings and to the optimizer's."""
+    named = tuple(f"train_conf.{key}:" for key in LoopSettings.model_fields) + ("train_conf.optim_conf.",)
+    changes = [
+        line for line in differences(stored["recipe"], metadata["recipe"]) if not line.startswith(named)
+    ]
+    conf = metadata["recipe"]["train_conf"]
+    if conf["scheduler"] == "cosine" and conf["scheduler_conf"]["total_steps"] is None:
+        changes += differences(stored["run_steps"], metadata["run_steps"], ".the end of the cosine schedule")
+    for change in changes:
+        log.warning("Applying a changed setting. %s", change)
+
+
+class _TrainingSample:
+    """The first `count` batches of the first epoch: a fixed, random sample of the training data."""
+
+    def __init__(self, loader: Any, count: int, ranks: Ranks) -> None:
+        self._loader, self._own = loader, range(ranks.rank, count, ranks.world_size)
+
+    def __iter__(self) -> Any:
+        return (batch for _, batch in zip(self._own, self._loader, strict=False))
+
+    def close(self) -> None:
+        self._loader.close()

@@ -1,0 +1,30 @@
+"""The models that a recipe can name. An entry in `MODELS` is all that a new one needs outside models/."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+from lockstep import models
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    #: The schema of the recipe's `model` section. Its field `name` is the key in `MODELS`.
+    config: type[BaseModel]
+    #: Called with the config, and by keyword with the sizes from `Task.sizes` that it has parameters for.
+    model: Any
+    #: The kind of data that it trains on: a key of `tasks.TASKS`.
+    dataset: str
+    #: Whether its batches need speaker embeddings.
+    embeddings: bool = False
+    #: Modules besides embeddings that have a row per symbol, and so grow with the vocabulary.
+    growing: tuple[str, ...] = ()
+
+
+MODELS = {
+    "flow_tts": ModelSpec(models.FlowConfig, models.FlowMatchingTTS, "speech", embeddings=True),
+    "mel_regression": ModelSpec(models.MelRegressionConfig, models.MelRegression, "speech"),
+    "gpt": ModelSpec(models.GPTConfig, models.GPT, "text", growing=("head",)),
+    "speech_lm": ModelSpec(models.SpeechLMConfig, models.SpeechTokenLM, "speech_tokens", embeddings=True),
+}

@@ -1,0 +1,163 @@
+"""Building the model that a recipe names: seeded, sharded as it is made, frozen and compiled as asked."""
+
+import fnmatch
+import inspect
+import logging
+import os
+from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from lockstep.conf.loader import RecipeError, nearest
+from lockstep.executor.checkpoint.weights_files import load_weights
+from lockstep.executor.distributed.fsdp import blocks_of, is_sharded, shard
+from lockstep.executor.distributed.ranks import Ranks
+from lockstep.executor.seeding import seed_all
+
+from . import plugins
+from .model_table import MODELS
+from .recipe import OwnModel, TrainConf
+from .tasks import Task
+
+log = logging.getLogger("lockstep.tools")
+
+CPU = torch.device("cpu")
+
+
+def build_model(task: Task) -> nn.Module:
+    """The whole model on the CPU, ready to take stored weights."""
+    model = _construct(task)
+    _initialise(model, model, task.recipe.train_conf.seed)
+    return model
+
+
+def build_for_training(task: Task, ranks: Ranks) -> nn.Module:
+    """The same initial weights at any world size. Under FSDP a rank holds one whole block at a time."""
+    conf, config = task.recipe.train_conf, task.recipe.model
+    model = _construct(task)
+    _freeze(model, conf.freeze)
+    sharded = conf.parallel == "fsdp" and ranks.world_size > 1
+    _announce(model, conf, ranks, sharded)
+    if sharded:
+        shard(model, ranks, before=lambda part: _initialise(model, part, conf.seed))
+    else:
+        _initialise(model, model, conf.seed)
+        model.to(ranks.device)
+    if hasattr(model, "set_statistics"):
+        model.set_statistics(**task.statistics())  # type: ignore[operator]
+    for block in blocks_of(model):
+        if isinstance(config, OwnModel) and config.activation_checkpointing:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        if conf.compile:
+            # One graph serves all blocks of a kind and all lengths, so compiling ends after the first steps.
+            block.forward = torch.compile(block.forward, dynamic=True)
+    return model
+
+
+def load_grown(model: nn.Module, stored: Mapping[str, Any], source: Path) -> None:
+    """Load strictly, except that tables with a row per symbol or label may have gained rows."""
+    weights = dict(stored)
+    growing = [name for spec in MODELS.values() if isinstance(model, spec.model) for name in spec.growing]
+    for name, module in model.named_modules():
+        key = f"{name}.weight"
+        if key in weights and (isinstance(module, nn.Embedding) or name in growing):
+            own: Any = module.weight
+            old = weights[key]
+            if old.shape[1:] == own.shape[1:] and len(old) < len(own):
+                fresh = (own.full_tensor() if is_sharded(own) else own).detach().cpu()
+                weights[key] = torch.cat([old, fresh[len(old) :]])
+    load_weights(model, weights, source)
+
+
+def _construct(task: Task) -> nn.Module:
+    config, sizes = task.recipe.model, task.sizes()
+    seed_all(CPU, task.recipe.train_conf.seed, "model")
+    if isinstance(config, OwnModel):
+        with torch.device("meta") if config.meta_init else nullcontext():
+            model = plugins.create(config.name, args=config.args, offered=sizes)
+        if not isinstance(model, nn.Module):
+            raise RecipeError(f"{config.name} is no torch.nn.Module. Check model.name.")
+        if config.meta_init and len([*model.named_parameters(remove_duplicate=False)]) > len(
+            [*model.parameters()]
+        ):
+            raise RecipeError(
+                f"{config.name} has tied weights, which model.meta_init would untie. Turn it off."
+            )
+        return model
+    kind = MODELS[config.name].model
+    sizes |= {
+        key: value for key, value in task.recipe.dataset.model_dump().items() if key == "vocab_size" and value
+    }
+    needed = [name for name in inspect.signature(kind).parameters if name != "config"]
+    if missing := [name for name in needed if name not in sizes]:
+        raise RecipeError(
+            f"The model {config.name} needs {', '.join(missing)}, which this dataset does not tell."
+        )
+    with torch.device("meta"):
+        return kind(config, **{name: sizes[name] for name in needed})
+
+
+def _initialise(model: nn.Module, part: nn.Module, seed: int) -> None:
+    """Give memory and values to what is still on the meta device in `part`. Each module has its own seed."""
+    members = set(part.modules())
+    for name, module in model.named_modules():
+        own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+        if module in members and any(tensor.is_meta for tensor in own):
+            if not hasattr(module, "reset_parameters"):
+                raise RecipeError(f"model.meta_init needs reset_parameters on {type(module).__name__}.")
+            seed_all(CPU, seed, "model", name)
+            module.to_empty(device=CPU, recurse=False).reset_parameters()
+
+
+def _freeze(model: nn.Module, patterns: list[str]) -> None:
+    parameters = dict(model.named_parameters())
+    for pattern in patterns:
+        chosen = [
+            name for name in parameters if any(fnmatch.fnmatchcase(name, pattern + end) for end in ("", ".*"))
+        ]
+        if not chosen:
+            guess = nearest(pattern, (name for name, _ in model.named_modules()))
+            parts = ", ".join(name for name, _ in model.named_children())
+            hint = f"Did you mean {guess}?" if guess else f"The model's parts are {parts}."
+            raise RecipeError(f"train_conf.freeze: '{pattern}' matches no parameter. {hint}")
+        for name in chosen:
+            parameters[name].requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in parameters.values()):
+        raise RecipeError("The model has nothing left to train. Check train_conf.freeze.")
+
+
+def _announce(model: nn.Module, conf: TrainConf, ranks: Ranks, sharded: bool) -> None:
+    parameters = list(model.parameters())
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    share = 2**30 * (ranks.world_size if sharded else 1)
+    weights, gradients = (
+        sum(p.numel() * p.element_size() for p in some) / share for some in (parameters, trained)
+    )
+    parts = {"weights": weights, "gradients": gradients, "optimizer": 2 * gradients}
+    parts |= {"DDP's buckets": gradients} if ranks.world_size > 1 and not sharded else {}
+    parts |= {"EMA": gradients} if conf.ema_decay else {}
+    log.info(
+        "Model: %s parameters, %s of them trained. Memory per rank before activations: %.2f GiB (%s).",
+        *(f"{sum(p.numel() for p in some):,}" for some in (parameters, trained)),
+        sum(parts.values()),
+        ", ".join(f"{name} {size:.2f}" for name, size in parts.items()),
+    )
+    available = _memory_per_rank(ranks.device) / 2**30
+    if sum(parts.values()) > available and ranks.rank == 0:
+        advice = "Use more ranks" if sharded else "Set train_conf.parallel=fsdp on several ranks"
+        log.warning(
+            "That cannot fit into the %.1f GiB that a rank has. %s, or a smaller model.", available, advice
+        )
+
+
+def _memory_per_rank(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return machine / int(os.environ.get("LOCAL_WORLD_SIZE", 1))

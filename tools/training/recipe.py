@@ -1,0 +1,164 @@
+"""What a recipe may hold. Each section's schema belongs to the package that uses it."""
+
+from collections.abc import Sequence
+from functools import reduce
+from operator import or_
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import (
+    Discriminator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    Tag,
+    field_validator,
+    model_validator,
+)
+
+from lockstep.conf.loader import Key, Settings, parse_overrides, read_recipe
+from lockstep.conf.validation import Section, validate
+from lockstep.executor.config import LoopSettings
+from lockstep.executor.optim.build import OptimSettings
+from lockstep.frontend import DataConfig, MelConfig, SpeakerEncoderConfig, TextConfig
+
+from ..inference.settings import ListeningSection, SynthesisSection
+from .model_table import MODELS
+
+DATASETS = sorted({spec.dataset for spec in MODELS.values()})
+OWN = "file.py:Class"
+
+
+def names_code(name: Any) -> bool:
+    return isinstance(name, str) and (":" in name or "." in name)
+
+
+class Plugin(Section):
+    """The user's own class, as `path/file.py:Class`, `package.module:Class` or `package.module.Class`."""
+
+    name: str
+    args: dict[str, Any] = {}
+
+
+class OwnModel(Plugin):
+    #: Build it on the meta device; each module's `reset_parameters` must then set all its own tensors.
+    meta_init: bool = False
+    activation_checkpointing: bool = False
+
+
+def _model_kind(value: Any) -> str:
+    name = value.get("name", "flow_tts") if isinstance(value, dict) else getattr(value, "name", "flow_tts")
+    return OWN if names_code(name) else str(name)
+
+
+if TYPE_CHECKING:
+    ModelSection = Any
+else:
+    _KINDS = [Annotated[spec.config, Tag(name)] for name, spec in MODELS.items()]
+    ModelSection = Annotated[reduce(or_, _KINDS) | Annotated[OwnModel, Tag(OWN)], Discriminator(_model_kind)]
+
+
+class DatasetSection(Section):
+    """The kind of data. Speech is configured under `data`, `mel` and `speaker_encoder`."""
+
+    name: str | None = None
+    args: dict[str, Any] = {}
+    batch_size: PositiveInt = 16
+    #: For text: tokens in a row (by default the model's context), and the tail that serves as CV data.
+    block_size: PositiveInt | None = None
+    holdout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    #: For token files.
+    dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] = "uint16"
+    vocab_size: PositiveInt | None = None
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str | None) -> str | None:
+        if name is not None and name not in DATASETS and not names_code(name):
+            raise ValueError(f"{name!r} is none of {', '.join(DATASETS)} or {OWN}")
+        return name
+
+
+class LoaderSection(Section):
+    num_workers: NonNegativeInt = 0
+    prefetch: PositiveInt = 2
+    pin_memory: bool = True
+
+
+class TrainConf(LoopSettings, OptimSettings):
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    compile: bool = False
+    threads: PositiveInt | None = None
+    freeze: list[str] = []
+    #: Score as many training batches as there are CV batches, beside each CV.
+    estimate_train_loss: bool = False
+
+    @model_validator(mode="after")
+    def _check_together(self) -> "TrainConf":
+        if self.max_epoch is None and self.max_steps is None:
+            raise ValueError("the run has no end; set max_epoch or max_steps")
+        if self.scheduler != "constantlr" and self.scheduler_conf.min_lr > self.optim_conf.lr:
+            raise ValueError("scheduler_conf.min_lr is above optim_conf.lr; lower it")
+        return self
+
+
+class Recipe(Section):
+    model: ModelSection
+    dataset: DatasetSection = DatasetSection()
+    data: DataConfig = DataConfig()
+    mel: MelConfig = MelConfig()
+    text: TextConfig = TextConfig()
+    speaker_encoder: SpeakerEncoderConfig = SpeakerEncoderConfig()
+    loader: LoaderSection = LoaderSection()
+    synthesis: SynthesisSection = SynthesisSection()
+    listening: ListeningSection = ListeningSection()
+    hooks: list[Plugin] = []
+    train_conf: TrainConf
+
+    @field_validator("hooks", mode="before")
+    @classmethod
+    def _allow_bare_names(cls, hooks: Any) -> Any:
+        return [{"name": h} if isinstance(h, str) else h for h in hooks] if isinstance(hooks, list) else hooks
+
+    @model_validator(mode="after")
+    def _check_dataset(self) -> "Recipe":
+        needed = MODELS[self.model.name].dataset if self.model.name in MODELS else self.dataset_name
+        if self.dataset_name != needed and not names_code(self.dataset_name):
+            raise ValueError(f"the model {self.model.name} needs dataset.name: {needed}")
+        if self.dataset.holdout and self.dataset_name != "text":
+            raise ValueError("dataset.holdout is for text; give other data a --cv_data")
+        return self
+
+    @property
+    def dataset_name(self) -> str:
+        return self.dataset.name or (
+            MODELS[self.model.name].dataset if self.model.name in MODELS else "speech"
+        )
+
+
+def load_recipe(config: str | Path, overrides: Sequence[str] = (), base: Settings | None = None) -> Recipe:
+    """The recipe in a file or of a bundled name, over `base` and under `section.key=value` overrides."""
+    settings = (base or Settings()).overlaid(read_recipe(config)).overlaid(parse_overrides(overrides))
+    _anchor_code_paths(settings)
+    return validate(settings, Recipe)
+
+
+def _anchor_code_paths(settings: Settings) -> None:
+    """A relative `file.py` is looked for beside the recipe that names it, then in the working directory."""
+
+    def anchored(entry: Any, key: Key) -> Any:
+        if isinstance(entry, dict) and "name" in entry:
+            return entry | {"name": anchored(entry["name"], (*key, "name"))}
+        file, _, attribute = str(entry).rpartition(":")
+        if file.endswith(".py") and key in settings.folders and (settings.folders[key] / file).is_file():
+            return f"{(settings.folders[key] / file).resolve()}:{attribute}"
+        return entry
+
+    values = settings.values
+    values |= {
+        section: anchored(values[section], (section,))
+        for section in ("model", "dataset")
+        if section in values
+    }
+    if isinstance(values.get("hooks"), list):
+        values["hooks"] = [anchored(hook, ("hooks", str(n))) for n, hook in enumerate(values["hooks"])]

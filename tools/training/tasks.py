@@ -1,0 +1,267 @@
+"""The kinds of data that a recipe can train on: how each is read, what is learnt from it, and its loader."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lockstep.frontend import Corpus, SpeakerEmbeddings, SpeakerEncoder, SpeechLoader, Vocabulary
+from lockstep.frontend.cache import digest
+from lockstep.frontend.loading.indexed import DealtStream, IndexedLoader
+from lockstep.frontend.text.token_stream import TokenCodec, TokenStream
+
+from ..errors import UsageError
+from . import plugins
+from .model_table import MODELS
+from .recipe import Recipe, names_code
+
+log = logging.getLogger("lockstep.tools")
+
+
+class Task(ABC):
+    """`learnt` holds what was learnt from the training data. With the recipe it rebuilds the model."""
+
+    weight_unit = "examples"
+    memory_advice = "Lower dataset.batch_size, and raise train_conf.batches_per_step to keep the step's size."
+
+    def __init__(self, recipe: Recipe, device: torch.device, learnt: dict[str, Any] | None = None) -> None:
+        self.recipe, self.device, self.learnt = recipe, device, dict(learnt or {})
+
+    @abstractmethod
+    def read(self, sources: Sequence[str], *, train: bool, resuming: Any = None) -> Any:
+        """Open some data. `resuming` is the identity that it had when the run began."""
+
+    @abstractmethod
+    def identity(self, data: Any) -> dict[str, Any]:
+        """Plain values that differ when the data does."""
+
+    @abstractmethod
+    def loader(self, data: Any, *, train: bool, rank: int = 0, world_size: int = 1) -> Any:
+        """One rank's batches. Those for CV come in a fixed order, with fixed seeds."""
+
+    def learn(self, data: Any) -> None:  # noqa: B027
+        """Add to `learnt` what a new run needs. What a source model has brought along is kept."""
+
+    def settings(self) -> dict[str, Any]:
+        """The settings that give the model's inputs their meaning, and so cannot change under it."""
+        return {}
+
+    def sizes(self) -> dict[str, int]:
+        """The constructor arguments that come from the data."""
+        return {}
+
+    def statistics(self) -> dict[str, Any]:
+        """The arguments of a model's `set_statistics`."""
+        return {}
+
+    def hold_out(self, data: Any) -> tuple[Any, Any]:
+        """Training and CV data, where no CV data was given."""
+        return data, None
+
+    def report(self, data: Any, name: str, folder: Path | None) -> None:  # noqa: B027
+        """Log what the data holds, and write what was skipped into `folder`."""
+
+    def _text_settings(self) -> dict[str, Any]:
+        text = self.recipe.text
+        settings: dict[str, Any] = {"kind": text.kind}
+        if text.tokenizer is not None and Path(text.tokenizer).expanduser().exists():
+            settings["tokenizer"] = digest(Vocabulary.empty(text).to_dict()["tokenizer"])
+        return {"text": settings}
+
+    def _loader_options(self) -> dict[str, Any]:
+        loader = self.recipe.loader
+        pin = loader.pin_memory and self.device.type == "cuda"
+        return {**loader.model_dump(), "pin_memory": pin, "seed": self.recipe.train_conf.seed}
+
+
+class SpeechTask(Task):
+    memory_advice = (
+        "Lower data.max_frames or data.max_seconds, and raise train_conf.batches_per_step to keep the step's "
+        "size; or set model.activation_checkpointing=true or train_conf.parallel=fsdp."
+    )
+
+    def __init__(self, recipe: Recipe, device: torch.device, learnt: dict[str, Any] | None = None) -> None:
+        super().__init__(recipe, device, learnt)
+        self.speech_tokens = recipe.dataset_name == "speech_tokens"
+        self.uses_embeddings = recipe.model.name not in MODELS or MODELS[recipe.model.name].embeddings
+        self.weight_unit = "tokens" if self.speech_tokens else "frames"
+        self._embeddings: dict[Corpus, SpeakerEmbeddings] = {}
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary.from_dict(self.learnt["vocabulary"])
+
+    @cached_property
+    def encoder(self) -> SpeakerEncoder:
+        """The recipe's CAM++, which must be the one that the model was trained with."""
+        weights = self.recipe.speaker_encoder.weights
+        encoder = SpeakerEncoder.load(weights, cache_dir=self.recipe.data.cache_dir)
+        known = self.learnt.get("speaker_encoder", {}).get("identity")
+        if known not in (None, "stored", encoder.identity):
+            raise UsageError(
+                f"The model's speaker encoder is {known}, but {weights} is {encoder.identity}. "
+                "Set speaker_encoder.weights to those weights."
+            )
+        return encoder.to(self.device)
+
+    def read(self, sources: Sequence[str], *, train: bool, resuming: Any = None) -> Corpus:
+        recipe = self.recipe
+        if self.uses_embeddings and not recipe.speaker_encoder.stored:
+            _ = self.encoder  # Fail now, not after an hour of indexing.
+        # A checkpoint carries its tokenizer, and the file that the recipe names may be gone.
+        gone = recipe.text.tokenizer is not None and "vocabulary" in self.learnt
+        text = self.vocabulary if gone else recipe.text
+        return Corpus.load(sources, recipe.data, recipe.mel, text, resuming=resuming)
+
+    def identity(self, data: Corpus) -> dict[str, Any]:
+        return data.identity
+
+    def embeddings(self, corpus: Corpus) -> SpeakerEmbeddings:
+        if corpus not in self._embeddings:
+            config = self.recipe.speaker_encoder
+            encoder = None if config.stored else self.encoder
+            self._embeddings[corpus] = SpeakerEmbeddings(corpus, encoder, config, self.device)
+        return self._embeddings[corpus]
+
+    def loader(self, data: Corpus, *, train: bool, rank: int = 0, world_size: int = 1) -> SpeechLoader:
+        return SpeechLoader(
+            data,
+            self.vocabulary,
+            self.embeddings(data) if self.uses_embeddings else None,
+            train=train,
+            rank=rank,
+            world_size=world_size,
+            labels=self.learnt["labels"],
+            speech_tokens=self.speech_tokens,
+            wav_16k=names_code(self.recipe.model.name) and not self.speech_tokens,
+            **self._loader_options(),
+        )
+
+    def learn(self, data: Corpus) -> None:
+        learnt, vocabulary = self.learnt, data.vocabulary()
+        if "vocabulary" in learnt:
+            known, vocabulary = len(self.vocabulary), self.vocabulary.extended(vocabulary)
+            if len(vocabulary) > known:
+                log.info("New in the vocabulary: %s", " ".join(map(repr, vocabulary.symbols[known - 2 :])))
+        learnt["vocabulary"] = vocabulary.to_dict()
+        old = learnt.get("labels", {})
+        learnt["labels"] = {
+            k: list(dict.fromkeys([*old.get(k, []), *new])) for k, new in data.labels().items()
+        }
+        if not self.speech_tokens and "mel_statistics" not in learnt:
+            learnt["mel_statistics"] = dict(zip(("mean", "std"), data.mel_statistics(), strict=True))
+        if self.uses_embeddings and "speaker_encoder" not in learnt:
+            embeddings = self.embeddings(data)
+            mean, std = (part.tolist() for part in embeddings.statistics())
+            identity = "stored" if self.recipe.speaker_encoder.stored else self.encoder.identity
+            learnt["speaker_encoder"] = {
+                "identity": identity,
+                "dim": embeddings.dim,
+                "mean": mean,
+                "std": std,
+            }
+
+    def settings(self) -> dict[str, Any]:
+        mel = {} if self.speech_tokens else {"mel": self.recipe.mel.model_dump(exclude={"preset"})}
+        return mel | self._text_settings()
+
+    def sizes(self) -> dict[str, int]:
+        sizes = {"vocab_size": len(self.vocabulary), "n_mels": self.recipe.mel.n_mels}
+        sizes |= {f"{kind}s": len(names) for kind, names in self.learnt["labels"].items()}
+        return sizes | (
+            {"embedding_dim": self.learnt["speaker_encoder"]["dim"]} if self.uses_embeddings else {}
+        )
+
+    def statistics(self) -> dict[str, Any]:
+        found = {"mel": self.learnt.get("mel_statistics"), "embedding": self.learnt.get("speaker_encoder")}
+        return {kind: (torch.tensor(of["mean"]), torch.tensor(of["std"])) for kind, of in found.items() if of}
+
+    def report(self, data: Corpus, name: str, folder: Path | None) -> None:
+        log.info("%s: %s", name, data.summary())
+        if data.skipped and folder is not None:
+            data.write_report(folder / f"skipped_{name}.tsv")
+            log.info("The skipped rows are listed in %s.", folder / f"skipped_{name}.tsv")
+
+
+class TextTask(Task):
+    weight_unit = "tokens"
+
+    @cached_property
+    def codec(self) -> TokenCodec:
+        if "codec" in self.learnt:
+            return TokenCodec.from_dict(self.learnt["codec"])
+        return TokenCodec.empty(self.recipe.text)
+
+    def read(self, sources: Sequence[str], *, train: bool, resuming: Any = None) -> TokenStream:
+        dataset, data = self.recipe.dataset, self.recipe.data
+        if train and resuming is None:
+            self.codec = self.codec.learnt_from(sources, dataset.dtype, dataset.vocab_size, data.encoding)
+        return TokenStream.load(sources, self.codec, dataset.dtype, data.encoding, data.cache_dir)
+
+    def identity(self, data: TokenStream) -> dict[str, Any]:
+        return data.identity
+
+    def loader(self, data: TokenStream, *, train: bool, rank: int = 0, world_size: int = 1) -> IndexedLoader:
+        dataset = self.recipe.dataset
+        block = dataset.block_size or getattr(self.recipe.model, "context", None)
+        if block is None:
+            raise UsageError("Set dataset.block_size: the number of tokens in a row of a batch.")
+        options = {"train": train, "rank": rank, "world_size": world_size, **self._loader_options()}
+        return IndexedLoader(data.windows(block, shifting=train), dataset.batch_size, **options)
+
+    def learn(self, data: TokenStream) -> None:
+        self.learnt["codec"] = self.codec.to_dict()
+
+    def settings(self) -> dict[str, Any]:
+        return self._text_settings()
+
+    def sizes(self) -> dict[str, int]:
+        return {"vocab_size": self.codec.size}
+
+    def hold_out(self, data: TokenStream) -> tuple[TokenStream, TokenStream | None]:
+        share = self.recipe.dataset.holdout
+        return data.split(share) if share else (data, None)
+
+    def report(self, data: TokenStream, name: str, folder: Path | None) -> None:
+        log.info("%s: %s tokens, from a vocabulary of %s", name, f"{len(data):,}", f"{self.codec.size:,}")
+
+
+class OwnTask(Task):
+    """A class of the user's: a dataset with a length and items, or any iterable of finished batches."""
+
+    def read(self, sources: Sequence[str], *, train: bool, resuming: Any = None) -> Any:
+        dataset = self.recipe.dataset
+        return plugins.create(
+            self.recipe.dataset_name, list(sources), args=dataset.args, offered={"train": train}
+        )
+
+    def identity(self, data: Any) -> dict[str, Any]:
+        length = {"length": len(data)} if hasattr(data, "__len__") else {}
+        own = getattr(data, "identity", {})
+        return {"class": type(data).__name__, "args": self.recipe.dataset.args, **length, **own}
+
+    def loader(self, data: Any, *, train: bool, rank: int = 0, world_size: int = 1) -> Any:
+        if isinstance(data, torch.utils.data.IterableDataset) or not hasattr(data, "__getitem__"):
+            return DealtStream(data, rank, world_size, self.recipe.train_conf.seed)
+        options = {"train": train, "rank": rank, "world_size": world_size, **self._loader_options()}
+        return IndexedLoader(data, self.recipe.dataset.batch_size, **options)
+
+
+#: By `dataset.name`. Any other name is a class of the user's.
+TASKS: dict[str, type[Task]] = {"speech": SpeechTask, "speech_tokens": SpeechTask, "text": TextTask}
+
+
+def task_for(recipe: Recipe, device: torch.device, learnt: dict[str, Any] | None = None) -> Task:
+    return TASKS.get(recipe.dataset_name, OwnTask)(recipe, device, learnt)
+
+
+#: The keys of a checkpoint's YAML that belong to `Task.learnt`.
+LEARNT_KEYS = ("vocabulary", "codec", "labels", "mel_statistics", "speaker_encoder")
+
+
+def learnt_in(metadata: dict[str, Any]) -> dict[str, Any]:
+    return {key: metadata[key] for key in LEARNT_KEYS if key in metadata}
