@@ -102,7 +102,9 @@ class Ranks:
 
     _joined: "tuple[Any, Any, Hub | None, Watchdog] | None" = None
 
-    def __init__(self, device: str = "auto", backend: str | None = None) -> None:
+    def __init__(
+        self, device: str = "auto", backend: str | None = None, timeout: float | None = 1800.0
+    ) -> None:
         """Join the job, unless the caller has done so already. Every rank takes part."""
         self.device = choose_device(device)
         if self.device.type == "cuda":

@@ -90,7 +90,7 @@ class Workers:
 
     def _fork(self, job: Job) -> Connection:
         ours, theirs = multiprocessing.Pipe()
-        parent, stop_signals = os.getpid(), {signal.SIGINT, signal.SIGTERM}
+        parent, stop_signals = os.getpid(), {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1}
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals)
         try:
             with warnings.catch_warnings():

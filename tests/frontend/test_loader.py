@@ -153,8 +153,8 @@ def test_workers_persist_ignore_stop_signals_and_end_on_close(tmp_path, rows):
     batches = loader(load(corpora.write_jsonl(tmp_path, rows)), num_workers=2)
     whole, pids = plain(batches), list(batches._workers.pids)
     for pid in pids:
-        os.kill(pid, signal.SIGTERM)
-        os.kill(pid, signal.SIGINT)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
+            os.kill(pid, number)
     assert plain(batches) == whole and batches._workers.pids == pids and all(map(alive, pids))
     batches.close()
     assert not any(map(alive, pids))
