@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ from torch import Tensor
 from ..audio import decode_speech
 from ..errors import BadClip, DataError
 from ..text.vocabulary import normalize
+from .formats.rows import EMBEDDING_BITS, TOKEN_COUNTS
 from .formats.shards import read_group
 
 GroupName = tuple[str, int]  # a shard's path and a row group in it
@@ -23,20 +25,26 @@ GroupName = tuple[str, int]  # a shard's path and a row group in it
 class Clip:
     utt: str
     path: str
-    start: float
-    end: float
-    group: int  # -1 outside shards
-    row: int
-    text: str
-    speaker: str
-    language: str
-    emotion: str
-    seconds: float
-    speech_token: list[int] | None
-    # From a shard:
-    audio_data: bytes | None = None
+    start: float = 0.0
+    end: float = -1.0
+    group: int = -1  # -1 outside shards
+    row: int = 0
+    text: str = ""
+    speaker: str = ""
+    language: str = ""
+    emotion: str = ""
+    seconds: float = 0.0
+    # The audio's own rate and length; 0 where a stated duration was taken on trust.
+    sample_rate: int = 0
+    samples: int = 0
+    instruct: str | None = None
+    # A shard's rows get these from a `ShardBuffer` that was asked for them.
+    speech_token: list[int] | None = None
+    reject_speech_token: list[int] | None = None
     utt_embedding: list[float] | None = None
     spk_embedding: list[float] | None = None
+    audio_data: bytes | None = None
+    extra: dict[str, Any] = field(default_factory=dict)  # any other column, as the shard has it
     fault: str | None = None
 
     @property
@@ -52,12 +60,21 @@ class Clip:
         return torch.from_numpy(samples), rate
 
 
-_INDEX_COLUMNS = [field.name for field in fields(Clip)][:12]
+_FIELDS = {each.name for each in fields(Clip)}
+_FROM_SHARDS = {"audio_data", *TOKEN_COUNTS, *EMBEDDING_BITS}
 
 
 def clips_of(table: pa.Table, rows: np.ndarray) -> list[Clip]:
-    part = table.select(_INDEX_COLUMNS).take(rows)
-    return [Clip(*values) for values in zip(*(column.to_pylist() for column in part.columns), strict=True)]
+    """`table` must be in one piece, as an index is: `take` joins a table's chunks anew at each call."""
+    names = [each.name for each in table.schema if each.name in _FIELDS and each.type != pa.null()]
+    columns = map(_values, table.select(names).take(rows).columns)
+    return [Clip(**dict(zip(names, values, strict=True))) for values in zip(*columns, strict=True)]
+
+
+def _values(column: pa.ChunkedArray) -> list[Any]:
+    if not pa.types.is_large_list(column.type):
+        return column.to_pylist()
+    return [None if array is None else array.tolist() for array in column.to_numpy()]  # far quicker
 
 
 def shard_groups(table: pa.Table) -> np.ndarray:
@@ -76,7 +93,10 @@ def shard_groups(table: pa.Table) -> np.ndarray:
 
 
 class ShardBuffer:
-    """Holds some columns of the row groups in use, and reads the next ones in the background."""
+    """Holds some columns of the row groups in use, and reads the next ones in the background.
+
+    The column `ALL_COLUMNS` stands for all that a shard has.
+    """
 
     def __init__(self, columns: Sequence[str]) -> None:
         self._columns = ["utt", *columns]
@@ -104,8 +124,9 @@ class ShardBuffer:
                 values = {column: table[column][clip.row].as_py() for column in table.column_names}
                 if normalize(str(values.pop("utt", clip.utt))) != clip.utt:
                     raise DataError(f"{clip.path} was replaced, and no longer holds {clip.utt}")
-                for column, value in values.items():
-                    setattr(clip, column, value)
+                for column in _FROM_SHARDS.intersection(values):
+                    setattr(clip, column, values.pop(column))
+                clip.extra = values
             except (DataError, IndexError) as error:
                 clip.fault = str(error)
 

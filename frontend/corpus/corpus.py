@@ -21,11 +21,11 @@ from ..errors import BadClip, DataError
 from ..loading.workers import Workers
 from ..mel import MelConfig, MelSpectrogram
 from ..text.vocabulary import TextConfig, Vocabulary
+from .changes import describe_changes, only_broke
 from .clips import Clip, GroupName, ShardBuffer, clips_of, shard_groups
 from .config import DataConfig
-from .formats.rows import LABELS
+from .formats.rows import EMBEDDING_BITS, LABELS, TOKEN_COUNTS
 from .index import FORMAT_VERSION, Index, load_index
-from .stamps import stamp
 
 logger = logging.getLogger("lockstep.frontend")
 
@@ -77,9 +77,9 @@ class Corpus:
             raise DataError("no corpus was given")
         empty = text if isinstance(text, Vocabulary) else Vocabulary.empty(text or TextConfig())
         index = load_index(paths, data, mel, empty)
-        if resuming is not None and index.metadata["identity"] != resuming:
-            for earlier in index.earlier_versions():
-                if earlier.metadata["identity"] == resuming and _only_broke(earlier.table, index.table):
+        if resuming is not None and not index.has_identity(resuming):
+            for earlier in index.earlier_versions(resuming):
+                if only_broke(earlier.table, index.table):
                     logger.warning(
                         "Files have broken since the run began; they are listed in %s", index.report
                     )
@@ -97,6 +97,18 @@ class Corpus:
     def identity(self) -> dict[str, Any]:
         """Ids, texts, labels and durations in brief; the same after a move, a reordering or a repacking."""
         return dict(self._index.metadata["identity"])
+
+    @property
+    def extended_identity(self) -> dict[str, Any]:
+        """`identity`, with keys for `instruct` and `reject_speech_token`, for a run that trains on them."""
+        return self._index.extended_identity
+
+    def changes_since(self, identity: Mapping[str, Any]) -> list[str]:
+        """Short lines on what differs from the corpus that had this identity; none if it is not cached."""
+        if self._index.has_identity(identity):
+            return []
+        earlier = next(self._index.earlier_versions(identity, anywhere=True), None)
+        return describe_changes(earlier.table, self.table) if earlier else []
 
     @property
     def skipped(self) -> dict[str, int]:
@@ -189,6 +201,30 @@ class Corpus:
     def column(self, name: str) -> np.ndarray:
         return self.table[name].to_numpy()
 
+    def has(self, name: str) -> np.ndarray:
+        """(N,) whether each utterance has an `instruct`, a kind of speech token or a kind of embedding."""
+        if name in EMBEDDING_BITS:
+            return self.column("stored") & EMBEDDING_BITS[name] > 0
+        if name in TOKEN_COUNTS:
+            return self._numbers(TOKEN_COUNTS[name]) > 0
+        return self.table[name].is_valid().to_numpy()
+
+    def check_speech_tokens(self, vocabulary_size: int, setting: str) -> None:
+        """Raise if a token has no embedding, which a GPU would meet as a device assert, hours into a run."""
+        largest = self._numbers("largest_token")
+        if len(rows := np.flatnonzero(largest >= vocabulary_size)):
+            others = (
+                f" {len(rows):,} utterances have such tokens, up to {largest.max()}." if len(rows) > 1 else ""
+            )
+            raise DataError(
+                f"{', '.join(self.sources)}: the utterance {self.utterance(int(rows[0])).utt} has the speech "
+                f"token {largest[rows[0]]}, but {setting} is {vocabulary_size}, so tokens end at "
+                f"{vocabulary_size - 1}.{others} Extract them with the right tokenizer, or raise that size."
+            )
+
+    def _numbers(self, name: str) -> np.ndarray:
+        return self.table[name].cast(pa.int64()).fill_null(0).to_numpy()
+
     @cached_property
     def groups(self) -> np.ndarray:
         """(N,) the number of each utterance's row group, -1 outside shards."""
@@ -271,13 +307,3 @@ def _absolute(source: Source) -> str:
         raise DataError("the path of the corpus is empty")
     path = Path(source).expanduser()
     return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
-
-
-def _only_broke(earlier: pa.Table, now: pa.Table) -> bool:
-    """Whether `now` is `earlier` less some utterances whose files have changed or gone."""
-    remains = pc.is_in(earlier["utt"], now["utt"])
-    compared = ["utt", "text", *LABELS, "seconds", "key"]
-    if not earlier.select(compared).filter(remains).equals(now.select(compared)):
-        return False
-    lost = earlier.select(["path", "stamp"]).filter(pc.invert(remains))
-    return all(stamp(row["path"]) != row["stamp"] for row in lost.to_pylist())

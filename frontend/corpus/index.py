@@ -2,7 +2,8 @@
 
 The cache has a folder for each combination of sources and settings:
 
-    watch.arrow    every path that was looked at, with its stamp, and the name of the index that they gave
+    watch2.arrow   every path that was looked at, with its stamp, and the name of the index that they gave;
+                   the number is the readers' revision
     NAME.arrow     an index; never changed or removed, since a running job may have it mapped
     NAME.tsv       its skipped rows
     checked        a random word, new whenever a process has checked the stamps
@@ -15,7 +16,7 @@ import json
 import os
 import uuid
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,25 +31,29 @@ from ..mel import MelConfig
 from ..text.vocabulary import Vocabulary
 from .config import DataConfig
 from .formats import read_source
-from .formats.rows import LABELS
+from .formats.rows import EMBEDDING_BITS, LABELS, OPTIONAL, TOKEN_COUNTS, concatenate
+from .formats.source import Source
 from .screening import Screening, Skipped, texts_of
 from .stamps import Watch, unchanged
 
 FORMAT_VERSION = 1
+REVISION = 2  # Raise it when some corpus is read differently, so that cached indexes are built again.
 _CONTENT = ("utt", "text", *LABELS, "token_count")
 _COLUMNS = (
     *_CONTENT,
     *("path", "start", "end", "group", "row", "group_bytes", "stored", "stamp", "key"),
-    *("seconds", "frames", "text_length", "speech_token"),
+    *("seconds", "frames", "text_length", "speech_token", "samples", "sample_rate"),
+    *OPTIONAL,
 )
 _SETTINGS = {"min_seconds", "max_seconds", "trust_durations_above", "columns", "encoding"}
+_LATER_SETTINGS = {"format"}  # They enter a folder's name only when set, so that older folders keep theirs.
 
 
 @dataclass(frozen=True)
 class Index:
     path: Path
     table: pa.Table
-    metadata: dict[str, Any]  # identity, skipped, examples, symbols, trusted
+    metadata: dict[str, Any]  # identity, extended, skipped, examples, symbols, trusted
 
     @property
     def report(self) -> Path:
@@ -58,18 +63,37 @@ class Index:
     def open(cls, path: Path) -> "Index | None":
         """None for a file that is absent or damaged."""
         mapped = _map(path)
-        return cls(path, *mapped) if mapped and path.with_suffix(".tsv").is_file() else None
+        if not mapped or not path.with_suffix(".tsv").is_file():
+            return None
+        table, metadata = mapped
+        for name in _COLUMNS:
+            if name not in table.column_names:  # an index of an earlier revision
+                table = table.append_column(name, pa.nulls(len(table)))
+        return cls(path, table, metadata)
 
-    def earlier_versions(self) -> list["Index"]:
-        """The other indexes of the same sources and settings."""
-        paths = sorted(path.with_suffix(".arrow") for path in self.path.parent.glob("*.tsv"))
-        return [index for path in paths if path != self.path and (index := Index.open(path))]
+    @property
+    def extended_identity(self) -> dict[str, Any]:
+        return {**self.metadata["identity"], **self.metadata.get("extended", {})}
+
+    def has_identity(self, identity: Mapping[str, Any]) -> bool:
+        """For the plain identity and the extended one alike."""
+        return identity in (self.metadata["identity"], self.extended_identity)
+
+    def earlier_versions(self, identity: Mapping[str, Any], anywhere: bool = False) -> Iterator["Index"]:
+        """The indexes with an identity: of the same sources and settings, or `anywhere` in the cache."""
+        folder = self.path.parent
+        for report in sorted(folder.parent.glob("*/*.tsv") if anywhere else folder.glob("*.tsv")):
+            if (index := Index.open(report.with_suffix(".arrow"))) and index.has_identity(identity):
+                yield index
 
 
 def load_index(sources: list[str], data: DataConfig, mel: MelConfig, vocabulary: Vocabulary) -> Index:
     """Map the cached index, after building it if there is none or a file has changed."""
     framing = (mel.sample_rate, mel.n_fft, mel.hop_length, mel.center)
-    name = digest(FORMAT_VERSION, sources, data.model_dump(include=_SETTINGS), framing, vocabulary.to_dict())
+    settings = data.model_dump(include=_SETTINGS) | data.model_dump(
+        include=_LATER_SETTINGS, exclude_none=True
+    )
+    name = digest(FORMAT_VERSION, sources, settings, framing, vocabulary.to_dict())
     folder = cache_folder(f"corpora/{name}", data.cache_dir)
     checked = folder / "checked"
     word_before = checked.read_bytes() if checked.is_file() else b""
@@ -77,7 +101,7 @@ def load_index(sources: list[str], data: DataConfig, mel: MelConfig, vocabulary:
         # Ranks start together. If one checked the files while this one waited, that check counts for both.
         just_checked = checked.is_file() and checked.read_bytes() != word_before
         index = None
-        if mapped := _map(folder / "watch.arrow"):
+        if mapped := _map(folder / f"watch{REVISION}.arrow"):
             watched, metadata = mapped
             if metadata["working_directory"] in (None, os.getcwd()) and (just_checked or unchanged(watched)):
                 index = Index.open(folder / metadata["index"])
@@ -108,7 +132,7 @@ def _build(
     folder: Path, sources: list[str], data: DataConfig, mel: MelConfig, vocabulary: Vocabulary
 ) -> Path:
     watch = Watch()
-    screening = Screening(pa.concat_tables(read_source(source, data, watch) for source in sources))
+    screening = Screening(concatenate(read_source(Source(path, data, watch)) for path in sources))
     screening.run(data, mel, vocabulary)
 
     order = pc.sort_indices(screening.table["utt"]).to_numpy()
@@ -129,15 +153,22 @@ def _build(
             "hours": round(float(seconds.sum()) / 3600, 4),
             "digest": _hash([*(table[name] for name in _CONTENT), pa.array(np.rint(seconds * 1000))]),
         },
+        "extended": {
+            name: _hash([table[column].fill_null(empty)])
+            for name, column, empty in (
+                ("instruct", "instruct", ""),
+                ("reject_speech_token", "reject_count", 0),
+            )
+            if table[column].null_count < len(table) and pc.any(pc.not_equal(table[column], empty)).as_py()
+        },
         "skipped": dict(Counter(row.reason for row in skipped).most_common()),
         "examples": examples,
         "symbols": sorted(symbols),
         "trusted": trusted,
     }
-    path = (
-        folder
-        / f"{digest(metadata, _hash([table['key'], table['path']]), skipped, _token_hash(table))}.arrow"
-    )
+    lists = [table[name] for name in (*TOKEN_COUNTS, *EMBEDDING_BITS) if table[name].type != pa.null()]
+    content = _hash([table["key"], table["path"], table["stored"], *map(pc.list_flatten, lists)])
+    path = folder / f"{digest(REVISION, metadata, content, skipped)}.arrow"
     if Index.open(path) is None:
         _write(path, table, metadata)
         with (
@@ -147,17 +178,15 @@ def _build(
             csv.writer(file, delimiter="\t", lineterminator="\n").writerows([Skipped._fields, *skipped])
     working_directory = os.getcwd() if watch.used_working_directory else None
     _write(
-        folder / "watch.arrow", watch.table(), {"index": path.name, "working_directory": working_directory}
+        folder / f"watch{REVISION}.arrow",
+        watch.table(),
+        {"index": path.name, "working_directory": working_directory},
     )
     return path
 
 
 def _place(row: Skipped) -> str:
     return f"{row.file}:{row.line}" if row.line else row.file
-
-
-def _token_hash(table: pa.Table) -> str:
-    return _hash([pc.list_flatten(table["speech_token"])])
 
 
 def _hash(columns: list[Any]) -> str:

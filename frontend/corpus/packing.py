@@ -16,14 +16,15 @@ from ..progress import progress
 from ..speaker.embeddings import SpeakerEmbeddings
 from .clips import Clip
 from .corpus import Corpus
-from .formats.shards import EMBEDDING_BITS, FORMAT_VERSION, VERSION_KEY
+from .formats.rows import EMBEDDING_BITS, TOKEN_COUNTS
+from .formats.shards import FORMAT_VERSION, VERSION_KEY
 
 _GROUP_BYTES = 16 * 2**20  # small row groups let a window of the loader mix many shards
 _TYPES = {
-    **dict.fromkeys(("utt", "wav", "text", "spk", "language", "emotion"), pa.string()),
+    **dict.fromkeys(("utt", "wav", "text", "spk", "language", "emotion", "instruct"), pa.string()),
     "audio_data": pa.binary(),
     "duration": pa.float64(),
-    "speech_token": pa.list_(pa.int32()),
+    **dict.fromkeys(TOKEN_COUNTS, pa.list_(pa.int32())),
     **dict.fromkeys(EMBEDDING_BITS, pa.list_(pa.float32())),
 }
 
@@ -38,10 +39,10 @@ def pack_shards(
     embeddings, listing = embeddings or {}, folder / "data.list"
     if listing.exists() or any(Path(path).parent == folder.resolve() for path, _ in _all_groups(corpus)):
         raise DataError(f"{folder} holds packed shards already. Choose another folder, or remove them.")
-    carried = [name for name, bit in EMBEDDING_BITS.items() if (corpus.column("stored") & bit).all()]
+    carried = [name for name in EMBEDDING_BITS if corpus.has(name).all()]
     absent = set(EMBEDDING_BITS) - {*carried, *embeddings}
     absent |= {label for label, names in corpus.labels().items() if not names}
-    absent |= set() if corpus.column("token_count").any() else {"speech_token"}
+    absent |= {name for name in ("instruct", *TOKEN_COUNTS) if not corpus.has(name).any()}
     schema = pa.schema(
         [(name, kind) for name, kind in _TYPES.items() if name not in absent],
         {VERSION_KEY: str(FORMAT_VERSION)},
@@ -74,7 +75,7 @@ def _all_groups(corpus: Corpus) -> list[tuple[str, int]]:
 def _write_shard(
     path: Path, schema: pa.Schema, corpus: Corpus, rows: np.ndarray, vectors: dict[str, dict[int, np.ndarray]]
 ) -> None:
-    columns = ["audio_data", "speech_token", *EMBEDDING_BITS]
+    columns = ["audio_data", *TOKEN_COUNTS, *EMBEDDING_BITS]
     compression = {name: "none" if name == "audio_data" else "snappy" for name in schema.names}
     options = {"compression": compression, "use_dictionary": False, "write_statistics": False}
     with open(path, "wb") as file:
@@ -105,7 +106,9 @@ def _record(clip: Clip, max_seconds: float) -> dict[str, Any]:
         "wav": clip.path,
         "spk": clip.speaker,
         "duration": clip.seconds,
-        "speech_token": clip.speech_token or [],
+        # CosyVoice's stages fail on a missing value, and take an empty one.
+        "instruct": clip.instruct or "",
+        **{name: getattr(clip, name) or [] for name in TOKEN_COUNTS},
         "audio_data": _audio_bytes(clip, max_seconds),
     }
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -35,11 +36,16 @@ class _Task:
         return f"{self.clips[0].name} and the {len(self.clips) - 1} clips after it"
 
 
-def measure(
-    table: pa.Table, rows: np.ndarray, config: DataConfig
-) -> tuple[np.ndarray, dict[int, BadClip], int]:
-    """The (N,) seconds of a table's clips, the faults among `rows`, and how many were taken on trust."""
-    seconds = table["seconds"].to_numpy().copy()
+class Measured(NamedTuple):
+    seconds: np.ndarray  # (N,) NaN where there is a fault
+    samples: np.ndarray  # (N,) 0 for the clips that were not decoded, as is their rate
+    sample_rate: np.ndarray
+    faults: dict[int, BadClip]
+    trusted: int  # how many stated durations were taken on trust
+
+
+def measure(table: pa.Table, rows: np.ndarray, config: DataConfig) -> Measured:
+    seconds, sizes = table["seconds"].to_numpy().copy(), np.zeros((len(table), 2), np.uint32)
     groups = shard_groups(table)
     stated = rows[seconds[rows] > 0]
     limit = config.trust_durations_above
@@ -47,8 +53,13 @@ def measure(
         rows = rows[~(seconds[rows] > 0)]
     else:
         stated = stated[:0]
-    seconds[rows], faults = _decode(table, groups, rows, config)
-    return seconds, faults, len(stated)
+    sizes[rows], faults = _decode(table, groups, rows, config)
+    seconds[rows] = _seconds(sizes[rows])
+    return Measured(seconds, sizes[:, 0], sizes[:, 1], faults, len(stated))
+
+
+def _seconds(sizes: np.ndarray) -> np.ndarray:
+    return np.where(sizes[:, 1] > 0, sizes[:, 0] / sizes[:, 1].clip(min=1), np.nan)
 
 
 def _durations_hold(table: pa.Table, groups: np.ndarray, stated: np.ndarray, config: DataConfig) -> bool:
@@ -58,7 +69,8 @@ def _durations_hold(table: pa.Table, groups: np.ndarray, stated: np.ndarray, con
     few = np.unique(groups[sample[:_SPOT_CHECKED_GROUPS]])
     sample = np.sort(sample[(groups[sample] < 0) | np.isin(groups[sample], few)][:_SPOT_CHECKS])
     claimed = table["seconds"].to_numpy()[sample]
-    seconds, faults = _decode(table, groups, sample, config)
+    sizes, faults = _decode(table, groups, sample, config)
+    seconds = _seconds(sizes)
     too_long = np.array([row in faults and faults[row].reason == "too_long" for row in sample.tolist()])
     right = (abs(seconds - claimed) <= 0.05 + 0.02 * claimed) | (too_long & (claimed > config.max_seconds))
     if right.mean() < 0.9:
@@ -73,14 +85,14 @@ def _durations_hold(table: pa.Table, groups: np.ndarray, stated: np.ndarray, con
 def _decode(
     table: pa.Table, groups: np.ndarray, rows: np.ndarray, config: DataConfig
 ) -> tuple[np.ndarray, dict[int, BadClip]]:
-    """The (n,) seconds of the sorted `rows`, NaN where there is a fault. Good results are cached."""
+    """The (n, 2) samples and rates of the sorted `rows`, 0 for a faulty clip. Good results are cached."""
     if not len(rows):
-        return np.zeros(0), {}
+        return np.zeros((0, 2), np.uint32), {}
     store = RecordStore(
         cache_folder("durations", config.cache_dir), table["key"].to_numpy()[rows], 2, np.uint32
     )
     sizes, found = store.get(np.arange(len(rows)))
-    seconds = np.where(found, sizes[:, 0] / sizes[:, 1].clip(min=1), np.nan)
+    sizes[~found] = 0
     todo = rows[~found]
     faults: dict[int, BadClip] = {}
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -91,23 +103,25 @@ def _decode(
             for done, results in workers.map(_tasks(table, groups, todo), 4 * count):
                 good = np.array([not isinstance(result, BadClip) for result in results])
                 faults |= {int(done[at]): results[at] for at in np.flatnonzero(~good)}
-                sizes = np.array([results[at] for at in np.flatnonzero(good)], np.uint32).reshape(-1, 2)
                 positions = np.searchsorted(rows, done[good])
-                seconds[positions] = sizes[:, 0] / sizes[:, 1]
-                store.put(positions, sizes)
+                sizes[positions] = np.array([results[at] for at in np.flatnonzero(good)]).reshape(-1, 2)
+                store.put(positions, sizes[positions])
                 advance(len(done))
     finally:
         workers.close()
-    return seconds, faults
+    return sizes, faults
 
 
 def _tasks(table: pa.Table, groups: np.ndarray, rows: np.ndarray) -> Iterator[_Task]:
     """A few files, or one row group of a shard, at a time."""
+    if not len(rows):
+        return
     rows = rows[np.argsort(groups[rows], kind="stable")]
-    for part in np.split(rows, np.flatnonzero(np.diff(groups[rows])) + 1) if len(rows) else []:
-        size = _CLIPS_PER_TASK if groups[part[0]] < 0 else len(part)
+    places = table.select(["utt", "path", "start", "end", "group", "row"]).take(rows).combine_chunks()
+    for part in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(groups[rows])) + 1):
+        size = _CLIPS_PER_TASK if groups[rows[part[0]]] < 0 else len(part)
         for offset in range(0, len(part), size):
-            yield _Task(part[offset : offset + size], clips_of(table, part[offset : offset + size]))
+            yield _Task(rows[part[offset : offset + size]], clips_of(places, part[offset : offset + size]))
 
 
 def _probe(max_seconds: float, task: _Task) -> tuple[np.ndarray, list[tuple[int, int] | BadClip]]:

@@ -13,7 +13,7 @@ from ..errors import DataError
 from ..mel import MelConfig
 from ..text.vocabulary import Vocabulary, normalize
 from .config import DataConfig
-from .formats.rows import LABELS
+from .formats.rows import EMBEDDING_BITS, LABELS, TOKEN_COUNTS
 from .probe import measure
 from .stamps import CHUNK
 
@@ -47,8 +47,10 @@ class Screening:
         )
         self._skip(self._where(pc.binary_length, "text") == 0, "no_transcript", lambda row: "it has no text")
 
-        seconds, faults, self.trusted = measure(self.table, np.flatnonzero(self.kept), data)
-        self._set("seconds", seconds)
+        measured = measure(self.table, np.flatnonzero(self.kept), data)
+        seconds, faults, self.trusted = measured.seconds, measured.faults, measured.trusted
+        for name in ("seconds", "samples", "sample_rate"):
+            self._set(name, getattr(measured, name))
         for reason in {fault.reason for fault in faults.values()}:
             mask = np.zeros_like(self.kept)
             mask[[row for row, fault in faults.items() if fault.reason == reason]] = True
@@ -67,8 +69,6 @@ class Screening:
         self._set("text_length", lengths)
         self._skip(lengths == 0, "no_transcript", lambda row: "the tokenizer leaves nothing of its text")
         self._skip(lengths > frames, "text_too_long", "{text_length} symbols for {frames} frames".format_map)
-        own_tokens = pc.list_value_length(self.table["speech_token"]).fill_null(0).to_numpy()
-        self._set("token_count", (self.table["token_count"].to_numpy() + own_tokens).astype(np.int32))
         self.skipped.sort()
 
     def _set(self, name: str, values: Any) -> None:
@@ -81,7 +81,9 @@ class Screening:
     def _rows(self, indices: np.ndarray) -> Iterator[dict[str, Any]]:
         """The sorted `indices` as dicts. `take` on the whole table would copy it to join its chunks."""
         offset = 0
-        for batch in self.table.drop_columns(["speech_token"]).to_batches() if len(indices) else []:
+        for batch in (
+            self.table.drop_columns([*TOKEN_COUNTS, *EMBEDDING_BITS]).to_batches() if len(indices) else []
+        ):
             part = indices[slice(*np.searchsorted(indices, [offset, offset + len(batch)]))]
             for index, row in zip(part.tolist(), batch.take(part - offset).to_pylist(), strict=True):
                 yield {**row, "index": index}

@@ -14,6 +14,7 @@ from lockstep.frontend import Corpus, DataConfig, MelConfig, SpeechLoader
 RATE = 8000
 MEL = MelConfig(preset="8k")
 TEXTS = ["NA", 'he said "no', "café, naïve", "a|b; c", '"Yes," I said', "1.10", "plain words", "null"]
+PREPARED = ("utt_embedding", "spk_embedding", "speech_token", "reject_speech_token", "instruct")
 
 
 def sound(seed, seconds=0.4, rate=RATE):
@@ -90,7 +91,7 @@ def write_shards(root, rows, per_shard=3):
             "audio_data": (root / row["audio"]).read_bytes(),
             "text": row["text"],
             "spk": row["speaker"],
-            **{key: row[key] for key in ("utt_embedding", "spk_embedding", "speech_token") if key in row},
+            **{key: row[key] for key in PREPARED if key in row},
         }
         for row in rows
     ]
@@ -123,3 +124,9 @@ def plain(batches):
         batch and {k: (v.shape, v.numpy().tobytes()) if torch.is_tensor(v) else v for k, v in batch.items()}
         for batch in batches
     ]
+
+
+def count_calls(monkeypatch, module, name):
+    calls, function = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *arguments: calls.append(arguments) or function(*arguments))
+    return calls

@@ -10,13 +10,7 @@ import torch
 from lockstep.frontend import Corpus, DataConfig, DataError, MelSpectrogram
 from lockstep.frontend.corpus import index, probe
 from tests.frontend import corpora
-from tests.frontend.corpora import MEL, RATE, load, loader, sound, write_jsonl, write_lines
-
-
-def count_calls(monkeypatch, module, name):
-    calls, function = [], getattr(module, name)
-    monkeypatch.setattr(module, name, lambda *arguments: calls.append(arguments) or function(*arguments))
-    return calls
+from tests.frontend.corpora import MEL, RATE, count_calls, load, loader, sound, write_jsonl, write_lines
 
 
 def report_of(corpus, tmp_path):
@@ -162,3 +156,18 @@ def test_mel_statistics_are_those_of_all_frames(tmp_path, rows):
     mean, std = corpus.mel_statistics()
     assert mean == pytest.approx(frames.mean(0).tolist(), abs=1e-4)
     assert std == pytest.approx(frames.std(0, correction=0).tolist(), abs=1e-4)
+
+
+def test_changes_are_named_while_the_cache_has_the_earlier_index(tmp_path, rows):
+    identity = load(write_jsonl(tmp_path, rows[:7]), cache_dir=str(tmp_path / "cache")).identity
+    rows[2]["text"], rows[3]["speaker"] = "corrected", "eve"
+    soundfile.write(tmp_path / rows[4]["audio"], sound(0, 1.0), RATE)
+    source = corpora.write_csv(tmp_path, rows[2:])
+    assert load(source, cache_dir=str(tmp_path / "cache"), max_seconds=9).changes_since(identity) == [
+        "2 utterances are gone, such as 000",
+        "1 utterance is new, such as 007",
+        "1 transcript differs, such as 002",
+        "1 speaker label differs, such as 003",
+        "1 audio length differs, such as 004",
+    ]
+    assert load(source, cache_dir=str(tmp_path / "another")).changes_since(identity) == []

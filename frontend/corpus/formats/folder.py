@@ -4,17 +4,24 @@ import os
 import unicodedata
 from collections.abc import Iterator
 
+import pyarrow as pa
+
 from ...audio import AUDIO_SUFFIXES
 from ...errors import DataError
 from ..stamps import Watch
 from .lines import MAX_LINE, TOO_LONG, open_text, read_lines
-from .rows import Row
+from .rows import Row, table_of
+from .source import Source
 
 TRANSCRIPT_SUFFIXES = (".normalized.txt", ".txt", ".lab", ".original.txt")
 _NOT_SPEAKERS = {"wav", "wavs", "audio", "clips", "flac", "mp3", "data"}
 
 
-def read_folder(root: str, watch: Watch, encoding: str | None) -> Iterator[Row]:
+def read_folder(source: Source) -> pa.Table:
+    return table_of(source.path, _rows(source.path, source.watch, source.config.encoding))
+
+
+def _rows(root: str, watch: Watch, encoding: str | None) -> Iterator[Row]:
     """Rows have the line number 0, since each is a file of its own."""
     visited = set()
 

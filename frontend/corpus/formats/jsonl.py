@@ -13,7 +13,8 @@ import pyarrow.json as pa_json
 from ...errors import DataError
 from ..stamps import CHUNK
 from .lines import MAX_LINE, TOO_LONG, open_text, read_lines
-from .rows import LABELS, Fields, Row, fault, table_of
+from .rows import LABELS, Fields, Row, concatenate, fault, table_of
+from .source import Source
 
 # Fractions stay text, so that an id or a transcript such as 1.10 keeps its spelling.
 _DECODER = json.JSONDecoder(parse_float=str, strict=False)
@@ -21,7 +22,13 @@ _ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa
 _BETWEEN = re.compile(r"[\s,\[\]]*")
 
 
-def read_jsonl(path: str, encoding: str | None) -> pa.Table:
+def is_jsonl(source: Source) -> bool:
+    objects = any(re.match(r'\{\s*("|$)', line) for line in source.head)
+    return objects or any(re.match(r"\[\s*(\{|\]|$)", line) for line in source.head[:1])
+
+
+def read_jsonl(source: Source) -> pa.Table:
+    path, encoding = source.path, source.config.encoding
     with open_text(path, encoding) as file:
         spans_lines = re.match(r"\s*(\[|\{[ \t]*\n)", file.read(4096))
     tables = [table_of(path, [])]
@@ -33,7 +40,7 @@ def read_jsonl(path: str, encoding: str | None) -> pa.Table:
         lines = read_lines(path, encoding)
         while chunk := list(islice(lines, CHUNK)):
             tables += _uniform(path, chunk) or _mixed(path, _line_by_line(chunk))
-    return pa.concat_tables(tables)
+    return concatenate(tables)
 
 
 def _uniform(path: str, chunk: list[tuple[int, str]]) -> list[pa.Table]:

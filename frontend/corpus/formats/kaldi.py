@@ -1,7 +1,10 @@
-"""Kaldi folders: `wav.scp` and `text`, with optional `segments`, labels and durations."""
+"""Kaldi folders: `wav.scp` and `text`, optional `segments` and labels, and what CosyVoice adds to them."""
 
+import logging
 import math
 import os
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,31 +12,45 @@ import pyarrow.compute as pc
 import torch
 
 from ...errors import DataError
+from ...text.vocabulary import normalize
 from ..stamps import Watch
 from .lines import MAX_LINE, TOO_LONG, read_blocks
 from .rows import (
+    EMBEDDING_BITS,
     Row,
     as_number,
     as_tokens,
     complete,
+    concatenate,
     fault,
     refuse_command,
     strings,
     table_of,
 )
+from .source import Source
+
+logger = logging.getLogger("lockstep.frontend")
 
 LABEL_FILES = {"speaker": "utt2spk", "language": "utt2lang", "emotion": "utt2emotion"}
 _PAIRS = pa.schema({"line": pa.int32(), "key": pa.large_string(), "value": pa.large_string()})
 
 
-def read_kaldi(folder: str, watch: Watch, encoding: str | None) -> pa.Table:
+def is_kaldi(source: Source) -> bool:
+    is_part = source.is_folder or source.name in ("wav.scp", "text", "segments")
+    return is_part and bool(source.watch.stamp(os.path.join(source.folder, "wav.scp")))
+
+
+def read_kaldi(given: Source) -> pa.Table:
     """The files are joined as Arrow tables; dicts of a million strings each would take gigabytes."""
+    folder, watch, encoding = given.folder, given.watch, given.config.encoding
 
     def pairs(name: str) -> pa.Table:
         path = os.path.join(folder, name)
         return _read_pairs(path, encoding) if watch.stamp(path) else _PAIRS.empty_table()
 
     source, text_file = os.path.join(folder, "wav.scp"), os.path.join(folder, "text")
+    if not watch.stamp(source):
+        raise DataError(f"{folder} is no Kaldi folder, since it has no wav.scp. Check data.format.")
     if not watch.stamp(text_file):
         raise DataError(f"{folder} has wav.scp but no file named text, with lines of an id and a transcript")
     recordings, texts = pairs("wav.scp"), pairs("text")
@@ -50,10 +67,9 @@ def read_kaldi(folder: str, watch: Watch, encoding: str | None) -> pa.Table:
     columns |= {"line": listed["line"], "utt": utts, "text": _look_up(utts, texts)}
     for label, name in LABEL_FILES.items():
         columns[label] = _look_up(utts, pairs(name))
-    tokens = os.path.join(folder, "utt2speech_token.pt")
-    if watch.stamp(tokens):
-        columns["speech_token"] = _read_tokens(tokens, utts)
-    table = complete(source, columns)
+    if len(instructs := pairs("instruct")):
+        columns["instruct"] = instructs["value"].take(pc.index_in(utts, instructs["key"]))
+    table = complete(source, columns | _prepared(folder, utts, columns["speaker"], watch))
 
     # A line above the limit has no value. Its utterance is reported once, at that line.
     tables = []
@@ -66,7 +82,7 @@ def read_kaldi(folder: str, watch: Watch, encoding: str | None) -> pa.Table:
     orphans = texts.filter(pc.and_(pc.invert(pc.is_in(texts["key"], utts)), pc.is_valid(texts["value"])))
     detail = f"the id has no line in {os.path.basename(source)}"
     rows = (fault(row["line"], "missing_audio", detail, row["key"]) for row in orphans.to_pylist())
-    return pa.concat_tables([table, *tables, table_of(text_file, rows)])
+    return concatenate([table, *tables, table_of(text_file, rows)])
 
 
 def _read_pairs(path: str, encoding: str | None) -> pa.Table:
@@ -138,12 +154,39 @@ def _cut(segments: pa.Table, recordings: pa.Table) -> dict[str, pa.ChunkedArray]
     return {**columns, "path": _look_up(table["path"], recordings)}
 
 
-def _read_tokens(path: str, utts: pa.ChunkedArray) -> pa.Array:
-    """The dict from id to speech tokens that CosyVoice's extraction script saves."""
-    try:
-        tokens = torch.load(path, map_location="cpu", weights_only=True)
-        lists = (tokens.get(utt, []) for utt in utts.to_pylist())
-        plain = (as_tokens(item.flatten().tolist() if torch.is_tensor(item) else item) for item in lists)
-        return pa.array(plain, pa.large_list(pa.int32()))
-    except Exception as error:  # a damaged pickle can fail in any way
-        raise DataError(f"{path} is not a dict from ids to lists of tokens; repair or remove it") from error
+def _prepared(folder: str, utts: pa.ChunkedArray, speakers: pa.ChunkedArray, watch: Watch) -> dict[str, Any]:
+    """The columns that CosyVoice's preparation leaves as dicts. For DPO it fills a second folder."""
+    files = {
+        "speech_token": (f"{folder}/utt2speech_token.pt", utts, _tokens),
+        "reject_speech_token": (f"{folder}_reject/utt2speech_token.pt", utts, _tokens),
+        "utt_embedding": (f"{folder}/utt2embedding.pt", utts, _vector),
+        "spk_embedding": (f"{folder}/spk2embedding.pt", speakers, _vector),
+    }
+    columns: dict[str, Any] = {"stored": np.zeros(len(utts), np.int8)}
+    for name, (path, keys, convert) in files.items():
+        if not watch.stamp(path):
+            continue
+        try:
+            columns[name] = _read_dict(path, keys, convert)
+        except Exception as error:  # a damaged pickle can fail in any way
+            message = f"{path} is not a dict from ids to lists of numbers; repair or remove it"
+            if name == "speech_token":
+                raise DataError(message) from error
+            logger.warning("%s. Going on without %s.", message, name)  # most recipes do not need it
+            continue
+        columns["stored"][np.asarray(columns[name].is_valid())] |= EMBEDDING_BITS.get(name, 0)
+    return columns
+
+
+def _read_dict(path: str, keys: pa.ChunkedArray, convert: Callable[[Any], np.ndarray]) -> pa.Array:
+    stored = torch.load(path, map_location="cpu", weights_only=True)
+    values = {normalize(str(key)): convert(value) for key, value in stored.items()}
+    return pa.array([values.get(key) for key in keys.to_pylist()])
+
+
+def _tokens(value: Any) -> np.ndarray:
+    return np.array(as_tokens(value.flatten().tolist() if torch.is_tensor(value) else value), np.int32)
+
+
+def _vector(value: Any) -> np.ndarray:
+    return torch.as_tensor(value).detach().float().flatten().numpy()

@@ -10,12 +10,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...errors import DataError
 from ...text.vocabulary import normalize
 from ..stamps import CHUNK
 
 LABELS = ("speaker", "language", "emotion")
+EMBEDDING_BITS = {"utt_embedding": 1, "spk_embedding": 2}  # of the column `stored`
+#: For each column of speech tokens, the column of their number.
+TOKEN_COUNTS = {"speech_token": "token_count", "reject_speech_token": "reject_count"}
+#: Columns that most corpora lack. They then have Arrow's null type, which takes no memory.
+OPTIONAL = {
+    "instruct": pa.large_string(),
+    "reject_speech_token": pa.large_list(pa.int32()),
+    "reject_count": pa.int32(),
+    "largest_token": pa.int64(),
+    **dict.fromkeys(EMBEDDING_BITS, pa.large_list(pa.float32())),
+}
 SCHEMA = pa.schema(
     {
         "source": pa.dictionary(pa.int32(), pa.string()),
@@ -35,6 +47,7 @@ SCHEMA = pa.schema(
         "group_bytes": pa.int64(),
         "token_count": pa.int32(),
         "stored": pa.int8(),
+        **dict.fromkeys(OPTIONAL, pa.null()),
     }
 )
 
@@ -53,6 +66,8 @@ class Row(NamedTuple):
     start: float = 0.0
     end: float = -1.0
     speech_token: list[int] | None = None
+    reject_speech_token: list[int] | None = None
+    instruct: str | None = None
     reason: str | None = None
     detail: str | None = None
 
@@ -79,6 +94,8 @@ NAMES = {
     "start": ("offset", "start", "start_time"),
     "end": ("end", "end_time"),
     "speech_token": ("speech_token", "speech_tokens"),
+    "reject_speech_token": ("reject_speech_token", "reject_speech_tokens"),
+    "instruct": ("instruct",),
 }
 _FIELD_OF = {name.replace("_", ""): field for field, names in NAMES.items() for name in names}
 _RANK_OF = {name: rank for rank, name in enumerate(_FIELD_OF)}
@@ -107,13 +124,15 @@ class Fields:
 
     def _plain_table(self, source: str, lines: Sequence[int], columns: Sequence[Sequence[Any]]) -> pa.Table:
         given = {field: columns[positions[0]] for field, positions in self.positions.items()}
-        if {"start", "speech_token"} & set(given) or self._other_texts:
+        if {"start", *TOKEN_COUNTS} & set(given) or self._other_texts:
             raise ValueError("not plain")
         found: dict[str, Any] = {"line": lines}
         for name in {"utt", "text", *LABELS} & set(given):
             numbered = set(map(type, given[name])) != {str}
             found[name] = strings(list(map(as_text, given[name])) if numbered else given[name])
         found["path"] = list(map(str.strip, given.get("audio") or given["utt"]))
+        if "instruct" in given:
+            found["instruct"] = [as_text(value) or None for value in given["instruct"]]
         if "duration" in given:
             seconds = np.array(list(map(float, given["duration"])))
             found["seconds"] = np.where(np.isfinite(seconds), seconds, np.nan)
@@ -121,7 +140,7 @@ class Fields:
 
     def row(self, line: int, values: Iterable[Any]) -> Row:
         cells = [*values, ""]
-        utt, path, text, speaker, language, emotion, duration, start, end, tokens = [
+        utt, path, text, speaker, language, emotion, duration, start, end, tokens, rejected, instruct = [
             cells[position] for position in self._first
         ]
         for position in self._other_texts:
@@ -134,6 +153,8 @@ class Fields:
                 for value in (utt, path, text, speaker, language, emotion)
             ]
             tokens = None if tokens in ("", None) else as_tokens(tokens)
+            rejected = None if rejected in ("", None) else as_tokens(rejected, "reject_speech_token")
+            instruct = instruct and as_text(instruct) or None
         except ValueError as error:
             return fault(line, "malformed_row", str(error))
         seconds, first, last = as_number(duration), 0.0, -1.0
@@ -147,7 +168,8 @@ class Fields:
                 return fault(line, "bad_segment", f"cannot cut from {start} for {duration or end} s", utt)
             seconds = last - first if last > 0 else math.nan
         path = path.strip() or ("" if "audio" in self.positions else utt.strip())
-        return Row(line, utt, path, text, speaker, language, emotion, seconds, first, last, tokens)
+        labels = speaker, language, emotion
+        return Row(line, utt, path, text, *labels, seconds, first, last, tokens, rejected, instruct)
 
 
 def as_text(value: Any) -> str:
@@ -167,7 +189,7 @@ def as_number(value: Any) -> float:
     return number if math.isfinite(number) else math.nan
 
 
-def as_tokens(value: Any) -> list[int]:
+def as_tokens(value: Any, name: str = "speech_token") -> list[int]:
     try:
         items = re.findall(r"[^\s,\[\]]+", value) if isinstance(value, str) else value
         tokens = [int(str(item)) for item in items]
@@ -175,7 +197,7 @@ def as_tokens(value: Any) -> list[int]:
             return tokens
     except (TypeError, ValueError):
         pass
-    raise ValueError("speech_token is not a list of whole numbers from 0 up")
+    raise ValueError(f"{name} is not a list of whole numbers from 0 up")
 
 
 def table_of(source: str, rows: Iterable[Row]) -> pa.Table:
@@ -186,7 +208,28 @@ def table_of(source: str, rows: Iterable[Row]) -> pa.Table:
             tables.append(_convert(source, chunk))
         except UnicodeError:
             tables.append(_convert(source, [_encodable(row) for row in chunk]))
-    return pa.concat_tables(tables)
+    return concatenate(tables)
+
+
+def concatenate(tables: Iterable[pa.Table]) -> pa.Table:
+    """Tables in `SCHEMA`, of which some may have optional columns that the others lack."""
+    return pa.concat_tables(tables, promote_options="default")
+
+
+def token_figures(lists: dict[str, pa.Array | pa.ChunkedArray]) -> dict[str, np.ndarray]:
+    """The columns that sum up some columns of speech tokens: their counts, and each row's largest token."""
+    figures = {}
+    for name, column in lists.items():
+        if column.null_count == len(column):
+            continue
+        counts = np.asarray(pc.list_value_length(column).fill_null(0))
+        figures[TOKEN_COUNTS[name]] = counts
+        largest = figures.setdefault("largest_token", np.zeros(len(column), np.int64))
+        tokens, filled = pc.list_flatten(column), counts > 0
+        if len(tokens) and (pa.types.is_integer(tokens.type) or pa.types.is_floating(tokens.type)):
+            own = np.fmax.reduceat(np.asarray(tokens.fill_null(0)), (counts.cumsum() - counts)[filled])
+            largest[filled] = np.fmax(largest[filled], own)
+    return figures
 
 
 def strings(values: Sequence[str]) -> pa.Array:
@@ -208,16 +251,21 @@ def complete(source: str, columns: dict[str, Any]) -> pa.Table:
     """A table in `SCHEMA`, with defaults for the columns that are not given."""
     count = len(columns["line"])
     defaults = {**Row._field_defaults, "group": -1, "row": 0, "group_bytes": 0, "token_count": 0, "stored": 0}
-    name = pa.array([os.fsencode(source).decode(errors="replace")])
-    arrays = [pa.DictionaryArray.from_arrays(pa.repeat(pa.scalar(0, pa.int32()), count), name)]
+    file = pa.array([os.fsencode(source).decode(errors="replace")])
+    arrays = [pa.DictionaryArray.from_arrays(pa.repeat(pa.scalar(0, pa.int32()), count), file)]
     for field in list(SCHEMA)[1:]:
-        if field.name in columns:
-            column = columns[field.name]
-            is_arrow = isinstance(column, pa.Array | pa.ChunkedArray)
-            arrays.append(column.cast(field.type) if is_arrow else pa.array(column, field.type))
-        else:
-            arrays.append(pa.repeat(pa.scalar(defaults[field.name], field.type), count))
-    return pa.table(arrays, schema=SCHEMA)
+        column, kind = columns.get(field.name), OPTIONAL.get(field.name, field.type)
+        if column is None:
+            arrays.append(pa.repeat(pa.scalar(defaults.get(field.name), field.type), count))
+            continue
+        is_arrow = isinstance(column, pa.Array | pa.ChunkedArray)
+        column = column.cast(kind) if is_arrow else pa.array(column, kind)
+        arrays.append(pa.nulls(count) if field.name in OPTIONAL and column.null_count == count else column)
+    table = pa.table(arrays, names=SCHEMA.names)
+    for name, values in token_figures({name: table[name] for name in TOKEN_COUNTS}).items():
+        kind = OPTIONAL.get(name, SCHEMA.field(name).type)
+        table = table.set_column(SCHEMA.get_field_index(name), name, pa.array(values, kind))
+    return table
 
 
 def refuse_command(source: str, line: int, path: str) -> None:

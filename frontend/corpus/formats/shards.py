@@ -1,6 +1,7 @@
 """CosyVoice's Parquet shards, and the `data.list` that names them."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -13,11 +14,52 @@ from ...errors import DataError
 from ..stamps import Watch
 from .lines import read_lines
 from .paths import spellings
-from .rows import LABELS, Fields, as_text, complete, strings
+from .rows import (
+    EMBEDDING_BITS,
+    LABELS,
+    TOKEN_COUNTS,
+    Fields,
+    as_text,
+    complete,
+    concatenate,
+    strings,
+    token_figures,
+)
+from .source import Source
 
 FORMAT_VERSION = 1
 VERSION_KEY = b"lockstep.format_version"
-EMBEDDING_BITS = {"utt_embedding": 1, "spk_embedding": 2}  # of the index's column `stored`
+ALL_COLUMNS = "*"
+_SHARD = re.compile(r"""\.(tar|parquet)["']?\s*$""")
+
+
+def is_shards(source: Source) -> bool:
+    if source.is_folder:
+        return bool(_shards_in(source))
+    if is_parquet(source.path):
+        return True
+    return any(
+        _SHARD.search(line) or source.name.endswith(".list") and not re.search(r"[|\t,;]|^[\[{]", line)
+        for line in source.head[:1]
+    )
+
+
+def read_shards(source: Source) -> pa.Table:
+    if source.is_folder:
+        paths = _shards_in(source)
+    elif is_parquet(source.path):
+        paths = [source.path]
+    else:
+        paths = list(listed_shards(source.path, source.watch, source.config.encoding))
+    return concatenate([complete(source.path, {"line": []}), *map(read_shard, paths)])
+
+
+def _shards_in(source: Source) -> list[str]:
+    return [
+        path
+        for path in source.entries
+        if _SHARD.search(path) and source.watch.stamp(path) and is_parquet(path)
+    ]
 
 
 def is_parquet(path: str) -> bool:
@@ -61,8 +103,9 @@ def read_shard(path: str) -> pa.Table:
         audio_type = file.schema_arrow.field("audio_data").type
         if audio_type not in (pa.binary(), pa.large_binary(), pa.null()):
             raise DataError(f"audio_data in {path} must hold the bytes of audio files, not {audio_type}")
-        fields = [field for field in ("utt", "text", *LABELS, "duration", "speech_token") if field in wanted]
-        table = file.read([wanted[field] for field in fields], use_threads=False)
+        fields = [field for field in ("utt", "text", *LABELS, "duration", "instruct") if field in wanted]
+        tokens = [name for name in TOKEN_COUNTS if name in names]
+        table = file.read([*(wanted[field] for field in fields), *tokens], use_threads=False)
         groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
         counts = np.array([group.num_rows for group in groups], dtype=np.int64)
         lines = np.arange(len(table))
@@ -78,10 +121,11 @@ def read_shard(path: str) -> pa.Table:
             column = table[wanted[field]]
             if field == "duration":
                 columns["seconds"] = column.cast(pa.float64()).fill_null(np.nan)
-            elif field != "speech_token":
+            elif field == "instruct":
+                columns[field] = [as_text(value) or None for value in column.to_pylist()]
+            else:
                 columns[field] = strings([as_text(value) for value in column.to_pylist()])
-            elif "speech_token" in names and column.type != pa.null():
-                columns["token_count"] = pc.list_value_length(column).fill_null(0)
+        columns |= token_figures({name: table[name] for name in tokens})
         if pc.any(pc.equal(columns["utt"], "")).as_py():
             raise DataError(f"the shard {path} has rows without an id in the column utt")
         return complete(path, columns)
@@ -90,7 +134,7 @@ def read_shard(path: str) -> pa.Table:
 def read_group(path: str, group: int, columns: Sequence[str]) -> pa.Table:
     """Those of `columns` that one row group has."""
     with _opened(path) as file:
-        present = [name for name in columns if name in file.schema_arrow.names]
+        present = [name for name in file.schema_arrow.names if name in columns or ALL_COLUMNS in columns]
         return file.read_row_group(group, present, use_threads=False)
 
 

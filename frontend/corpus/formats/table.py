@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 from difflib import SequenceMatcher
 from itertools import islice
 
+import pyarrow as pa
+
 from ...audio import AUDIO_SUFFIXES
 from ...errors import DataError
 from ..config import DataConfig
 from .cells import SEPARATORS, Splitter, guess_separator
 from .lines import MAX_LINE, TOO_LONG, read_lines
-from .rows import NAMES, Fields, Row, fault
+from .rows import NAMES, Fields, Row, fault, table_of
+from .source import Source
 
 logger = logging.getLogger("lockstep.frontend")
 
@@ -20,7 +23,11 @@ _SAMPLE = 2000  # lines that the layout is inferred from
 _TITLE_LINES = 20  # lines above a header, at most
 
 
-def read_table(path: str, config: DataConfig) -> Iterator[Row]:
+def read_table(source: Source) -> pa.Table:
+    return table_of(source.path, _rows(source.path, source.config) if source.head else [])
+
+
+def _rows(path: str, config: DataConfig) -> Iterator[Row]:
     def lines() -> Iterator[tuple[int, str]]:
         return (item for item in read_lines(path, config.encoding) if not _is_filler(item[1]))
 

@@ -12,7 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lockstep.frontend import DataError
+from lockstep.frontend.corpus.formats import FORMATS, Format
 from lockstep.frontend.corpus.formats.cells import Splitter
+from lockstep.frontend.corpus.formats.rows import Row, table_of
 from tests.frontend import corpora
 from tests.frontend.corpora import expected, load, loader, plain, utterances, write_lines
 
@@ -236,3 +238,18 @@ def test_a_source_that_cannot_be_read_stops_with_the_cause(
     with pytest.raises(DataError, match=message):
         load(tmp_path / name)
     assert not (tmp_path / "ran").exists()
+
+
+def test_one_entry_adds_a_format_and_data_format_overrules_the_order(tmp_path, rows, monkeypatch):
+    def read(source):
+        lines = ((number, *line.rsplit(" @ ", 1)) for number, line in source.lines())
+        return table_of(source.path, (Row(number, path=path, text=text) for number, text, path in lines))
+
+    monkeypatch.setitem(FORMATS, "at", Format(lambda source: False, read))
+    source = write_lines(tmp_path / "a.txt", (f"{row['text']} @ {row['audio']}" for row in rows))
+    assert utterances(load(source, format="at")) == expected([{**row, "speaker": ""} for row in rows])
+    tree = corpora.write_folder(tmp_path, rows)
+    write_lines(tree / "metadata.csv", ["recorded on,by"])
+    assert utterances(load(tree, format="folder")) == expected(rows)
+    with pytest.raises(ValueError, match="none of kaldi, "):
+        load(source, format="csv")

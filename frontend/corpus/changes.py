@@ -1,0 +1,54 @@
+"""Comparing two indexes of a corpus, for a run that is resumed."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .formats.rows import LABELS
+from .stamps import stamp
+
+_NOUNS = {
+    "text": "transcript",
+    **{label: f"{label} label" for label in LABELS},
+    "seconds": "audio length",
+    "token_count": "speech token count",
+    "reject_count": "rejected token count",
+    "instruct": "instruction",
+}
+
+
+def only_broke(earlier: pa.Table, now: pa.Table) -> bool:
+    """Whether `now` is `earlier` less some utterances whose files have changed or gone."""
+    remains = pc.is_in(earlier["utt"], now["utt"])
+    compared = ["utt", "text", *LABELS, "seconds", "stamp", "start", "end", "group", "row"]
+    if not earlier.select(compared).filter(remains).equals(now.select(compared)):
+        return False
+    lost = earlier.select(["path", "stamp"]).filter(pc.invert(remains))
+    # If nothing is lost, the difference lies in a column that was not compared.
+    return len(lost) > 0 and all(stamp(row["path"]) != row["stamp"] for row in lost.to_pylist())
+
+
+def describe_changes(earlier: pa.Table, now: pa.Table) -> list[str]:
+    """Lines such as "1 transcript differs, such as utt_17". Both tables are sorted by id."""
+    remains, known = pc.is_in(earlier["utt"], now["utt"]), pc.is_in(now["utt"], earlier["utt"])
+    changes = [
+        (earlier["utt"].filter(pc.invert(remains)), "utterance is gone", "utterances are gone"),
+        (now["utt"].filter(pc.invert(known)), "utterance is new", "utterances are new"),
+    ]
+    common = now["utt"].filter(known)
+    for name, noun in _NOUNS.items():
+        differs = pc.not_equal(_values(earlier, name).filter(remains), _values(now, name).filter(known))
+        changes.append((common.filter(differs), f"{noun} differs", f"{noun}s differ"))
+    return [
+        f"{len(utts):,} {one if len(utts) == 1 else many}, such as {utts[0]}"
+        for utts, one, many in changes
+        if len(utts)
+    ]
+
+
+def _values(table: pa.Table, name: str) -> pa.ChunkedArray:
+    """A column as the identity sees it."""
+    if name == "seconds":
+        return pc.round(pc.multiply(table[name], 1000))
+    if name.endswith("_count"):
+        return table[name].cast(pa.int32()).fill_null(0)
+    return table[name].cast(pa.large_string()).fill_null("")
