@@ -24,6 +24,7 @@ class CollateJob:
     clips: list[Clip]
     embeddings: np.ndarray | None  # (n, D), valid where `to_encode` is false
     to_encode: np.ndarray  # (n,) bool
+    readings: list[str] | None = None  # where the index has them
 
     def __str__(self) -> str:
         return ", ".join(clip.utt for clip in self.clips[:8]) + (" and more" if len(self.clips) > 8 else "")
@@ -62,7 +63,8 @@ class Collator:
         kept: list[int] = []
         for position, clip in enumerate(task.clips):
             try:
-                example = self._example(clip, bool(task.to_encode[position]))
+                reading = task.readings[position] if task.readings else None
+                example = self._example(clip, reading, bool(task.to_encode[position]))
             except BadClip as error:
                 result.dropped.append((clip.utt, error.detail))
                 continue
@@ -92,10 +94,11 @@ class Collator:
         return result
 
     @torch.no_grad()
-    def _example(self, clip: Clip, to_encode: bool) -> dict[str, np.ndarray]:
+    def _example(self, clip: Clip, reading: str | None, to_encode: bool) -> dict[str, np.ndarray]:
         if clip.fault:
             raise BadClip("unreadable_audio", clip.fault)
-        example = {"text": np.array(self.vocabulary.encode(clip.text), np.int64)}
+        reading = reading or self.vocabulary.read(clip.text, clip.language)
+        example = {"text": np.array(self.vocabulary.encode_reading(reading), np.int64)}
         if self.stored:
             example["embedding"] = stored_embedding(clip, *self.stored)
         if self.speech_tokens:

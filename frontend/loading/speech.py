@@ -84,6 +84,8 @@ class SpeechLoader:
             ["audio_data"] * needs_audio + ["speech_token"] * speech_tokens + [*(stored or ())][:1]
         )
         self._buffer = ShardBuffer(self._columns)
+        same_reader = corpus.vocabulary().reader == vocabulary.reader
+        self._has_readings = same_reader and "reading" in corpus.table.column_names
         self._planner = _planner(corpus, speech_tokens)
         self._workers: Workers | None = None
         self._epoch = 0
@@ -203,10 +205,11 @@ class SpeechLoader:
     def _task(self, rows: np.ndarray, buffer: ShardBuffer) -> CollateJob:
         clips = clips_of(self.corpus.table, rows)
         buffer.fill(clips)
+        readings = self.corpus.table["reading"].take(rows).to_pylist() if self._has_readings else None
         if self._embeddings is None:
-            return CollateJob(rows, clips, None, np.zeros(len(rows), bool))
+            return CollateJob(rows, clips, None, np.zeros(len(rows), bool), readings)
         vectors, found = self._embeddings.look_up(rows)
-        return CollateJob(rows, clips, vectors, ~found)
+        return CollateJob(rows, clips, vectors, ~found, readings)
 
     def _finish(self, result: Collated) -> Batch | None:
         if result.to_encode and self._embeddings is not None:

@@ -26,6 +26,8 @@ from .encoder import RATE, SpeakerEncoder, SpeakerEncoderConfig
 VERSION = 1  # raise it with any change to decoding, resampling or the network that alters a bit
 SAMPLE = 256  # clips that the statistics are taken from
 _PART = 32
+# For `speaker_means`: the most speakers, the clips that they share, and the least and most clips of each.
+_VOICES, _VOICE_CLIPS, _CLIPS_PER_VOICE = 5000, 4096, (4, 32)
 _CPU_PART = 8  # clips are encoded alone there, and smaller parts let the ranks finish together
 _LOCKS = 256
 _REFRESH_SECONDS = 2.0
@@ -89,6 +91,24 @@ class SpeakerEmbeddings:
         sample = np.stack([found[row] for row in sorted(found)]).astype(np.float64)
         # With one speaker's mean the deviation is zero; the floor keeps a division by it harmless.
         return torch.tensor(sample.mean(0)).float(), torch.tensor(sample.std(0).clip(min=1e-4)).float()
+
+    def speaker_means(self) -> dict[str, np.ndarray]:
+        """The (dim,) mean of each speaker's embeddings over a seeded sample, or under "" that of everybody.
+
+        It is not scaled to unit length, which would move it away from all that a model has seen of them.
+        """
+        corpus = self.corpus
+        # Stored embeddings are cheap to read anywhere. Of large shards' audio, a sample reads only a part.
+        rows = np.arange(len(corpus)) if self.stored_column else corpus.sample(len(corpus))
+        rows = np.random.default_rng(0).permutation(rows)
+        groups: dict[str, list[int]] = {}
+        for row, name in zip(rows.tolist(), corpus.table["speaker"].take(rows).to_pylist(), strict=True):
+            groups.setdefault(name, []).append(row)
+        names = sorted(groups.keys() - {""} or groups, key=lambda name: (-len(groups[name]), name))[:_VOICES]
+        count = np.clip(_VOICE_CLIPS // len(names), *_CLIPS_PER_VOICE)
+        found = self.vectors(np.sort([row for name in names for row in groups[name][:count]]))
+        own = {name: [found[row] for row in groups[name][:count] if row in found] for name in sorted(names)}
+        return {name: np.mean(each, 0, np.float64).astype(np.float32) for name, each in own.items() if each}
 
     def prepare(self) -> None:
         """Do the full pass that speaker means need now, so that it does not stall a step."""

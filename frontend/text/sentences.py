@@ -2,13 +2,55 @@
 
 import re
 
+from .languages import ENGLISH, LANGUAGES
+
 #: No piece is longer, unless the caller says so: about 15 seconds of English.
 LONGEST = 250
 
 _CLOSERS = "\"'”’»)\\]」』）"
 _END = re.compile(rf"[.!?…।؟]+[{_CLOSERS}]*(?=\s)|[。！？]+[{_CLOSERS}]*|\n\s*\n")
-_ABBREVIATION = re.compile(r"(?<!\w)(?:[A-HJ-Z]|Mrs?|Ms|Dr|Prof|St|Jr|Sr|vs|e\.g|i\.e)\.$")
 _PAUSES = (re.compile(r"[,;:–—](?=\s)|[，；：、]"), re.compile(r"\s"))
+_REACH = 24  # characters on each side of a full stop that say what it is
+
+
+def _ending_in(*words: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<!\w)(?:{'|'.join(words)})\.$")
+
+
+def _parts(field: str) -> list[str]:
+    """Patterns for one kind of abbreviation, in all languages."""
+    words = [word for table in LANGUAGES.values() for word in getattr(table, field)]
+    return [re.escape(word).replace(r"\ ", " ?") for word in words]
+
+
+_TITLE = _ending_in("[A-HJ-Z]", "Jr", *_parts("titles"))
+_BEFORE_NUMBER = _ending_in("[Nn]os?", "pp?", "[Ff]ig", "[Vv]ol", "[Cc]h", *_parts("short_months"))
+_AMBIGUOUS = _ending_in(r"(?<![A-Za-z])\d*[AaPp]\.[Mm]", *_parts("abbreviations"), *_parts("short_months"))
+_TWO_LETTERS = re.compile(r"(?<!\w)[a-z]\. (?:[A-Za-z]|ex|ej)\.")  # The first stop of "z. B."
+_DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
+_CALENDAR = re.compile(
+    rf"\s*(?:{'|'.join([*_DAYS.split(), *ENGLISH.months, *ENGLISH.short_months])}|[A-Z]{{2,4}})\b"
+)
+_GERMAN_MONTH = re.compile(rf"\s(?:{'|'.join([*LANGUAGES['de'].months, *LANGUAGES['de'].short_months])})\b")
+
+
+def starts_sentence(rest: str) -> bool:
+    """Whether what follows an abbreviation's full stop is a new sentence, or the end of the text."""
+    first = re.match(r"\W*(\w?)", rest)
+    if rest[:1] in tuple(",;:!?.") or first is None:
+        return False
+    return not first[1] or (first[1].isupper() and not _CALENDAR.match(rest))
+
+
+def _goes_on(before: str, rest: str) -> bool:
+    """Whether the full stop that `before` ends in belongs to an abbreviation inside a sentence."""
+    return bool(
+        _TITLE.search(before)
+        or (_BEFORE_NUMBER.search(before) and rest.lstrip()[:1].isdigit())
+        or (_AMBIGUOUS.search(before) and not starts_sentence(rest))
+        or _TWO_LETTERS.match(before[-3:] + rest, len(before[-3:]) - 2)
+        or (re.search(r"(?<!\S)\d\d?\.$", before) and _GERMAN_MONTH.match(rest))
+    )
 
 
 def split_sentences(text: str, longest: int = LONGEST) -> list[str]:
@@ -16,7 +58,7 @@ def split_sentences(text: str, longest: int = LONGEST) -> list[str]:
     pieces, start = [], 0
     for end in _END.finditer(text):
         sentence = text[start : end.end()]
-        goes_on = end.group() == "." and _ABBREVIATION.search(sentence)
+        goes_on = end.group() == "." and _goes_on(sentence[-_REACH:], text[end.end() : end.end() + _REACH])
         if not goes_on and any(character.isalnum() for character in sentence):
             pieces.append(sentence)
             start = end.end()

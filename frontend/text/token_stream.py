@@ -35,8 +35,11 @@ class TokenCodec:
 
     @classmethod
     def empty(cls, config: TextConfig) -> "TokenCodec":
-        if config.kind == "tokens":
-            raise DataError("Running text is read as characters or by a tokenizer. Change text.kind.")
+        if config.kind == "tokens" or config.reader.rewrites:
+            raise DataError(
+                "Running text is read as characters or by a tokenizer, just as it is written. "
+                "Change text.kind, and leave out text.normalize and text.edges."
+            )
         return cls(tokenizer_json=Vocabulary.empty(config).to_dict().get("tokenizer"))
 
     @classmethod

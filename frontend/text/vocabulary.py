@@ -1,24 +1,31 @@
-"""From a transcript to ids: characters, space-separated tokens, or a `tokenizer.json`."""
+"""From a transcript to ids: characters, phonemes, space-separated tokens, or a `tokenizer.json`."""
 
 import json
+import logging
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import repeat
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ..errors import DataError
+from .reading import Reader
+from .substitutes import substitute
 
-FORMAT_VERSION = 1
+logger = logging.getLogger("lockstep.frontend")
+
+FORMAT_VERSION = 2  # A vocabulary that takes text as it is written is still stored as version 1.
 UNKNOWN = 1
 _FIRST_ID = 2  # 0 is padding
 _INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\u00ad\u200b\u2060\ufeff]")
 
-Kind = Literal["characters", "tokens", "tokenizer"]
+Kind = Literal["characters", "phonemes", "tokens", "tokenizer"]
+_BY_CHARACTER = ("characters", "phonemes")
 
 
 class TextConfig(BaseModel):
@@ -26,12 +33,30 @@ class TextConfig(BaseModel):
 
     kind: Kind = "characters"
     tokenizer: str | None = None
+    # Spell out numbers and abbreviations. This and `edges` are on for phonemes unless they are set.
+    normalize: bool | None = None
+    # Add a symbol at each end of a text, which takes the silence there.
+    edges: bool | None = None
+    # For rows that name no language.
+    language: str = Field(default="en-us", min_length=1)
+    # What the corpus's own names of languages mean, such as {EN: en-gb}.
+    languages: dict[str, str] = {}
 
     @model_validator(mode="after")
-    def _check_tokenizer(self) -> "TextConfig":
+    def _check_together(self) -> "TextConfig":
         if (self.kind == "tokenizer") != bool(self.tokenizer):
             raise ValueError("kind: tokenizer and the path of a tokenizer.json in `tokenizer` go together")
+        if (self.normalize or self.edges) and self.kind not in _BY_CHARACTER:
+            raise ValueError("normalize and edges are for kind: characters and kind: phonemes")
         return self
+
+    @property
+    def reader(self) -> Reader:
+        phonemes = self.kind == "phonemes"
+        switches = {"normalize": self.normalize, "edges": self.edges}
+        chosen = {name: phonemes if value is None else value for name, value in switches.items()}
+        reader = Reader(phonemes=phonemes, language=self.language, languages=self.languages, **chosen)
+        return reader if reader.rewrites else Reader()
 
 
 def normalize(text: str) -> str:
@@ -44,11 +69,21 @@ def normalize(text: str) -> str:
 
 
 class Vocabulary:
-    """Maps text to ids. 0 is padding and 1 stands for any unknown symbol; `len` counts both."""
+    """Maps text to ids. 0 is padding and 1 stands for any unknown symbol; `len` counts both.
 
-    def __init__(self, kind: Kind, symbols: Iterable[str] = (), tokenizer_json: str | None = None) -> None:
+    The `reader` first turns a text into its reading, such as its phonemes. The symbols are those of that.
+    """
+
+    def __init__(
+        self,
+        kind: Kind,
+        symbols: Iterable[str] = (),
+        tokenizer_json: str | None = None,
+        reader: Reader | None = None,
+    ) -> None:
         self.kind = kind
         self.symbols = tuple(symbols)
+        self.reader = reader or Reader(phonemes=kind == "phonemes")
         self._json = tokenizer_json
         self._ids = {symbol: index for index, symbol in enumerate(self.symbols, _FIRST_ID)}
 
@@ -56,7 +91,7 @@ class Vocabulary:
     def empty(cls, config: TextConfig) -> "Vocabulary":
         """A vocabulary that splits text as `config` says, and has learnt no symbols yet."""
         if config.tokenizer is None:
-            return cls(config.kind)
+            return cls(config.kind, reader=config.reader)
         path = Path(config.tokenizer).expanduser()
         try:
             content = (path / "tokenizer.json" if path.is_dir() else path).read_bytes()
@@ -72,30 +107,62 @@ class Vocabulary:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Vocabulary) and self.to_dict() == other.to_dict()
 
-    def encode(self, text: str) -> list[int]:
-        text = normalize(text)
+    def read(self, text: str, language: str = "") -> str:
+        """The reading of a text, in the language of its row if it has one."""
+        return self.reader.read(normalize(text), language) if self.reader.rewrites else normalize(text)
+
+    def encode(self, text: str, language: str = "") -> list[int]:
+        return self.encode_reading(self.read(text, language))
+
+    def encode_reading(self, reading: str) -> list[int]:
         if self._json is None:
-            return [self._ids.get(symbol, UNKNOWN) for symbol in self.split(text)]
-        ids = self._tokenizer.encode(text, add_special_tokens=False).ids
+            return [self._ids.get(symbol, UNKNOWN) for symbol in self._symbols_of(reading)]
+        ids = self._tokenizer.encode(reading, add_special_tokens=False).ids
         return [UNKNOWN if index == self._unknown_token else index + _FIRST_ID for index in ids]
+
+    def adapted(self, reading: str) -> str:
+        """With known symbols in place of unknown ones, where there are some that can stand for them."""
+        unknown = {*reading} - self._ids.keys() if self.kind in _BY_CHARACTER else set()
+        found = {ord(each): substitute(each, self._ids, phonemes=self.reader.phonemes) for each in unknown}
+        if swaps := {code: swap for code, swap in found.items() if swap}:
+            # A dash between spaces has become a comma, which belongs to the word before it.
+            return " ".join(re.sub(r" +, ", ", ", reading.translate(swaps)).split())
+        return reading
 
     def unknown(self, text: str, language: str = "") -> list[str]:
         """The symbols of `text` that have no id, each once, in order of appearance."""
-        text = normalize(text)
+        return self.unknown_in_reading(self.read(text, language))
+
+    def unknown_in_reading(self, reading: str) -> list[str]:
         if self._json is None:
-            return [symbol for symbol in dict.fromkeys(self.split(text)) if symbol not in self._ids]
+            return [symbol for symbol in dict.fromkeys(self._symbols_of(reading)) if symbol not in self._ids]
         # A tokenizer without an unknown token drops what it does not know, so look at whole words.
-        words = dict.fromkeys(text.split())
+        words = dict.fromkeys(reading.split())
         return [word for word in words if UNKNOWN in (self.encode(word) or [UNKNOWN]) or self._drops(word)]
 
+    def symbol(self, index: int) -> str:
+        """What an id stands for, for showing it."""
+        if index < _FIRST_ID:
+            return "\ufffd"
+        index -= _FIRST_ID
+        return self.symbols[index] if self._json is None else self._tokenizer.id_to_token(index) or ""
+
+    def readings(self, texts: Sequence[str], languages: Sequence[str] = ()) -> Sequence[str]:
+        """Of normalised texts."""
+        if not self.reader.rewrites:
+            return texts
+        return list(map(self.reader.read, texts, languages or repeat("")))
+
     def lengths(self, texts: Sequence[str], languages: Sequence[str] = ()) -> list[int]:
-        """The number of ids of each normalised text."""
+        """The number of ids of each reading."""
+        texts = self.readings(texts, languages) if languages else texts
         if self._json is None:
-            return list(map(len, texts if self.kind == "characters" else map(str.split, texts)))
+            return list(map(len, texts if self.kind in _BY_CHARACTER else map(str.split, texts)))
         return [len(self._tokenizer.encode(text, add_special_tokens=False).ids) for text in texts]
 
     def symbols_in(self, texts: Sequence[str], languages: Sequence[str] = ()) -> set[str]:
-        """What there is to learn from normalised texts: nothing, for a tokenizer."""
+        """What there is to learn from readings: nothing, for a tokenizer."""
+        texts = self.readings(texts, languages) if languages else texts
         if self._json is not None:
             return set()
         if self.kind == "tokens":
@@ -108,35 +175,48 @@ class Vocabulary:
 
     def with_symbols(self, symbols: Iterable[str]) -> "Vocabulary":
         """A vocabulary that splits text as this one does, and knows `symbols`."""
-        return self if self.kind == "tokenizer" else Vocabulary(self.kind, symbols)
+        return self if self.kind == "tokenizer" else Vocabulary(self.kind, symbols, reader=self.reader)
+
+    def with_reader(self, reader: Reader) -> "Vocabulary":
+        return Vocabulary(self.kind, self.symbols, self._json, reader)
 
     def extended(self, other: "Vocabulary") -> "Vocabulary":
-        """This vocabulary with its ids unchanged, followed by the symbols that only `other` has."""
+        """This vocabulary's ids, followed by the symbols that only `other` has. It reads as `other` does."""
         if (self.kind, self._json) != (other.kind, other._json):
             change = "another tokenizer" if self.kind == other.kind else f"{other.kind} for {self.kind}"
             raise DataError(f"a vocabulary cannot grow by {change}; keep the checkpoint's `text` settings")
         added = [symbol for symbol in other.symbols if symbol not in self._ids]
-        return Vocabulary(self.kind, [*self.symbols, *added], self._json)
+        return Vocabulary(self.kind, [*self.symbols, *added], self._json, other.reader)
 
     def to_dict(self) -> dict[str, Any]:
         content = {"symbols": list(self.symbols)} if self._json is None else {"tokenizer": self._json}
-        return {"format_version": FORMAT_VERSION, "kind": self.kind, **content}
+        if not self.reader.rewrites:
+            return {"format_version": 1, "kind": self.kind, **content}
+        how = {"reader": self.reader.model_dump(), "versions": self.reader.versions()}
+        return {"format_version": FORMAT_VERSION, "kind": self.kind, **how, **content}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Vocabulary":
-        if not isinstance(stored, Mapping) or stored.get("format_version") != FORMAT_VERSION:
-            raise DataError(f"the stored vocabulary is not in format {FORMAT_VERSION}; upgrade lockstep-tts")
+        if not isinstance(stored, Mapping) or stored.get("format_version") not in (1, FORMAT_VERSION):
+            raise DataError(
+                f"the stored vocabulary is not in format {FORMAT_VERSION} or earlier; upgrade lockstep-tts"
+            )
         kind, symbols = stored.get("kind"), stored.get("symbols")
         if kind == "tokenizer" and isinstance(stored.get("tokenizer"), str):
             return cls("tokenizer", (), stored["tokenizer"])
         are_strings = isinstance(symbols, list) and all(isinstance(symbol, str) for symbol in symbols)
-        if kind in ("characters", "tokens") and are_strings:
-            return cls(stored["kind"], stored["symbols"])
+        if kind in (*_BY_CHARACTER, "tokens") and are_strings:
+            return cls(stored["kind"], stored["symbols"], reader=_stored_reader(stored))
         raise DataError("the stored vocabulary is damaged: it needs a kind, and symbols or a tokenizer")
 
     def split(self, text: str, language: str = "") -> Sequence[str]:
-        """The symbols of a normalised text. Not for a tokenizer."""
-        return text if self.kind == "characters" else text.split()
+        """The symbols of a text. Not for a tokenizer."""
+        return self._symbols_of(self.read(text, language))
+
+    def _symbols_of(self, reading: str) -> Sequence[str]:
+        if self.kind not in _BY_CHARACTER:
+            return reading.split()
+        return self.adapted(reading) if self.reader.normalize else reading
 
     def _drops(self, word: str) -> bool:
         return self._unknown_token is None and not all(self.encode(character) for character in word)
@@ -154,6 +234,29 @@ class Vocabulary:
         model = json.loads(self._json or "")["model"]
         token = model.get("unk_token")
         return self._tokenizer.token_to_id(token) if token else model.get("unk_id")
+
+
+def _stored_reader(stored: Mapping[str, Any]) -> Reader | None:
+    if stored["format_version"] == 1:
+        return None
+    try:
+        reader, versions = Reader(**stored["reader"]), dict(stored["versions"])
+    except (KeyError, TypeError, ValueError):
+        raise DataError("the stored vocabulary is damaged: it does not say how its text is read") from None
+    own = reader.versions()
+    if versions.get("rules") != own["rules"]:
+        raise DataError("the stored vocabulary reads text by newer rules than these; upgrade lockstep-tts")
+    if versions.get("espeak") != own.get("espeak"):
+        _warn_once(
+            f"The model learnt the phonemes of espeak-ng {versions.get('espeak')}, but {own.get('espeak')} "
+            "is installed. Some words may be read otherwise."
+        )
+    return reader
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)
 
 
 def load_tokenizer(content: str) -> Any:

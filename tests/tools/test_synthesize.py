@@ -2,7 +2,6 @@
 
 import json
 import logging
-import random
 import shutil
 
 import numpy as np
@@ -11,7 +10,6 @@ import soundfile
 import torch
 
 from lockstep.conf import RecipeError
-from lockstep.frontend.text.sentences import split_sentences
 from lockstep.models import ModelError
 from lockstep.tools import synthesize
 from lockstep.tools.errors import UsageError
@@ -137,30 +135,3 @@ def test_a_model_of_labels(regression_run, tmp_path, caplog):
         speak(regression_run, tmp_path / "a.wav", "--speaker=altoo")
     with pytest.raises(UsageError, match="Name a speaker"):
         speak(regression_run, tmp_path / "a.wav", prompt=False)
-
-
-def test_sentence_ends():
-    text = 'Dr. J. Smith paid 3.50 dollars. "Why?" he\nasked...  So did I. Fine\n\n你好。世界！ ?'
-    expected = [
-        "Dr. J. Smith paid 3.50 dollars.",
-        '"Why?"',
-        "he asked...",
-        "So did I.",
-        "Fine",
-        "你好。",
-        "世界！ ?",
-    ]
-    assert split_sentences(text) == expected
-    assert split_sentences("one two, three four five", 20) == ["one two,", "three four five"]
-
-
-def test_splitting_loses_nothing_and_keeps_the_limit():
-    draw = random.Random(0)
-    for _ in range(500):
-        text, longest = (
-            "".join(draw.choices('aaaaB1  ..,!"\n。，好', k=draw.randrange(90))),
-            draw.randint(1, 30),
-        )
-        pieces = split_sentences(text, longest)
-        assert "".join("".join(pieces).split()) == "".join(text.split())
-        assert all(0 < len(piece) <= longest and piece == piece.strip() for piece in pieces)

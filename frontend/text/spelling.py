@@ -1,0 +1,276 @@
+"""Spelling out numbers, money, times, dates and abbreviations as the words that a reader would say.
+
+A model is tied to these rules, and a change alters what a resumed run reads. So a change to what a text
+already gives needs a new `reading.VERSION`, with the old rules kept for the old one.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+from .languages import LANGUAGES
+from .sentences import starts_sentence
+
+Match = re.Match[str]
+Rule = tuple[str, Callable[[Match], str]]
+
+_LONGEST_NUMBER = 15  # digits; a longer run is read one by one
+_SCALES = {"k": "thousand", "K": "thousand", "m": "million", "M": "million", "bn": "billion", "B": "billion"}
+_FRACTIONS = {"½": "1/2", "⅓": "1/3", "⅔": "2/3", "¼": "1/4", "¾": "3/4", "⅛": "1/8"}
+_DAY, _YEAR = r"(?:3[01]|[12]\d|0?[1-9])", r"[12]\d{3}"
+_ALONE, _ENDS = r"(?<![\w.,:/])", r"(?![\w/]|[.,:]\d)"  # Around digits that are no part of a longer figure.
+
+
+def spell_out(text: str, language: str) -> str:
+    """Without a table in `LANGUAGES`, only whole numbers are spelt, and only if num2words knows how."""
+    for pattern, replace in _rules(language.lower().replace("_", "-")):
+        text = pattern.sub(replace, text)
+    return " ".join(text.split())
+
+
+@functools.cache
+def _rules(tag: str) -> list[tuple[re.Pattern[str], Callable[[Match], str]]]:
+    from num2words import CONVERTER_CLASSES
+
+    code, _, region = tag.partition("-")
+    if code not in CONVERTER_CLASSES:
+        return []
+    kind = _English if code == "en" else _Speller if code in LANGUAGES else _WholeNumbers
+    return [(re.compile(pattern), _spaced(replace)) for pattern, replace in kind(code, region).rules()]
+
+
+def _spaced(replace: Callable[[Match], str]) -> Callable[[Match], str]:
+    """Keep the new words apart from letters that touched the match, as in MP3."""
+
+    def spaced(found: Match) -> str:
+        before, after = found.string[found.start() - 1 : found.start()], found.string[found.end() :][:1]
+        return " " * before.isalnum() + replace(found) + " " * after.isalnum()
+
+    return spaced
+
+
+def _any_of(words: Iterable[str]) -> str:
+    """A pattern for the longest of `words` that fits, in which their spaces may be left out."""
+    return "|".join(re.escape(word).replace(r"\ ", " ?") for word in sorted(words, key=len, reverse=True))
+
+
+def _stop(found: Match) -> str:
+    """The full stop that an abbreviation took with it, if it also ended the sentence."""
+    return "." if found[0].endswith(".") and starts_sentence(found.string[found.end() :]) else ""
+
+
+def _form(forms: str, singular: bool) -> str:
+    return forms.split("/")[0 if singular else -1]
+
+
+class _WholeNumbers:
+    def __init__(self, code: str, region: str) -> None:
+        self.code, self.region = code, region
+
+    def rules(self) -> Iterator[Rule]:
+        yield r"\d+", lambda found: self.whole(found[0])
+
+    def words(self, number: str | int, to: str = "cardinal") -> str:
+        from num2words import num2words
+
+        return str(num2words(int(number), lang=self.code, to=to)).replace(",", "")
+
+    def digits(self, digits: str) -> str:
+        return " ".join(self.words(digit) for digit in digits if digit.isdecimal())
+
+    def whole(self, digits: str) -> str:
+        if len(digits) > _LONGEST_NUMBER or (len(digits) > 1 and not int(digits[0])):
+            return self.digits(digits)
+        try:
+            return self.words(digits)
+        except Exception:  # Some of num2words' languages fail on large numbers, each in its own way.
+            return self.digits(digits)
+
+
+class _Speller(_WholeNumbers):
+    """For a language with a table, a decimal comma, and dates that begin with the day."""
+
+    point, group = ",", "[. ]"
+
+    def __init__(self, code: str, region: str) -> None:
+        super().__init__(code, region)
+        self.table = table = LANGUAGES[code]
+        self.months = {name: number for number, name in enumerate(table.months, 1)} | dict(table.short_months)
+        self.month = rf"\b(?P<month>(?:{_any_of(table.months)})\b|(?:{_any_of(table.short_months)})\b\.?)"
+        whole = rf"\d{{1,3}}(?:{self.group}\d{{3}})+(?!\d)|\d+"
+        self.number = rf"(?P<whole>{whole})(?:{re.escape(self.point)}(?P<part>\d+))?"
+
+    def rules(self) -> Iterator[Rule]:
+        table, signs = self.table, _any_of(self.table.currencies)
+        yield from self.date_rules()
+        yield from self.abbreviation_rules()
+        yield from self.time_rules()
+        yield rf"(?<![\w,.%)])[-−](?=(?:{signs})?\d)", lambda found: table.words["minus"]
+        yield rf"(?P<sign>{signs}) ?{self.number}{self.scale()}", self.money
+        yield rf"{self.number} ?(?P<sign>{signs})", self.money
+        yield from self.figure_rules()
+        yield rf"{self.number} ?(?P<unit>{_any_of(table.units)})(?!\w)", self.measure
+        yield rf"{_ALONE}(1[1-9]|20)\d\d{_ENDS}", lambda found: self.year(found[0])
+        yield rf"{self.number}(?!\d|\.\d)(?<!\.\d)", self.amount
+        yield r"\d+(\.\d+)*", lambda found: self.dotted(found[0])
+        if signs := _any_of(word for word in table.words if not word.isalpha()):
+            yield signs, lambda found: table.words[found[0]]
+
+    def date_rules(self) -> Iterator[Rule]:
+        day, month, year = rf"(?P<day>{_DAY})", r"(?P<month>1[0-2]|0?[1-9])", rf"(?P<year>{_YEAR})"
+        yield rf"{_ALONE}{year}-{month}-{day}{_ENDS}", self.date
+        if self.code == "en" and self.region in ("", "us"):
+            yield rf"{_ALONE}{month}/{day}/{year}{_ENDS}", self.date
+        yield rf"{_ALONE}{day}[./]{month}[./]{year}{_ENDS}", self.date
+        ending = {"en": "(?:st|nd|rd|th)?(?: of)?", "de": r"\.", "fr": "(?:er)?", "es": " de"}[self.code]
+        yield rf"(?P<the>\b[Tt]he )?{_ALONE}{day}{ending} {self.month}(?:,? {year}{_ENDS})?", self.date
+
+    def abbreviation_rules(self) -> Iterator[Rule]:
+        titles = {key.replace(" ", ""): words for key, words in self.table.titles.items()}
+        others = self.table.abbreviations
+        # Without its full stop, a title counts only before a name, and only if it is no word as well.
+        bare = _any_of(titles.keys() & {"Mr", "Mrs", "Ms", "Dr", "St", "Mme", "Mlle"})
+        dotted = rf"(?<![\w.])({_any_of(self.table.titles)})\.(?!$)"
+        yield dotted, lambda found: titles[found[1].replace(" ", "")]
+        yield rf"\b({bare})(?= [A-ZÀ-Ý])", lambda found: titles[found[1]]
+        yield rf"\b({_any_of(others)})\.", lambda found: others[found[1]] + _stop(found)
+        yield r"\b(?:[A-Z]\.){2,}", lambda found: "-".join(found[0][::2]) + "." * _is_last(found)
+        yield r"(?<![\w-])([A-HJ-Z])\.(?= [A-ZÀ-Ý])", lambda found: found[1]
+
+    def time_rules(self) -> Iterator[Rule]:
+        minute = r"(?::| ?h ?)(?P<minute>[0-5]\d)| ?h"
+        yield rf"{_ALONE}(?P<hour>2[0-4]|[01]?\d)(?:{minute}){_ENDS}(?: Uhr\b)?", self.time
+
+    def figure_rules(self) -> Iterator[Rule]:
+        if self.table.ordinals:
+            yield rf"\b(\d{{1,6}})\.?({_any_of(self.table.ordinals)})(?!\w)", self.ordinal
+
+    def scale(self) -> str:
+        return ""
+
+    def amount(self, found: Match) -> str:
+        whole = self.whole(re.sub(r"\D", "", found["whole"]))
+        return f"{whole} {self.table.words['point']} {self.digits(found['part'])}" if found["part"] else whole
+
+    def dotted(self, figure: str) -> str:
+        return f" {self.table.words['point']} ".join(map(self.whole, figure.split(".")))
+
+    def counted(self, count: str, forms: str) -> str:
+        one = count == self.words(1)
+        return f"{self.table.words['one'] if one else count} {_form(forms, one)}"
+
+    def measure(self, found: Match) -> str:
+        return self.counted(self.amount(found), self.table.units[found["unit"]])
+
+    def money(self, found: Match) -> str:
+        main, hundredth = self.table.currencies[found["sign"]].split()
+        if scale := found.groupdict().get("scale"):
+            return f"{self.amount(found)} {_SCALES.get(scale, scale.strip())} {_form(main, False)}"
+        if len(found["part"] or "") > 2:
+            return self.counted(self.amount(found), main)
+        whole, cents = re.sub(r"\D", "", found["whole"]), int((found["part"] or "").ljust(2, "0"))
+        parts = [self.counted(self.whole(whole), main)] if whole != "0" or not cents else []
+        parts += [self.counted(self.words(cents), hundredth)] if cents else []
+        return f" {self.table.words['and']} ".join(parts)
+
+    def year(self, year: str) -> str:
+        return self.words(year, "year")
+
+    def ordinal(self, found: Match) -> str:
+        word, ending = self.words(found[1], "ordinal"), self.table.ordinals[found[2]]
+        return re.sub("(er|o)$", ending, word) if ending else word
+
+    def date(self, found: Match) -> str:
+        name = found["month"].rstrip(".")
+        month = self.table.months[(self.months.get(name) or int(name)) - 1]
+        year = f" {self.table.before_year} {self.year(found['year'])}" if found["year"] else ""
+        return self.day_of(found, month) + year + _stop(found)
+
+    def day_of(self, found: Match, month: str) -> str:
+        day = int(found["day"])
+        if self.code == "de":  # "am dritten Mai", but "der dritte Mai"
+            inflected = not found.string[: found.start()].lower().endswith("der ")
+            spoken = self.words(day, "ordinal") + "n" * inflected
+        else:
+            spoken = self.words(day, "ordinal" if day == 1 else "cardinal")
+        return self.table.date.format(day=spoken, month=month)
+
+    def time(self, found: Match) -> str:
+        hour, minute = int(found["hour"]), int(found["minute"] or 0)
+        one, other = self.table.hour_unit.split("/")
+        spoken = one if hour == 1 else f"{self.words(hour)} {other}"
+        return f"{spoken} {self.words(minute)}" if minute else spoken.removesuffix(" y")
+
+
+class _English(_Speller):
+    point, group = ".", ","
+
+    def date_rules(self) -> Iterator[Rule]:
+        year = rf"(?:,? (?P<year>{_YEAR}){_ENDS})"
+        # A number before the month is the day, unless one follows it: "at 5 Jan. 6".
+        yield rf"{self.month} (?P<day>{_DAY})(?:st|nd|rd|th)?{_ENDS}{year}?", self.date
+        yield from super().date_rules()
+        yield rf"{self.month}(?P<day>){year}", self.date
+
+    def abbreviation_rules(self) -> Iterator[Rule]:
+        places = {"St": "Street", "Dr": "Drive"}
+        after_name = r"(?<=[\w,] )(?P<name>(?:[A-Z][a-z]+|\d+(?:st|nd|rd|th)) )(?P<kind>St|Dr)\.(?! [A-Z])"
+        yield after_name, lambda found: found["name"] + places[found["kind"]] + _stop(found)
+        yield r"(\b[Nn]o\. ?|#)(?=\d)", lambda found: "number"
+        yield from super().abbreviation_rules()
+
+    def time_rules(self) -> Iterator[Rule]:
+        half = r"(?: ?(?P<half>[AaPp])(?:\.[Mm]\b\.?|[Mm]\b|-M\b))"
+        yield rf"{_ALONE}(?P<hour>1[0-2]|0?[1-9])(?:[:.](?P<minute>[0-5]\d))?{half}", self.time
+        yield rf"{_ALONE}(?P<hour>2[0-4]|[01]?\d):(?P<minute>[0-5]\d){_ENDS}(?P<half>)", self.time
+
+    def figure_rules(self) -> Iterator[Rule]:
+        yield _any_of(_FRACTIONS), lambda found: _FRACTIONS[found[0]]
+        yield rf"{_ALONE}(?:(\d{{1,3}}) )?([1-9])/([2-9]|10){_ENDS}", self.fraction
+        phone = r"(?:1-)?(?:\(\d{3}\) ?|\d{3}-)?\d{3}-\d{4}"
+        yield rf"{_ALONE}{phone}{_ENDS}", lambda found: self.telephone(found[0])
+        yield r"(?<=\d)[-–](?=\d)", lambda found: "to"
+        yield r"\b(\d{1,3}(?:,\d{3})+|\d{1,9})(?:st|nd|rd|th)\b", self.ordinal
+        yield r"['’]?\b((?:1[1-9]|20)?\d0)['’]?s\b", self.decade
+        yield r"(?<![\w.])\.(\d+)", lambda found: f"point {self.digits(found[1])}"
+
+    def scale(self) -> str:
+        return rf"(?P<scale>(?: (?:thousand|[mb]illion|trillion)|{_any_of(_SCALES)})\b)?"
+
+    def ordinal(self, found: Match) -> str:
+        return self.words(found[1].replace(",", ""), "ordinal")
+
+    def telephone(self, number: str) -> str:
+        return ", ".join(map(self.digits, re.findall(r"\d+", number)))
+
+    def decade(self, found: Match) -> str:
+        return re.sub("y$", "ie", self.year(found[1])) + "s"
+
+    def fraction(self, found: Match) -> str:
+        above, below = int(found[2]), int(found[3])
+        if above >= below:
+            return found[0]
+        unit = {2: "half", 4: "quarter"}.get(below) or self.words(below, "ordinal")
+        part = f"{self.words(above)} {unit}{'s' * (above > 1)}"
+        return f"{self.words(found[1])} and {part.replace('one ', 'a ')}" if found[1] else part
+
+    def day_of(self, found: Match, month: str) -> str:
+        if not found["day"]:
+            return month
+        day = self.words(found["day"], "ordinal")
+        if found.start("month") < found.start("day"):
+            return f"{month} {day}"
+        return f"{found.groupdict().get('the') or 'the '}{day} of {month}"
+
+    def time(self, found: Match) -> str:
+        hour, minute = int(found["hour"]), int(found["minute"] or 0)
+        words = [self.words(hour), *(["oh"] * (minute < 10) + [self.words(minute)] if minute else [])]
+        if found["half"]:
+            words.append(f"{found['half'].upper()}-M")  # With the hyphen, espeak-ng says both letters' names.
+        elif not minute:
+            words.append("o'clock" if 1 <= hour <= 12 else "hundred")
+        return " ".join(words) + _stop(found)
+
+
+def _is_last(found: Match) -> bool:
+    return found.end() == len(found.string)

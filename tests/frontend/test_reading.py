@@ -1,0 +1,153 @@
+"""From written text to what is said: sentences, figures as words, phonemes and substitutes."""
+
+import random
+
+import pytest
+import yaml
+
+from lockstep.frontend import Corpus, DataError, SpeechLoader, TextConfig, Vocabulary
+from lockstep.frontend.text.phonemes import phonemize
+from lockstep.frontend.text.sentences import split_sentences
+from lockstep.frontend.text.spelling import spell_out
+from tests.frontend.corpora import MEL, write_jsonl
+
+PHONEMES = TextConfig(kind="phonemes")
+
+
+def test_sentence_ends():
+    text = 'Dr. J. Smith paid 3.50 dollars. "Why?" he\nasked...  So did I. Fine\n\n你好。世界！ ?'
+    expected = [
+        "Dr. J. Smith paid 3.50 dollars.",
+        '"Why?"',
+        "he asked...",
+        "So did I.",
+        "Fine",
+        "你好。",
+        "世界！ ?",
+    ]
+    assert split_sentences(text) == expected
+    assert split_sentences("one two, three four five", 20) == ["one two,", "three four five"]
+
+
+def test_splitting_loses_nothing_and_keeps_the_limit():
+    draw = random.Random(0)
+    for _ in range(500):
+        text, longest = (
+            "".join(draw.choices('aaaaB1  ..,!"\n。，好', k=draw.randrange(90))),
+            draw.randint(1, 30),
+        )
+        pieces = split_sentences(text, longest)
+        assert "".join("".join(pieces).split()) == "".join(text.split())
+        assert all(0 < len(piece) <= longest and piece == piece.strip() for piece in pieces)
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        ["Come at 3:30 p.m. on Jan. 5.", "Mme. Martin will be there."],
+        ["It ends at 5 p.m.", "Then we eat, at 8 a.m. Monday too."],
+        ["See No. 5 and Fig. 2, pens, ink, etc. and more.", "I said no.", "Ask Jan.", "She knows."],
+        ["Am 3. Mai kommt z. B. Dr. Weber.", "Er ist 3.", "M. Dupont, p. ex. Paul, vient."],
+    ],
+)
+def test_abbreviations_do_not_end_a_sentence(pieces):
+    assert split_sentences(" ".join(pieces)) == pieces
+
+
+SPELT = """
+en | $3.50 at 3:30 p.m. on Jan. 5. | three dollars and fifty cents at three thirty P-M on January fifth.
+en | $1, $0.99, £1.01 | one dollar, ninety-nine cents, one pound and one penny
+en | -$4, 20€, £2.5m, $5 million | minus four dollars, twenty euros, two point five million pounds, five million dollars
+en | 9:05, 12:00, 7am. Then | nine oh five, twelve o'clock, seven A-M. Then
+en | 2024-03-01 and 1/5/1999 | March first twenty twenty-four and January fifth nineteen ninety-nine
+en_GB | 1/5/1999 | the first of May nineteen ninety-nine
+en | the 2nd of May, Sept. 1905 | the second of May, September nineteen oh-five
+en | 1,200,000 or 3.14 or 007 | one million two hundred thousand or three point one four or zero zero seven
+en | 10-20%, 1 km, -3°C | ten to twenty percent, one kilometer, minus three degrees Celsius
+en | 21st, 1990s, 2½, 3/4 | twenty-first, nineteen nineties, two and a half, three quarters
+en | MP3 v1.2.3 R&D 555-0100 | MP three v one point two point three R and D five five five, zero one zero zero
+en | Dr. J. Watt, Baker St. near St. Paul, etc. | Doctor J Watt, Baker Street near Saint Paul, et cetera.
+en | Jan said no. May I? | Jan said no. May I?
+fr | Mme. Martin, 3,50 € à 15h30 | madame Martin, trois euros et cinquante centimes à quinze heures trente
+fr | le 1er janv. 2024, 1 000 km | le premier janvier deux mille vingt-quatre, mille kilomètres
+de | am 3. Mai um 1:30 Uhr z. B. 1.000 € | am dritten Mai um ein Uhr dreißig zum Beispiel eintausend Euro
+es | Sr. Paz, 1 € el 5 de mayo, 2,5% | señor Paz, un euro el cinco de mayo, dos coma cinco por ciento
+ru | 25 яблок | двадцать пять яблок
+hi | 25 सेब | 25 सेब
+"""  # noqa: E501
+
+
+@pytest.mark.parametrize("line", SPELT.strip().splitlines())
+def test_figures_and_abbreviations_become_words(line):
+    language, text, words = line.split(" | ")
+    assert spell_out(text, language) == words
+
+
+@pytest.mark.parametrize("language", ["en", "fr", "de", "es"])
+def test_spelling_never_fails_and_leaves_no_digit(language):
+    draw = random.Random(0)
+    parts = [
+        *"0011223599",
+        *"  ..,,::--//$€%°½h",
+        "1999",
+        "9" * 40,
+        "th",
+        "er",
+        "º",
+        "May ",
+        "p.m.",
+        "٣",
+        "s",
+    ]
+    for _ in range(1500):
+        text = "".join(draw.choices(parts, k=draw.randint(1, 10)))
+        assert not any(character.isdecimal() for character in spell_out(text, language)), text
+
+
+def test_phonemes_keep_pauses_and_follow_the_language():
+    assert phonemize("“Hello,” he said (twice). Why?!", "en") == "həlˈoʊ, hiː sˈɛd, twˈaɪs. wˈaɪ?"
+    assert phonemize("don’t — well…", "en") == phonemize("don't, well.", "en")
+    assert phonemize("car", "en") == "kˈɑːɹ" and phonemize("car", "en_GB") == "kˈɑː"
+    assert phonemize("le week-end", "French") == phonemize("le week-end", "fr-CA") == "lə wˈiːkˈɛnd"
+    with pytest.raises(DataError, match="no language 'Elvish'.*text.languages"):
+        phonemize("a", "Elvish")
+
+
+def test_a_corpus_is_read_by_the_language_of_each_row(tmp_path, rows):
+    texts = [("2 chats", "FRA"), ("2 chats", None), ("...", None)]
+    rows = [{**row, "text": text, "language": name} for row, (text, name) in zip(rows, texts, strict=False)]
+    config = TextConfig(kind="phonemes", languages={"FRA": "fr"})
+    corpus = Corpus.load(write_jsonl(tmp_path, rows), mel=MEL, text=config, check=False)
+    assert corpus.skipped == {"no_transcript": 1}
+    vocabulary = Vocabulary.from_dict(yaml.safe_load(yaml.safe_dump(corpus.vocabulary().to_dict())))
+    (batch,) = SpeechLoader(corpus, vocabulary, train=False)
+    said = {
+        utt: "".join(map(vocabulary.symbol, ids[:length]))
+        for utt, ids, length in zip(batch["utts"], batch["text"].tolist(), batch["text_lengths"], strict=True)
+    }
+    assert said == {rows[0]["utt"]: "⟨dˈø ʃˈa⟩", rows[1]["utt"]: "⟨tˈuː tʃˈæts⟩"}
+
+
+def test_the_stored_vocabulary_says_how_it_reads(caplog):
+    stored = Vocabulary.empty(PHONEMES).to_dict()
+    assert stored["format_version"] == 2 and stored["reader"]["language"] == "en-us"
+    assert Vocabulary.empty(TextConfig()).to_dict() == {
+        "format_version": 1,
+        "kind": "characters",
+        "symbols": [],
+    }
+    Vocabulary.from_dict({**stored, "versions": {"rules": 1, "espeak": "1.40.0"}})
+    assert "espeak-ng 1.40.0" in caplog.text
+    with pytest.raises(DataError, match="newer rules"):
+        Vocabulary.from_dict({**stored, "versions": {"rules": 2}})
+
+
+def test_unknown_marks_and_accents_map_to_known_ones():
+    known = Vocabulary("characters", "abcdefnost ',.")
+    assert known.adapted("Don’t — café… Aßes") == "don't, cafe... asses"
+    assert Vocabulary("characters", "a’é").adapted("a'É") == "a’é"
+    assert Vocabulary("characters", "कa").adapted("कि€") == "कि€"
+    assert Vocabulary("phonemes", "lɑk.").adapted("lɒx?") == "lɑk."
+    # Training gets substitutes only through the new key.
+    assert known.encode("é") == [1]
+    assert known.with_reader(TextConfig(normalize=True).reader).encode("é 1") == known.encode("e one")
