@@ -108,7 +108,7 @@ class SpeakerEmbeddings:
         count = np.clip(_VOICE_CLIPS // len(names), *_CLIPS_PER_VOICE)
         found = self.vectors(np.sort([row for name in names for row in groups[name][:count]]))
         own = {name: [found[row] for row in groups[name][:count] if row in found] for name in sorted(names)}
-        return {name: np.mean(each, 0, np.float64).astype(np.float32) for name, each in own.items() if each}
+        return {name: np.array(each, float).mean(0).astype(np.float32) for name, each in own.items() if each}
 
     def prepare(self) -> None:
         """Do the full pass that speaker means need now, so that it does not stall a step."""

@@ -12,6 +12,7 @@ import torch
 from lockstep.frontend import Corpus, SpeakerEmbeddings, SpeakerEncoder, SpeechLoader, Vocabulary
 from lockstep.frontend.cache import digest
 from lockstep.frontend.loading.indexed import DealtStream, IndexedLoader
+from lockstep.frontend.speaker.voices import pack_voices
 from lockstep.frontend.text.token_stream import TokenCodec, TokenStream
 
 from ..errors import UsageError
@@ -93,7 +94,8 @@ class SpeechTask(Task):
 
     @property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary.from_dict(self.learnt["vocabulary"])
+        """The learnt symbols. The recipe says how text is read, so that a command can set the language."""
+        return Vocabulary.from_dict(self.learnt["vocabulary"]).with_reader(self.recipe.text.reader)
 
     @cached_property
     def encoder(self) -> SpeakerEncoder:
@@ -112,6 +114,11 @@ class SpeechTask(Task):
         recipe = self.recipe
         if self.uses_embeddings and not recipe.speaker_encoder.stored:
             _ = self.encoder  # Fail now, not after an hour of indexing.
+        if resuming is not None and self.vocabulary != Vocabulary.from_dict(self.learnt["vocabulary"]):
+            raise UsageError(
+                "Cannot resume, because text.normalize, edges, language or languages has changed. "
+                "Undo that, or start a new model_dir with --init_from."
+            )
         # A checkpoint carries its tokenizer, and the file that the recipe names may be gone.
         gone = recipe.text.tokenizer is not None and "vocabulary" in self.learnt
         text = self.vocabulary if gone else recipe.text
@@ -164,6 +171,8 @@ class SpeechTask(Task):
                 "mean": mean,
                 "std": std,
             }
+        if self.uses_embeddings and not self.speech_tokens:  # A source model's voices drift, so they go.
+            learnt["voices"] = pack_voices(self.embeddings(data).speaker_means())
 
     def settings(self) -> dict[str, Any]:
         mel = {} if self.speech_tokens else {"mel": self.recipe.mel.model_dump(exclude={"preset"})}
@@ -260,7 +269,7 @@ def task_for(recipe: Recipe, device: torch.device, learnt: dict[str, Any] | None
 
 
 #: The keys of a checkpoint's YAML that belong to `Task.learnt`.
-LEARNT_KEYS = ("vocabulary", "codec", "labels", "mel_statistics", "speaker_encoder")
+LEARNT_KEYS = ("vocabulary", "codec", "labels", "mel_statistics", "speaker_encoder", "voices")
 
 
 def learnt_in(metadata: dict[str, Any]) -> dict[str, Any]:
