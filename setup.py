@@ -40,6 +40,8 @@ setup(
     install_requires=[
         "torch>=2.9",
         "torchaudio>=2.9",
+        "av>=14",
+        "chardet>=7.7,<8",
         "filelock",
         "matplotlib",
         "modelscope",
@@ -48,7 +50,7 @@ setup(
         "pyarrow>=15",
         "pydantic>=2.7",
         "pyyaml",
-        "requests",
+        "requests>=2.33",  # Earlier ones warn about chardet 7.
         "safetensors",
         "soundfile>=0.12",
         "tensorboard",

@@ -4,6 +4,7 @@ import functools
 import io
 import math
 import os
+import re
 import stat
 import struct
 from collections.abc import Iterator
@@ -17,9 +18,18 @@ import torch
 import torchaudio
 from torch import Tensor
 
+from . import ffmpeg
 from .errors import BadClip, DataError
 
-AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".aif", ".aiff", ".sph")
+#: The usual suffixes of what libsndfile reads. Of two files with one name, these are preferred.
+SNDFILE_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".aif", ".aiff", ".sph")
+AUDIO_SUFFIXES = (
+    *SNDFILE_SUFFIXES,
+    *(".m4a", ".aac", ".webm", ".weba", ".mp4", ".m4b", ".mka", ".mkv", ".mov", ".avi", ".flv", ".3gp"),
+    *(".3ga", ".wma", ".asf", ".amr", ".awb", ".caf", ".aifc", ".au", ".snd", ".wave", ".w64", ".rf64"),
+    *(".voc", ".nist", ".wv", ".ape", ".tta", ".shn", ".alac", ".ac3", ".eac3", ".dts", ".mp2", ".mpga"),
+    *(".spx", ".gsm", ".pcm"),
+)
 SILENCE_PEAK = 1e-3  # -60 dB of full scale
 MAX_SECONDS = 3600.0
 SEGMENT_OVERSHOOT = 0.5  # seconds by which a segment may end after its recording, as in Kaldi
@@ -44,34 +54,35 @@ def write_audio(path: str | os.PathLike[str], wav: Tensor, rate: int) -> None:
 
 
 def decode(
-    source: str | bytes, name: str, start: float = 0.0, end: float = -1.0, max_seconds: float = MAX_SECONDS
+    source: str | bytes,
+    name: str,
+    start: float = 0.0,
+    end: float = -1.0,
+    max_seconds: float = MAX_SECONDS,
+    channel: int | None = None,
 ) -> tuple[np.ndarray, int]:
     """Mono (N,) float32 samples and the rate of a file, or of a file's bytes. Raises `BadClip`.
 
     `start` and `end` are seconds; a negative `end` is the end of the file.
+    Without a `channel`, all are averaged.
     """
-    with _open(source, name) as sound:
-        rate = sound.samplerate
-        first, count = _span(sound, name, start, end)
-        if count > max_seconds * rate:
-            raise BadClip("too_long", f"{name} lasts {count / rate:.2f} s; the limit is {max_seconds:g} s")
-        if first:
-            sound.seek(first)
-        samples = sound.read(count, dtype="float32", always_2d=True)
-        # The length of an MP3 is an estimate that includes the encoder's padding.
-        slack = max(2304, count // 100) if sound.format == "MP3" else 0
-    if len(samples) < max(count - slack, 1):
-        raise BadClip("truncated_audio", f"{name} is cut off after {len(samples)} of {count} samples")
+    with _open(source, name) as file:
+        found = _read_sndfile(file, name, start, end, max_seconds)
+        samples, rate = found or _read_ffmpeg(file, name, start, end, max_seconds)
+    if channel is not None:
+        if channel >= samples.shape[1]:
+            raise BadClip("bad_segment", f"{name} has no channel {channel}")
+        samples = samples[:, [channel]]
     if not np.isfinite(samples).all():
         raise BadClip("nan_samples", f"{name} holds samples that are NaN or infinite")
     return (samples[:, 0] if samples.shape[1] == 1 else samples.mean(axis=1)), rate
 
 
 def decode_speech(
-    source: str | bytes, name: str, start: float, end: float, max_seconds: float
+    source: str | bytes, name: str, start: float, end: float, max_seconds: float, channel: int | None = None
 ) -> tuple[np.ndarray, int]:
     """As `decode`, but silence is a fault too."""
-    samples, rate = decode(source, name, start, end, max_seconds)
+    samples, rate = decode(source, name, start, end, max_seconds, channel)
     if samples.max() - samples.min() < 2 * SILENCE_PEAK:
         raise BadClip("silence", f"{name} is silent (its peak is below -60 dB)")
     return samples, rate
@@ -98,17 +109,88 @@ def _resample_by_fft(wav: Tensor, length: int) -> Tensor:
     return torch.fft.irfft(spectrum, 2 * length, norm="forward")[:length]
 
 
+def _read_sndfile(
+    file: BinaryIO, name: str, start: float, end: float, max_seconds: float
+) -> tuple[np.ndarray, int] | None:
+    """(N, channels) samples and their rate; None if libsndfile cannot read it, or mistakes its length."""
+    try:
+        sound = _sound_file(file)
+    except soundfile.SoundFileError:
+        return None
+    with sound:
+        rate, total, is_mp3 = sound.samplerate, sound.frames, sound.format == "MP3"
+        if total > _UNKNOWN_LENGTH:
+            return None
+        stated = _mp3_stated_bytes(file) if is_mp3 else None
+        is_estimate = is_mp3 and stated is None
+        # It reads no further than that length, so count the frames of an MP3 that may go on.
+        if (
+            is_estimate or stated is not None and stated < _size(file) - 4096
+        ) and not 0 <= end * rate <= total:
+            with _keeping_position(file):
+                surplus = ffmpeg.count_seconds(file, name) * rate - total
+            if not -_mp3_slack(total) <= surplus <= total // 2000 + (1 if is_estimate else 4 * 1152):
+                return None
+        first, count = _span(total, rate, name, start, end, max_seconds)
+        if first:
+            sound.seek(first)
+        samples = sound.read(count, dtype="float32", always_2d=True)
+    if len(samples) < max(count - is_mp3 * _mp3_slack(count), 1):
+        if is_estimate:
+            return None
+        raise BadClip("truncated_audio", f"{name} is cut off after {len(samples)} of {count} samples")
+    return samples, rate
+
+
+def _read_ffmpeg(
+    file: BinaryIO, name: str, start: float, end: float, max_seconds: float
+) -> tuple[np.ndarray, int]:
+    samples, rate, reached = ffmpeg.read(file, name, start, end, max_seconds)
+    _span(reached, rate, name, start, end, max_seconds)
+    return samples, rate
+
+
+def _sound_file(file: BinaryIO) -> soundfile.SoundFile:
+    # libsndfile closes a descriptor that it cannot read, whatever it is told, so it gets its own.
+    return soundfile.SoundFile(file if isinstance(file, io.BytesIO) else os.dup(file.fileno()))
+
+
+def _mp3_slack(samples: int) -> int:
+    """By how much an MP3 may be shorter than its length, which includes the encoder's padding."""
+    return max(2304, samples // 100)
+
+
+def _mp3_stated_bytes(file: BinaryIO) -> int | None:
+    """Where the frames end by the Xing or Info header. Without one, the file's length is an estimate."""
+    with _keeping_position(file):
+        start = file.seek(0)
+        while len(tag := file.read(10)) == 10 and tag.startswith(b"ID3"):
+            start = file.seek(sum(byte << 7 * place for place, byte in enumerate(tag[:5:-1])), os.SEEK_CUR)
+        header = re.search(rb"(?s)(?:Xing|Info)...(.)....(....)", file.read(64))
+    return start + int.from_bytes(header[2], "big") if header and header[1][0] & 3 == 3 else None
+
+
 @contextmanager
-def _open(source: str | bytes, name: str) -> Iterator[soundfile.SoundFile]:
+def _keeping_position(file: BinaryIO) -> Iterator[None]:
+    """libsndfile shares the position."""
+    position = file.tell()
+    yield
+    file.seek(position)
+
+
+def _size(file: BinaryIO) -> int:
+    with _keeping_position(file):
+        return file.seek(0, os.SEEK_END)
+
+
+@contextmanager
+def _open(source: str | bytes, name: str) -> Iterator[BinaryIO]:
     try:
         if isinstance(source, str) and not stat.S_ISREG(os.stat(source).st_mode):
             raise BadClip("missing_audio", f"{name} is not a regular file")
         with open(source, "rb", buffering=0) if isinstance(source, str) else io.BytesIO(source) as file:
             _check_size(file, name)
-            handle = file.fileno() if isinstance(source, str) else file
-            # libsndfile closes a descriptor that it cannot read, whatever it is told, so it gets its own.
-            with soundfile.SoundFile(os.dup(handle) if isinstance(handle, int) else handle) as sound:
-                yield sound
+            yield file
     except (FileNotFoundError, NotADirectoryError):
         raise BadClip("missing_audio", f"{name} does not exist") from None
     except (OSError, ValueError, soundfile.SoundFileError) as error:
@@ -143,14 +225,16 @@ def _check_size(file: BinaryIO, name: str) -> None:
     file.seek(0)
 
 
-def _span(sound: soundfile.SoundFile, name: str, start: float, end: float) -> tuple[int, int]:
+def _span(total: int, rate: int, name: str, start: float, end: float, max_seconds: float) -> tuple[int, int]:
     """The first sample and the number of samples between two times."""
-    total, rate = sound.frames, sound.samplerate
     if total == 0:
         raise BadClip("empty_audio", f"{name} holds no samples")
-    if total > _UNKNOWN_LENGTH:
-        raise BadClip("unreadable_audio", f"{name} does not state its length; encode it again to a file")
     first, last = round(start * rate), total if end < 0 else round(end * rate)
     if first >= total or last > total + SEGMENT_OVERSHOOT * rate:
         raise BadClip("bad_segment", f"{name} ends at {total / rate:.2f} s, before {start:g} to {end:g} s")
-    return first, min(last, total) - first
+    count = min(last, total) - first
+    if count > max_seconds * rate:
+        raise BadClip("too_long", f"{name} lasts {count / rate:.2f} s; the limit is {max_seconds:g} s")
+    if count < 1:
+        raise BadClip("bad_segment", f"{name} has no samples from {start:g} to {end:g} s")
+    return first, count
