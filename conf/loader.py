@@ -1,7 +1,7 @@
 """Reading recipes: YAML as editors save it, `extends`, and `section.key=value` overrides."""
 
-import codecs
 import difflib
+import logging
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -10,9 +10,16 @@ from typing import Any
 
 import yaml
 
+logger = logging.getLogger("lockstep.conf")
+
 FOLDER = Path(__file__).resolve().parent
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 20
+# A recipe has too few words to tell the code pages of other alphabets from the Western one.
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1252", "gb18030", "big5hkscs", "cp932", "cp949"),
+)
 
 Key = tuple[str, ...]
 
@@ -123,21 +130,20 @@ def _text_of(path: Path) -> str:
         raise RecipeError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise RecipeError(f"{path} is over 1 MB, so it is no recipe. Check --config.")
-    encodings = ["utf-8-sig", "cp1252"]
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in data[:2]:
-        encodings = ["utf-16-le" if data[0] else "utf-16-be"]
-    for encoding in encodings:
-        try:
-            text = data.decode(encoding)
-        except UnicodeError:
-            continue
-        text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a\0")
-        # YAML forbids tabs in most places where editors put them.
-        width = min(map(len, re.findall(r"^ +(?=[^\s#])", text, re.MULTILINE)), default=4)
-        return "\n".join(line.expandtabs(width) for line in text.split("\n"))
-    raise RecipeError(f"{path} is not text. Save it as UTF-8.")
+    import chardet  # Not at the top, since every --help imports this module.
+
+    found = chardet.detect(data, max_bytes=MAX_BYTES, include_encodings=_ENCODINGS, compat_names=False)
+    encoding = found["encoding"] or "utf-8"  # None for text with control characters
+    try:
+        text = data.decode(encoding)
+    except UnicodeError:
+        raise RecipeError(f"{path} is not text in a known encoding. Save it as UTF-8.") from None
+    if not encoding.startswith("utf"):
+        logger.warning("%s is not Unicode; reading it as %s. Save it as UTF-8 to be sure.", path, encoding)
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a\0")
+    # YAML forbids tabs in most places where editors put them.
+    width = min(map(len, re.findall(r"^ +(?=[^\s#])", text, re.MULTILINE)), default=4)
+    return "\n".join(line.expandtabs(width) for line in text.split("\n"))
 
 
 def _parse(path: Path) -> Settings:
