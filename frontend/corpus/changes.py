@@ -1,10 +1,18 @@
 """Comparing two indexes of a corpus, for a run that is resumed."""
 
+import logging
+from collections.abc import Mapping
+from typing import Any
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..errors import DataError
 from .formats.rows import LABELS
+from .index import Index, Request, first_release_index, load_index
 from .stamps import stamp
+
+logger = logging.getLogger("lockstep.frontend")
 
 _NOUNS = {
     "text": "transcript",
@@ -16,7 +24,39 @@ _NOUNS = {
 }
 
 
-def only_broke(earlier: pa.Table, now: pa.Table) -> bool:
+def index_for_resume(request: Request, identity: Mapping[str, Any]) -> Index:
+    """The index that a run began with, if files have only broken since or the readers have changed.
+
+    Otherwise it is today's, whose identity differs.
+    """
+    try:
+        index = load_index(request)
+    except DataError as error:
+        if released := _as_released(request, identity, f"this version refuses it: {error}"):
+            return released
+        raise
+    if index.has_identity(identity):
+        return index
+    for earlier in index.earlier_versions(identity):
+        if _only_broke(earlier.table, index.table):
+            logger.warning("Files have broken since the run began; they are listed in %s", index.report)
+            return earlier
+    return _as_released(request, identity, "this version reads it differently; see check_data") or index
+
+
+def _as_released(request: Request, identity: Mapping[str, Any], difference: str) -> Index | None:
+    index = first_release_index(request)
+    if index is None or not index.has_identity(identity):
+        return None
+    logger.warning(
+        "The run goes on with %s as an earlier Lockstep read it, but %s",
+        ", ".join(request.sources),
+        difference,
+    )
+    return index
+
+
+def _only_broke(earlier: pa.Table, now: pa.Table) -> bool:
     """Whether `now` is `earlier` less some utterances whose files have changed or gone."""
     remains = pc.is_in(earlier["utt"], now["utt"])
     compared = ["utt", "text", *LABELS, "seconds", "stamp", "start", "end", "group", "row"]

@@ -16,7 +16,7 @@ from ..audio import decode_speech
 from ..errors import BadClip, DataError
 from ..text.vocabulary import normalize
 from .formats.rows import EMBEDDING_BITS, TOKEN_COUNTS
-from .formats.shards import read_group
+from .formats.shards import Group, read_group
 
 GroupName = tuple[str, int]  # a shard's path and a row group in it
 
@@ -27,6 +27,7 @@ class Clip:
     path: str
     start: float = 0.0
     end: float = -1.0
+    channel: int | None = None
     group: int = -1  # -1 outside shards
     row: int = 0
     text: str = ""
@@ -56,7 +57,7 @@ class Clip:
         if self.fault:
             raise BadClip("unreadable_audio", self.fault)
         source = self.path if self.group < 0 else self.audio_data or b""
-        samples, rate = decode_speech(source, self.name, self.start, self.end, max_seconds)
+        samples, rate = decode_speech(source, self.name, self.start, self.end, max_seconds, self.channel)
         return torch.from_numpy(samples), rate
 
 
@@ -92,6 +93,11 @@ def shard_groups(table: pa.Table) -> np.ndarray:
     return numbers
 
 
+def _is_same_row(values: dict[str, Any], clip: Clip) -> bool:
+    name = "utt" if "utt" in values else "text"
+    return normalize(str(values.get(name, getattr(clip, name)))) == getattr(clip, name)
+
+
 class ShardBuffer:
     """Holds some columns of the row groups in use, and reads the next ones in the background.
 
@@ -99,8 +105,8 @@ class ShardBuffer:
     """
 
     def __init__(self, columns: Sequence[str]) -> None:
-        self._columns = ["utt", *columns]
-        self._groups: dict[GroupName, Future[pa.Table]] = {}
+        self._columns = list(columns)
+        self._groups: dict[GroupName, Future[Group]] = {}
 
     def hold(self, names: Iterable[GroupName]) -> None:
         """Keep these groups, in the order that they will be needed, and forget all others."""
@@ -120,17 +126,16 @@ class ShardBuffer:
                 self._groups[name] = Future()
                 self._read([(name, self._groups[name])])
             try:
-                table = self._groups[name].result()
-                values = {column: table[column][clip.row].as_py() for column in table.column_names}
-                if normalize(str(values.pop("utt", clip.utt))) != clip.utt:
+                values = dict(self._groups[name].result()(clip.row))
+                if not _is_same_row(values, clip):
                     raise DataError(f"{clip.path} was replaced, and no longer holds {clip.utt}")
                 for column in _FROM_SHARDS.intersection(values):
                     setattr(clip, column, values.pop(column))
-                clip.extra = values
+                clip.extra = {name: value for name, value in values.items() if name != "utt"}
             except (DataError, IndexError) as error:
                 clip.fault = str(error)
 
-    def _read(self, groups: list[tuple[GroupName, "Future[pa.Table]"]]) -> None:
+    def _read(self, groups: list[tuple[GroupName, "Future[Group]"]]) -> None:
         while groups:
             (path, group), future = groups.pop(0)
             try:

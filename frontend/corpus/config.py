@@ -7,7 +7,20 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from ..audio import MAX_SECONDS
 
-Column = Literal["utt", "audio", "text", "speaker", "language", "emotion", "duration", "ignore"]
+Column = Literal[
+    "utt",
+    "audio",
+    "text",
+    "normalized_text",
+    "speaker",
+    "language",
+    "emotion",
+    "duration",
+    "start",
+    "end",
+    "instruct",
+    "ignore",
+]
 
 
 class DataConfig(BaseModel):
@@ -29,6 +42,8 @@ class DataConfig(BaseModel):
     columns: list[Column] | None = None
     # The encoding of text files that are not Unicode.
     encoding: str | None = None
+    # A file with the ids to leave out, one in a line.
+    exclude: str | None = None
     # Processes that decode a new corpus; by default one per core, at most 16.
     index_workers: int | None = Field(default=None, ge=0, le=256)
     # By default $LOCKSTEP_CACHE, else lockstep/ in the user's cache folder.

@@ -1,7 +1,6 @@
 """A corpus: the usable utterances of some sources, and what is learnt from them."""
 
 import json
-import logging
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,13 +20,11 @@ from ..errors import BadClip, DataError
 from ..loading.workers import Workers
 from ..mel import MelConfig, MelSpectrogram
 from ..text.vocabulary import TextConfig, Vocabulary
-from .changes import describe_changes, only_broke
+from .changes import describe_changes, index_for_resume
 from .clips import Clip, GroupName, ShardBuffer, clips_of, shard_groups
 from .config import DataConfig
 from .formats.rows import EMBEDDING_BITS, LABELS, TOKEN_COUNTS
-from .index import FORMAT_VERSION, Index, load_index
-
-logger = logging.getLogger("lockstep.frontend")
+from .index import FORMAT_VERSION, Index, Request, load_index
 
 MEL_SAMPLE = 500  # clips that the mel statistics are taken from
 _SAMPLE_BYTES = 2**31  # of shards, read for a sample
@@ -63,11 +60,13 @@ class Corpus:
         *,
         resuming: Mapping[str, Any] | None = None,
         check: bool = True,
+        train: bool = True,
     ) -> "Corpus":
         """Read and screen the sources, or map their cached index. All ranks may call this at once.
 
         `resuming` is the `identity` that a run started with. If files have only broken since, the corpus of
         that time is returned, and the loader drops them as it meets them. `check=False` leaves out `check`.
+        Of a dataset's root folder, the training split is read, or with `train=False` the one for CV.
         """
         data, mel = data or DataConfig(), mel or MelConfig()
         paths = [
@@ -76,15 +75,10 @@ class Corpus:
         if not paths:
             raise DataError("no corpus was given")
         empty = text if isinstance(text, Vocabulary) else Vocabulary.empty(text or TextConfig())
-        index = load_index(paths, data, mel, empty)
-        if resuming is not None and not index.has_identity(resuming):
-            for earlier in index.earlier_versions(resuming):
-                if only_broke(earlier.table, index.table):
-                    logger.warning(
-                        "Files have broken since the run began; they are listed in %s", index.report
-                    )
-                    index = earlier
-                    break
+        if data.exclude:
+            data = data.model_copy(update={"exclude": _absolute(data.exclude)})
+        request = Request(paths, data, mel, empty, train)
+        index = load_index(request) if resuming is None else index_for_resume(request, resuming)
         corpus = cls(index, paths, data, mel, empty)
         if check:
             corpus.check()
@@ -131,8 +125,10 @@ class Corpus:
         return int(self._index.metadata["trusted"])
 
     def check(self) -> None:
-        """Raise if nothing is left, or too much was skipped. Exact duplicates do not count as a loss."""
-        lost = {reason: count for reason, count in self.skipped.items() if reason != "duplicate"}
+        """Raise if nothing is left, or too much was skipped. Duplicates and excluded rows are no loss."""
+        lost = {
+            reason: count for reason, count in self.skipped.items() if reason not in ("duplicate", "excluded")
+        }
         total = len(self) + sum(lost.values())
         if len(self) and sum(lost.values()) <= self.data.max_skipped_share * total:
             return
@@ -142,7 +138,8 @@ class Corpus:
                 f"data.max_skipped_share ({self.data.max_skipped_share:g}). Repair them or raise the limit."
             )
         else:
-            headline = f"none of the {total} rows is usable."
+            lost = self.skipped
+            headline = f"none of the {sum(lost.values())} rows is usable."
         examples = self.examples
         causes = "".join(
             f"\n  {reason}: {count}, such as {examples[reason]}" for reason, count in lost.items()

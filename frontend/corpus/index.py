@@ -2,23 +2,25 @@
 
 The cache has a folder for each combination of sources and settings:
 
-    watch2.arrow   every path that was looked at, with its stamp, and the name of the index that they gave;
-                   the number is the readers' revision
-    NAME.arrow     an index; never changed or removed, since a running job may have it mapped
-    NAME.tsv       its skipped rows
-    checked        a random word, new whenever a process has checked the stamps
+    NAME.arrow         an index; never changed or removed, since a running job may have it mapped
+    NAME.tsv           its skipped rows
+    watchR-USE.arrow   every path that was looked at, with its stamp, and the name of the index that they
+                       gave; R is the readers' revision, and USE is train or cv
+    watchR-USE.checked a random word, new whenever a process has checked the stamps
 """
 
 import csv
 import gc
 import hashlib
 import json
+import logging
 import os
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +32,14 @@ from ..cache import cache_folder, digest, locked, replacing, writing
 from ..mel import MelConfig
 from ..text.vocabulary import Vocabulary
 from .config import DataConfig
+from .exclusion import read_excluded
 from .formats import read_source
 from .formats.rows import EMBEDDING_BITS, LABELS, OPTIONAL, TOKEN_COUNTS, concatenate
 from .formats.source import Source
 from .screening import Screening, Skipped, texts_of
 from .stamps import Watch, unchanged
+
+logger = logging.getLogger("lockstep.frontend")
 
 FORMAT_VERSION = 1
 REVISION = 2  # Raise it when some corpus is read differently, so that cached indexes are built again.
@@ -46,7 +51,9 @@ _COLUMNS = (
     *OPTIONAL,
 )
 _SETTINGS = {"min_seconds", "max_seconds", "trust_durations_above", "columns", "encoding"}
-_LATER_SETTINGS = {"format"}  # They enter a folder's name only when set, so that older folders keep theirs.
+# These enter a folder's name only when they are set, so that older folders keep theirs.
+_LATER_SETTINGS = {"format", "exclude"}
+_WARNINGS_OF_A_KIND = 10
 
 
 @dataclass(frozen=True)
@@ -87,33 +94,87 @@ class Index:
                 yield index
 
 
-def load_index(sources: list[str], data: DataConfig, mel: MelConfig, vocabulary: Vocabulary) -> Index:
+@dataclass(frozen=True)
+class Request:
+    """What an index is made from."""
+
+    sources: list[str]
+    data: DataConfig
+    mel: MelConfig
+    vocabulary: Vocabulary
+    train: bool
+
+    @cached_property
+    def folder(self) -> Path:
+        framing = (self.mel.sample_rate, self.mel.n_fft, self.mel.hop_length, self.mel.center)
+        settings = self.data.model_dump(include=_SETTINGS)
+        settings |= self.data.model_dump(include=_LATER_SETTINGS, exclude_none=True)
+        name = digest(FORMAT_VERSION, self.sources, settings, framing, self.vocabulary.to_dict())
+        return cache_folder(f"corpora/{name}", self.data.cache_dir)
+
+    @property
+    def watch_file(self) -> Path:
+        return self.folder / f"watch{REVISION}-{'train' if self.train else 'cv'}.arrow"
+
+
+def load_index(request: Request) -> Index:
     """Map the cached index, after building it if there is none or a file has changed."""
-    framing = (mel.sample_rate, mel.n_fft, mel.hop_length, mel.center)
-    settings = data.model_dump(include=_SETTINGS) | data.model_dump(
-        include=_LATER_SETTINGS, exclude_none=True
-    )
-    name = digest(FORMAT_VERSION, sources, settings, framing, vocabulary.to_dict())
-    folder = cache_folder(f"corpora/{name}", data.cache_dir)
-    checked = folder / "checked"
+    checked = request.watch_file.with_suffix(".checked")
     word_before = checked.read_bytes() if checked.is_file() else b""
-    with locked(folder / "index", f"indexing {', '.join(sources)}"):
+    with locked(request.folder / "index", f"indexing {', '.join(request.sources)}"):
         # Ranks start together. If one checked the files while this one waited, that check counts for both.
         just_checked = checked.is_file() and checked.read_bytes() != word_before
-        index = None
-        if mapped := _map(folder / f"watch{REVISION}.arrow"):
-            watched, metadata = mapped
-            if metadata["working_directory"] in (None, os.getcwd()) and (just_checked or unchanged(watched)):
-                index = Index.open(folder / metadata["index"])
+        index = _watched_index(request.watch_file, just_checked)
         if index is None:
             with _no_garbage_collection():
-                index = Index.open(_build(folder, sources, data, mel, vocabulary))
+                index = Index.open(_build(request))
             pa.default_memory_pool().release_unused()
         if not just_checked:
             with writing(checked):
                 checked.write_text(uuid.uuid4().hex)
     assert index is not None
     return index
+
+
+def first_release_index(request: Request) -> Index | None:
+    """The index that the first release made of these sources, if none of their files has changed since."""
+    return _watched_index(request.folder / "watch.arrow", just_checked=False)
+
+
+def _watched_index(watch_file: Path, just_checked: bool) -> Index | None:
+    if not (mapped := _map(watch_file)):
+        return None
+    watched, metadata = mapped
+    if metadata["working_directory"] not in (None, os.getcwd()) or not (just_checked or unchanged(watched)):
+        return None
+    index = Index.open(watch_file.parent / metadata["index"])
+    for warning in metadata.get("warnings", ()) if index and not just_checked else ():
+        logger.warning("%s", warning)
+    return index
+
+
+@contextmanager
+def _kept_warnings() -> Iterator[list[str]]:
+    """The warnings about how the sources were read, which hold for every use of the index.
+
+    Each is given once, however often a file is opened, and only for the first few files that it concerns.
+    """
+    warnings: list[str] = []
+    kinds: Counter[str] = Counter()
+
+    def keep(record: logging.LogRecord) -> bool:
+        if record.levelno != logging.WARNING:
+            return True
+        if is_new := record.getMessage() not in warnings and kinds[record.msg] < _WARNINGS_OF_A_KIND:
+            warnings.append(record.getMessage())
+            kinds[record.msg] += 1
+        return is_new
+
+    logger.addFilter(keep)
+    try:
+        yield warnings
+    finally:
+        logger.removeFilter(keep)
 
 
 @contextmanager
@@ -128,12 +189,15 @@ def _no_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _build(
-    folder: Path, sources: list[str], data: DataConfig, mel: MelConfig, vocabulary: Vocabulary
-) -> Path:
-    watch = Watch()
-    screening = Screening(concatenate(read_source(Source(path, data, watch)) for path in sources))
-    screening.run(data, mel, vocabulary)
+def _build(request: Request) -> Path:
+    data, vocabulary, watch = request.data, request.vocabulary, Watch()
+    with _kept_warnings() as warnings:
+        excluded = read_excluded(data, watch)
+        sources = (
+            each for path in request.sources for each in Source.given(path, data, watch, request.train)
+        )
+        screening = Screening(concatenate(map(read_source, sources)))
+    screening.run(data, request.mel, vocabulary, excluded)
 
     order = pc.sort_indices(screening.table["utt"]).to_numpy()
     order = order[screening.kept[order]]
@@ -168,21 +232,26 @@ def _build(
     }
     lists = [table[name] for name in (*TOKEN_COUNTS, *EMBEDDING_BITS) if table[name].type != pa.null()]
     content = _hash([table["key"], table["path"], table["stored"], *map(pc.list_flatten, lists)])
-    path = folder / f"{digest(REVISION, metadata, content, skipped)}.arrow"
+    path = request.folder / f"{digest(REVISION, metadata, content, skipped)}.arrow"
     if Index.open(path) is None:
         _write(path, table, metadata)
-        with (
-            replacing(path.with_suffix(".tsv")) as scratch,
-            scratch.open("w", encoding="utf-8", newline="") as file,
-        ):
-            csv.writer(file, delimiter="\t", lineterminator="\n").writerows([Skipped._fields, *skipped])
+        _write_report(path.with_suffix(".tsv"), skipped)
     working_directory = os.getcwd() if watch.used_working_directory else None
     _write(
-        folder / f"watch{REVISION}.arrow",
+        request.watch_file,
         watch.table(),
-        {"index": path.name, "working_directory": working_directory},
+        {"index": path.name, "working_directory": working_directory, "warnings": warnings},
     )
     return path
+
+
+def _write_report(path: Path, skipped: list[Skipped]) -> None:
+    """A spreadsheet would run a cell such as =1+1, so it gets an apostrophe in front."""
+    rows = (
+        [f"'{cell}" if str(cell).startswith(tuple("=+-@\t\r")) else cell for cell in row] for row in skipped
+    )
+    with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, delimiter="\t", lineterminator="\n").writerows([Skipped._fields, *rows])
 
 
 def _place(row: Skipped) -> str:

@@ -16,8 +16,8 @@ from ..progress import progress
 from ..speaker.embeddings import SpeakerEmbeddings
 from .clips import Clip
 from .corpus import Corpus
+from .formats.parquet import FORMAT_VERSION, VERSION_KEY
 from .formats.rows import EMBEDDING_BITS, TOKEN_COUNTS
-from .formats.shards import FORMAT_VERSION, VERSION_KEY
 
 _GROUP_BYTES = 16 * 2**20  # small row groups let a window of the loader mix many shards
 _TYPES = {
@@ -119,7 +119,7 @@ def _audio_bytes(clip: Clip, max_seconds: float) -> bytes:
         raise BadClip("unreadable_audio", clip.fault)
     if clip.audio_data is not None:
         return clip.audio_data
-    if clip.start == 0 and clip.end < 0:
+    if clip.start == 0 and clip.end < 0 and clip.channel is None:
         try:
             return Path(clip.path).read_bytes()
         except OSError as error:

@@ -117,7 +117,9 @@ def _tasks(table: pa.Table, groups: np.ndarray, rows: np.ndarray) -> Iterator[_T
     if not len(rows):
         return
     rows = rows[np.argsort(groups[rows], kind="stable")]
-    places = table.select(["utt", "path", "start", "end", "group", "row"]).take(rows).combine_chunks()
+    places = (
+        table.select(["utt", "path", "start", "end", "channel", "group", "row"]).take(rows).combine_chunks()
+    )
     for part in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(groups[rows])) + 1):
         size = _CLIPS_PER_TASK if groups[rows[part[0]]] < 0 else len(part)
         for offset in range(0, len(part), size):
@@ -126,12 +128,12 @@ def _tasks(table: pa.Table, groups: np.ndarray, rows: np.ndarray) -> Iterator[_T
 
 def _probe(max_seconds: float, task: _Task) -> tuple[np.ndarray, list[tuple[int, int] | BadClip]]:
     first = task.clips[0]
-    shard = read_group(first.path, first.group, ["audio_data"])[0] if first.group >= 0 else None
+    shard = read_group(first.path, first.group, ["audio_data"]) if first.group >= 0 else None
     results: list[tuple[int, int] | BadClip] = []
     for clip in task.clips:
-        source = clip.path if shard is None else shard[clip.row].as_py() or b""
+        source = clip.path if shard is None else shard(clip.row)["audio_data"] or b""
         try:
-            samples, rate = decode_speech(source, clip.name, clip.start, clip.end, max_seconds)
+            samples, rate = decode_speech(source, clip.name, clip.start, clip.end, max_seconds, clip.channel)
             results.append((len(samples), rate))
         except BadClip as error:
             results.append(BadClip(error.reason, error.detail))  # without the traceback and its audio

@@ -35,9 +35,11 @@ class Screening:
         self.skipped: list[Skipped] = []
         self.trusted = 0
 
-    def run(self, data: DataConfig, mel: MelConfig, vocabulary: Vocabulary) -> None:
+    def run(self, data: DataConfig, mel: MelConfig, vocabulary: Vocabulary, excluded: pa.Array) -> None:
         self._set("key", _audio_keys(self.table))
         self._name_rows()
+        is_excluded = pc.is_in(self.table["utt"], excluded).to_numpy()
+        self._skip(is_excluded, "excluded", lambda row: f"it is listed in {data.exclude}")
         self._skip(self._where(pc.is_valid, "reason"), None, lambda row: row["detail"])
         self._drop_duplicates()
         self._skip(
@@ -100,10 +102,15 @@ class Screening:
         unnamed = (self._where(pc.binary_length, "utt") == 0) & (self._where(pc.binary_length, "path") > 0)
         if not unnamed.any():
             return
-        columns = (chunks(self.table[name]) for name in ("utt", "path", "start"))
+        # What tells one file's rows apart: a segment's start in milliseconds, or a shard's row number.
+        group, line, start = (self.table[name].to_numpy() for name in ("group", "line", "start"))
+        self._set(
+            "mark", np.where(group >= 0, line, np.where(start > 0, np.rint(start * 1000), -1)).astype(int)
+        )
+        columns = (chunks(self.table[name]) for name in ("utt", "path", "mark"))
         parts = [
             pa.array(
-                [utt or _name(path, start, 1) for utt, path, start in zip(*part, strict=True)],
+                [utt or _name(path, mark, 1) for utt, path, mark in zip(*part, strict=True)],
                 pa.large_string(),
             )
             for part in zip(*columns, strict=True)
@@ -113,7 +120,7 @@ class Screening:
         clashing = np.flatnonzero(np.isin(first, first[keys != keys[first]]) & unnamed)
         if not len(clashing):
             return
-        places = {row["index"]: (os.path.normpath(row["path"]), row["start"]) for row in self._rows(clashing)}
+        places = {row["index"]: (os.path.normpath(row["path"]), row["mark"]) for row in self._rows(clashing)}
         utts, pending, depth = self.table["utt"].to_pylist(), places, 2
         while pending and depth < 64:
             counts = Counter(_name(*place, depth) for place in set(pending.values()))
@@ -159,18 +166,22 @@ def texts_of(table: pa.Table) -> Iterator[tuple[list[str], list[str]]]:
     return zip(chunks(table["text"]), chunks(table["language"]), strict=True)
 
 
-def _name(path: str, start: float, depth: int) -> str:
+def _name(path: str, mark: int, depth: int) -> str:
     if depth == 1:
         name = path.rpartition("/")[2]
         name = name.rpartition(".")[0] or name
     else:
         name = "/".join(path.split("/")[-depth:])
-    return normalize(f"{name}_{round(start * 1000)}" if start else name)
+    return normalize(f"{name}_{mark}" if mark >= 0 else name)
 
 
 def _audio_keys(table: pa.Table) -> np.ndarray:
-    """(N,) a hash of each clip's file, as it is now, and of the clip's place in it."""
+    """(N,) a hash of each clip's file, as it is now, and of the clip's place in it. Caches go by this key."""
     keys = table["stamp"].to_numpy().copy()
+    # The first release cut some MP3s short, so what it has cached about any of them must not be found.
+    keys += pc.or_(*(pc.ends_with(table["path"], suffix) for suffix in (".mp3", ".MP3"))).to_numpy()
+    if table["channel"].type != pa.null():
+        keys += (table["channel"].fill_null(-2).to_numpy() + 2).astype(np.uint64)
     for name in ("start", "end", "group", "row"):
         keys ^= table[name].to_numpy().astype(np.float64).view(np.uint64)
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):  # SplitMix64

@@ -1,17 +1,25 @@
 """Figures that describe a corpus, and how a CV corpus relates to the training corpus."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..text.vocabulary import Vocabulary
 from .corpus import Corpus
 from .formats.rows import LABELS
 from .screening import texts_of
+from .stamps import CHUNK
 
 _EDGES = (0, 0.5, 1, 2, 3, 5, 7, 10, 15, 20, 30, 60, 3600)  # seconds
+_FIRST_ROWS = 5
+# A rate is odd if it is off the median by this factor, and by this many median deviations.
+_ODD_FACTOR, _ODD_SPREADS = 2, 4
+_FEW = 5  # clips that a median takes
+_NOTE = r"(?P<note>\[[^\]]*\]|\([^)]*\)|<[^>]*>|\{[^}]*\}|【[^】]*】|（[^）]*）)"
 
 
 def describe(corpus: Corpus, vocabulary: Vocabulary) -> dict[str, Any]:
@@ -38,7 +46,53 @@ def describe(corpus: Corpus, vocabulary: Vocabulary) -> dict[str, Any]:
         "histogram": [{"from": _EDGES[at], "to": _EDGES[at + 1], "count": int(counts[at])} for at in bins],
         "symbols": dict(sorted(symbols.items(), key=lambda item: (-item[1], item[0]))),
         "unknown": dict(unknown.most_common()),
+        "first_rows": list(rows_of(corpus.table.slice(0, _FIRST_ROWS))),
+        "odd_rates": odd_rates(corpus),
+        "notes": bracketed_notes(corpus),
     }
+
+
+def rows_of(table: pa.Table) -> Iterator[dict[str, Any]]:
+    """The rows of an index as they were understood. Audio that lies in a shard has no path."""
+    audio = pc.if_else(pc.less(table["group"], 0), table["path"], None)
+    shown = table.select(["utt", "text", *LABELS, "seconds"]).add_column(1, "audio", audio)
+    for batch in shown.to_batches(CHUNK):
+        yield from batch.to_pylist()
+
+
+def odd_rates(corpus: Corpus) -> list[dict[str, Any]]:
+    """The utterances whose symbols per second are far from their speaker's, the farthest first.
+
+    Such a text is often incomplete, or another clip's. A speaker with few clips is held to the language's.
+    """
+    rates = np.log(corpus.column("text_length") / corpus.column("seconds"))
+    speaker, language = (
+        pc.index_in(corpus.table[name], corpus.table[name]).to_numpy().astype(np.int64) for name in LABELS[:2]
+    )
+    usual, spread = rates.copy(), np.zeros_like(rates)
+    for group in (language, language << 32 | speaker):
+        order = np.argsort(group, kind="stable")
+        for rows in np.split(order, np.flatnonzero(np.diff(group[order])) + 1):
+            if len(rows) >= _FEW:
+                usual[rows] = np.median(rates[rows])
+                spread[rows] = np.median(abs(rates[rows] - usual[rows]))
+    distance = abs(rates - usual)
+    rows = np.flatnonzero(distance > np.maximum(np.log(_ODD_FACTOR), _ODD_SPREADS * spread))
+    rows = rows[np.argsort(-distance[rows], kind="stable")]
+    return [
+        {
+            "utt": utt,
+            "rate": round(float(np.exp(rates[row])), 1),
+            "usual": round(float(np.exp(usual[row])), 1),
+        }
+        for row, utt in zip(rows, corpus.table["utt"].take(rows).to_pylist(), strict=True)
+    ]
+
+
+def bracketed_notes(corpus: Corpus) -> list[dict[str, str]]:
+    """The utterances with something like [laughs] in their text, which a model would learn to read out."""
+    notes = pc.struct_field(pc.extract_regex(corpus.table["text"], _NOTE), "note")
+    return pa.table({"utt": corpus.table["utt"], "note": notes}).filter(notes.is_valid()).to_pylist()
 
 
 def overlap(train: Corpus, cv: Corpus) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -104,6 +105,12 @@ def write_shards(root, rows, per_shard=3):
 
 def load(source, **settings):
     return Corpus.load(source, DataConfig(**{"max_frames": 100, **settings}), MEL)
+
+
+def advised(error):
+    """The setting that a refusal proposes first."""
+    key, value = re.search(r"data\.(columns|format)=(\[.*?\]|\w+)", str(error)).groups()
+    return {key: value.strip("[]").split(",") if key == "columns" else value}
 
 
 def utterances(corpus):

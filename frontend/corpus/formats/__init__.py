@@ -1,19 +1,24 @@
 """The table of corpus formats. To add a format, write its two functions and give them an entry."""
 
 import os
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from ...errors import DataError
-from .folder import read_folder
+from .cut_clips import without_source_times
+from .folder import is_audio_folder, read_folder
 from .jsonl import is_jsonl, read_jsonl
 from .kaldi import is_kaldi, read_kaldi
+from .lhotse import is_lhotse, read_lhotse
 from .paths import resolve
-from .shards import is_shards, read_shards
+from .shards import is_huggingface, is_shards, is_webdataset, read_huggingface, read_shards, read_webdataset
 from .source import Source
+from .splits import choose_split
 from .table import read_table
+from .transcripts import is_transcripts, read_transcripts
 
 
 class Format(NamedTuple):
@@ -28,35 +33,85 @@ class Format(NamedTuple):
 FORMATS = {
     "kaldi": Format(is_kaldi, read_kaldi),
     "shards": Format(is_shards, read_shards, is_list=True),
-    "folder": Format(lambda source: source.is_folder, read_folder),
+    "folder": Format(is_audio_folder, read_folder),
+    "huggingface": Format(is_huggingface, read_huggingface),
+    "webdataset": Format(is_webdataset, read_webdataset),
+    "lhotse": Format(is_lhotse, read_lhotse, is_list=True),
     "jsonl": Format(is_jsonl, read_jsonl, is_list=True),
-    "table": Format(lambda source: True, read_table, is_list=True),
+    "transcripts": Format(is_transcripts, read_transcripts, is_list=True),
+    "table": Format(lambda source: not source.is_folder, read_table, is_list=True),
 }
 LIST_NAMES = (
     *("wav.scp", "data.list", "metadata.csv", "metadata.tsv", "metadata.jsonl"),
     *("manifest.jsonl", "manifest.json"),
+)
+# What may be the list of a folder that is no corpus itself, likeliest first.
+_INNER_LISTS = (
+    "|".join(map(re.escape, (*LIST_NAMES, "content.txt"))),
+    r".*cuts.*\.jsonl?(\.gz)?",
+    r".*supervisions.*\.jsonl?(\.gz)?",
+    r".*\.(csv|tsv|list|jsonl(\.gz)?)|.*(transcri|metadata|filelist|train|txt\.done).*\.(txt|data)",
 )
 
 
 def read_source(source: Source) -> pa.Table:
     """The rows of a corpus in any format, with absolute paths and the stamps of their files."""
     chosen = FORMATS.get(source.config.format or "")
+    if source.split is not None:
+        return _read_split(source)
     if source.is_folder and (chosen is None or chosen.is_list):
         lists = (os.path.join(source.path, name) for name in LIST_NAMES)
-        source = source.at(next(filter(source.watch.stamp, lists), source.path))
+        if inner := next(filter(source.watch.stamp, lists), None):
+            source = source.at(inner)
     if not source.is_folder:
         if not source.watch.stamp(source.path):
             raise DataError(f"the corpus {source.path} does not exist")
         if not os.path.isfile(source.path):
             raise DataError(f"the corpus {source.path} is a pipe or a device; save it to a file")
-    table = (chosen or next(each for each in FORMATS.values() if each.recognises(source))).read(source)
-    if source.is_folder and not any(text.as_py() for text in table["text"]):
-        inner = [os.path.join(path, name) for path in source.entries for name in LIST_NAMES]
-        inner += [path for path in source.entries if path.endswith((".csv", ".tsv", ".jsonl", ".list"))]
-        if found := [path.removesuffix("/wav.scp") for path in inner if os.path.isfile(path)]:
-            raise DataError(f"{source.path} is not a corpus itself. Did you mean {' or '.join(found[:4])}?")
+    if chosen is None:
+        chosen = next((each for each in FORMATS.values() if each.recognises(source)), None)
+    elif chosen.is_list and source.is_folder and not chosen.recognises(source):
+        chosen = None
+    if chosen is None and (inner := _inner_list(source)):
+        return read_source(source.at(inner))
+    return _read(source, chosen or FORMATS["folder"])  # which reports each file as lacking its transcript
+
+
+def _read(source: Source, chosen: Format) -> pa.Table:
+    table = chosen.read(source)
     if not len(table):
+        cause = "it lists nothing, or is a folder without audio files"
+        if source.config.format:
+            cause = f"it has none in the format {source.config.format}; check data.format"
+        raise DataError(f"{source.path} holds no utterances: {cause}")
+    return without_source_times(resolve(table, source), source.path)
+
+
+def _read_split(source: Source) -> pa.Table:
+    """A source that was given as FOLDER:SPLIT."""
+    for name in ("huggingface", "webdataset"):
+        if source.config.format in (None, name) and FORMATS[name].recognises(source):
+            return _read(source, FORMATS[name])
+    if os.path.isdir(inner := os.path.join(source.path, source.split or "")):
+        return read_source(source.at(inner))
+    if found := _inner_list(source):
+        return read_source(source.at(found))
+    raise DataError(f"{source.path} has no splits. Give it without :{source.split}")
+
+
+def _inner_list(source: Source) -> str | None:
+    """The one list below a folder that is no corpus itself, or the one of the right split."""
+    paths = source.tree.paths("")
+    if source.tree.paths("state.json") and source.tree.paths(".arrow"):
         raise DataError(
-            f"{source.path} holds no utterances: it lists nothing, or is a folder without audio files"
+            f"{source.path} was written by save_to_disk. Write it as Parquet with to_parquet, and give that."
         )
-    return resolve(table, source.folder, source.watch)
+    for pattern in _INNER_LISTS:
+        if lists := [path for path in paths if re.fullmatch(pattern, os.path.basename(path).lower())]:
+            lists = [path.removesuffix("/wav.scp") for path in choose_split(source, lists)]
+            if len(lists) > 1:
+                raise DataError(
+                    f"{source.path} is not a corpus itself. Did you mean {' or '.join(lists[:4])}?"
+                )
+            return lists[0]
+    return None

@@ -1,80 +1,163 @@
-"""Folders of audio with a transcript beside each file, as LibriTTS has."""
+"""Folders of audio with a transcript beside each file, as in LibriTTS, or in another tree, as in VCTK."""
 
 import os
-import unicodedata
+import re
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 
 import pyarrow as pa
 
-from ...audio import AUDIO_SUFFIXES
+from ...audio import SNDFILE_SUFFIXES
 from ...errors import DataError
-from ..stamps import Watch
 from .lines import MAX_LINE, TOO_LONG, open_text, read_lines
 from .rows import Row, table_of
 from .source import Source
+from .tree import audio_files, folded, is_generic
 
 TRANSCRIPT_SUFFIXES = (".normalized.txt", ".txt", ".lab", ".original.txt")
-_NOT_SPEAKERS = {"wav", "wavs", "audio", "clips", "flac", "mp3", "data"}
+_MICROPHONE = re.compile(r"_mic\d$")
+_TIMED = re.compile(r"\s*(\d+(?:\.\d*)?)(\s+)(\d+(?:\.\d*)?)(?:\s+(.*))?")
+
+
+def is_audio_folder(source: Source) -> bool:
+    return source.is_folder and any(row.text or file for row, file in _Pairing(source).rows())
 
 
 def read_folder(source: Source) -> pa.Table:
-    return table_of(source.path, _rows(source.path, source.watch, source.config.encoding))
-
-
-def _rows(root: str, watch: Watch, encoding: str | None) -> Iterator[Row]:
     """Rows have the line number 0, since each is a file of its own."""
-    visited = set()
+    if not source.is_folder:
+        raise DataError(f"{source.path} is no folder. Check data.format.")
+    rows = (_with_transcript(row, file, source) if file else row for row, file in _Pairing(source).rows())
+    return table_of(source.path, rows)
 
-    def refuse(error: OSError) -> None:
-        raise DataError(f"cannot list {error.filename}: {error.strerror}")
 
-    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
-        if os.path.realpath(folder) in visited:
-            subfolders.clear()
-            continue
-        visited.add(os.path.realpath(folder))
-        watch.stamp(folder)
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX")))
-        files = {_folded(name): name for name in names if not name.startswith(".")}
-        exact = set(names)
-        listed: dict[str, str] = {}
-        for name in sorted(name for name in files.values() if name.endswith(".trans.txt")):  # LibriSpeech
-            watch.stamp(os.path.join(folder, name))
-            for _, line in read_lines(os.path.join(folder, name), encoding):
+class _Pairing:
+    """Finds each audio file's transcript."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._tree = source, source.tree
+
+    def rows(self) -> Iterator[tuple[Row, str | None]]:
+        """A row for each audio file, with the path of its transcript if that is a file of its own."""
+        for folder, names in self._tree.files.items():
+            if not (audio := audio_files(names)):
+                continue
+            listed, files = self._listed(folder, names), _by_name(names)
+            beside = [_transcript_among(files, name) for name in audio]
+            is_apart = not listed and not any(beside)
+            stems = {os.path.splitext(name)[0]: name for name in audio if _is_plain(name)}
+            microphones: dict[str, str] = {}
+            for name, file in zip(audio, beside, strict=True):
+                stem, path = os.path.splitext(name)[0], os.path.join(folder, name)
+                speaker = self._tree.speaker(folder, stem, guess_freely=not is_apart)
+                row = Row(0, "", path, listed.get(stem, ""), speaker)
+                # What a recorder wrote often lies beside the WAV file that was made from it.
+                first = name if _is_plain(name) else stems.setdefault(stem, name)
+                if not file and first == name and _MICROPHONE.search(stem):
+                    stem = _MICROPHONE.sub("", stem)
+                    first = microphones.setdefault(stem, name)
+                    file = _transcript_among(files, stem + ".wav")
+                if first != name:
+                    yield row._replace(reason="duplicate", detail=f"it is {first} in another form"), None
+                elif is_apart and not file:
+                    yield row, self._apart(folder, stem)
+                else:
+                    yield row, file and os.path.join(folder, file)
+
+    def _listed(self, folder: str, names: list[str]) -> dict[str, str]:
+        """The transcripts in LibriSpeech's lists."""
+        listed = {}
+        for path in (os.path.join(folder, name) for name in names if name.endswith(".trans.txt")):
+            self._source.watch.stamp(path)
+            for _, line in read_lines(path, self._source.config.encoding):
                 key, *words = line.split() or [""]
                 listed[key] = " ".join(words)
-        for name in sorted(names):
-            stem, suffix = os.path.splitext(name)
-            if suffix.lower() not in AUDIO_SUFFIXES or name.startswith("."):
-                continue
-            row = Row(0, "", os.path.join(folder, name), listed.get(stem, ""), _speaker(root, folder, stem))
-            for wanted in [*(stem + suffix for suffix in TRANSCRIPT_SUFFIXES), name + ".txt"]:
-                if found := wanted if wanted in exact else files.get(_folded(wanted)):
-                    row = _with_transcript(row, os.path.join(folder, found), watch, encoding)
-                    break
-            yield row
+        return listed
+
+    def _apart(self, folder: str, stem: str) -> str | None:
+        """The transcript in the tree that branches off nearest, and has the most folders in common."""
+        parts = folder.split(os.sep)
+        for depth in range(len(parts), 0, -1):
+            for tail in range(depth, len(parts) + 1):
+                trees = self._text_folders.get((os.sep.join(parts[:depth]), os.sep.join(parts[tail:])), {})
+                found = {
+                    root: file
+                    for root, files in trees.items()
+                    if (file := _transcript_among(files, f"{stem}.wav"))
+                }
+                named = [root for root in found if re.match(r"(?i)te?xt|transcri", os.path.basename(root))]
+                if len(roots := named or list(found)) > 1:
+                    raise DataError(
+                        f"{' and '.join(roots)} both have a transcript of {os.path.join(folder, stem)}. "
+                        "Give the right folder the name txt, or move the other away."
+                    )
+                if roots:
+                    return os.path.join(roots[0], *parts[tail:], found[roots[0]])
+        return None
+
+    @cached_property
+    def _text_folders(self) -> dict[tuple[str, str], dict[str, dict[str, str]]]:
+        """The files in trees without audio, by the folder above the tree and their own folder within it."""
+        tree, with_audio = self._tree, set()
+        for folder in (folder for folder, names in tree.files.items() if audio_files(names)):
+            while len(folder) >= len(tree.root) and folder not in with_audio:
+                with_audio.add(folder)
+                folder = os.path.dirname(folder)
+        found: dict[tuple[str, str], dict[str, dict[str, str]]] = defaultdict(dict)
+        for folder, names in tree.files.items():
+            root = folder
+            while folder not in with_audio and os.path.dirname(root) not in with_audio:
+                root = os.path.dirname(root)
+            # Under any other name, it may be a speaker whose audio is gone.
+            if root not in with_audio and (root != folder or is_generic(os.path.basename(root))):
+                found[os.path.dirname(root), folder[len(root) + 1 :]][root] = _by_name(names)
+        return found
 
 
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).lower()
+def _is_plain(name: str) -> bool:
+    return name.lower().endswith(SNDFILE_SUFFIXES)
 
 
-def _with_transcript(row: Row, path: str, watch: Watch, encoding: str | None) -> Row:
-    watch.stamp(path)
+def _by_name(names: list[str]) -> dict[str, str]:
+    return {folded(name): name for name in names} | {name: name for name in names}
+
+
+def _transcript_among(files: dict[str, str], audio: str) -> str | None:
+    stem = os.path.splitext(audio)[0]
+    for wanted in [*(stem + suffix for suffix in TRANSCRIPT_SUFFIXES), audio + ".txt"]:
+        if found := files.get(wanted) or files.get(folded(wanted)):
+            return found
+    return None
+
+
+def _with_transcript(row: Row, path: str, source: Source) -> Row:
+    source.watch.stamp(path)
     try:
-        with open_text(path, encoding) as file:
+        with open_text(path, source.config.encoding) as file:
             text = file.read(MAX_LINE + 1)
     except DataError as error:
         return row._replace(reason="no_transcript", detail=str(error))
     if len(text) > MAX_LINE:
         return row._replace(reason=TOO_LONG[0], detail=f"{path}: {TOO_LONG[1]}")
-    return row._replace(text=text)
+    return row._replace(text=_without_times(text))
 
 
-def _speaker(root: str, folder: str, stem: str) -> str:
-    """The outermost folder that the file's name starts with, as in 19/198/19_198_0.wav; else the top one."""
-    below = [name for name in folder[len(root) :].split(os.sep) if name]
-    for name in [*below, os.path.basename(root)]:
-        if stem.startswith((name + "_", name + "-")):
-            return name
-    return next((name for name in below if name.lower() not in _NOT_SPEAKERS), "")
+def _without_times(text: str) -> str:
+    """The labels of a file whose lines are `start end label`, as HTK, Audacity and TIMIT write them."""
+    lines = [line for line in text.strip("\ufeff\x1a").splitlines() if line.strip()]
+    is_festival = "#" in map(str.strip, lines[:4])  # after this mark, lines are `end colour label`
+    if is_festival:
+        lines = lines[list(map(str.strip, lines)).index("#") + 1 :]
+    matches = [match for line in lines if (match := _TIMED.fullmatch(line))]
+    if not matches or len(matches) < len(lines):
+        return text
+    start, gap, end, _ = matches[0].groups()
+    if not is_festival and any(float(match[1]) > float(match[3]) for match in matches):
+        return text
+    # A sentence may start with two numbers as well.
+    if len(lines) == 1 and not (
+        "\t" in gap or "." in end and (start == "0" or "." in start) or start == "0" and len(end) > 3
+    ):
+        return text
+    return " ".join(match[4] or "" for match in matches)

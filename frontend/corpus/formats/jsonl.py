@@ -12,8 +12,9 @@ import pyarrow.json as pa_json
 
 from ...errors import DataError
 from ..stamps import CHUNK
+from .fields import Fields
 from .lines import MAX_LINE, TOO_LONG, open_text, read_lines
-from .rows import LABELS, Fields, Row, concatenate, fault, table_of
+from .rows import LABELS, Row, concatenate, fault, table_of
 from .source import Source
 
 # Fractions stay text, so that an id or a transcript such as 1.10 keeps its spelling.
@@ -29,10 +30,8 @@ def is_jsonl(source: Source) -> bool:
 
 def read_jsonl(source: Source) -> pa.Table:
     path, encoding = source.path, source.config.encoding
-    with open_text(path, encoding) as file:
-        spans_lines = re.match(r"\s*(\[|\{[ \t]*\n)", file.read(4096))
     tables = [table_of(path, [])]
-    if spans_lines:
+    if _spans_lines(source):
         items = _whole_file(path, encoding)
         while objects := list(islice(items, CHUNK)):
             tables += _mixed(path, objects)
@@ -41,6 +40,18 @@ def read_jsonl(source: Source) -> pa.Table:
         while chunk := list(islice(lines, CHUNK)):
             tables += _uniform(path, chunk) or _mixed(path, _line_by_line(chunk))
     return concatenate(tables)
+
+
+def json_items(source: Source) -> Iterator[tuple[int, Any]]:
+    """Each value with its line number; in place of one that cannot be read, its faulty `Row`."""
+    if _spans_lines(source):
+        return _whole_file(source.path, source.config.encoding)
+    return _line_by_line(source.lines())
+
+
+def _spans_lines(source: Source) -> bool:
+    with open_text(source.path, source.config.encoding) as file:
+        return bool(re.match(r"\s*(\[|\{[ \t]*\n)", file.read(4096)))
 
 
 def _uniform(path: str, chunk: list[tuple[int, str]]) -> list[pa.Table]:
@@ -90,7 +101,7 @@ def _mixed(path: str, items: Iterable[tuple[int, Any]]) -> list[pa.Table]:
     return [*tables, table_of(path, faults)]
 
 
-def _line_by_line(lines: list[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
+def _line_by_line(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
     for number, line in lines:
         if len(line) > MAX_LINE:
             yield number, fault(number, *TOO_LONG)

@@ -14,12 +14,11 @@ import torch
 from ...errors import DataError
 from ...text.vocabulary import normalize
 from ..stamps import Watch
+from .fields import as_number, as_tokens
 from .lines import MAX_LINE, TOO_LONG, read_blocks
 from .rows import (
     EMBEDDING_BITS,
     Row,
-    as_number,
-    as_tokens,
     complete,
     concatenate,
     fault,

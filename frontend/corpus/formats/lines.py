@@ -1,15 +1,15 @@
 """Text files as editors and spreadsheets save them."""
 
-import codecs
 import gzip
 import io
 import logging
-import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
 from typing import IO, Any
+
+import chardet
 
 from ...errors import DataError
 
@@ -18,16 +18,10 @@ logger = logging.getLogger("lockstep.frontend")
 _BLOCK = 1 << 21
 MAX_LINE = 100_000  # characters
 TOO_LONG = ("line_too_long", f"the line has more than {MAX_LINE:,} characters")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-_WESTERN = set("ÀÁÂÃÄÅÆÇÈÉÊËÌÍÎÏÑÒÓÔÕÖØÙÚÛÜßàáâãäåæçèéêëìíîïñòóôõöøùúûüÿŒœ‘’“”„–—…«»¿¡°£€§©®ªº\xa0")
-_BINARY = {b"PK\x03\x04": "a zip file or a spreadsheet", b"\xd0\xcf\x11\xe0": "a spreadsheet"}
-_BINARY |= dict.fromkeys((b"RIFF", b"fLaC", b"OggS", b"ID3\x03", b"ID3\x04"), "an audio file")
+_SAMPLE = 1 << 16  # bytes that the encoding is told from
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_EAST_ASIAN = ("gb18030", "big5hkscs", "cp932", "cp949")
+_CODE_PAGES = ("cp874", *(f"cp{number}" for number in range(1250, 1258)))
 
 
 def read_lines(path: str, encoding: str | None = None) -> Iterator[tuple[int, str]]:
@@ -67,58 +61,57 @@ def open_text(path: str, encoding: str | None = None) -> Iterator[IO[str]]:
     try:
         with open(path, "rb") as raw:
             file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            found = _encoding_of(file, path, encoding)
+            found = _encoding_of(_sample(file), path, encoding)
             file.seek(0)
             with io.TextIOWrapper(file, found) as text:
                 yield text
     except (OSError, EOFError, zlib.error) as error:
         raise DataError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+    except UnicodeDecodeError as error:
+        before = error.object[max(error.start - 60, 0) : error.start].decode(found, "ignore")
+        raise DataError(
+            f"{path} is not {found} after {before!r}. Save the file as UTF-8, or name "
+            "its encoding, as in data.encoding=gbk."
+        ) from error
     except UnicodeError as error:
         raise DataError(f"{path} is not valid text ({error}). Save it as UTF-8.") from error
 
 
-def _encoding_of(file: IO[bytes], path: str, fallback: str | None) -> str:
-    head = file.read(4096)
-    for mark, name in _MARKS:
-        if head.startswith(mark):
-            return name
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if head[:4] in _BINARY and b"\0" in head or even and odd and min(even, odd) * 4 > max(even, odd):
-        kind = _BINARY.get(head[:4], "not a text file")
-        raise DataError(f"{path} is {kind}. Give a Kaldi folder, a data.list, JSON Lines, a CSV or a folder.")
-    if max(even, odd) > 1 + len(head) // 50:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    file.seek(0)
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    try:
-        while block := file.read(1 << 16):
-            decoder.decode(block)
-        decoder.decode(b"", final=True)
+def _sample(file: IO[bytes]) -> bytes:
+    """A file's first lines that are not ASCII. The others say nothing of its encoding."""
+    sample = b""
+    while len(sample) < _SAMPLE and (block := file.read(_SAMPLE)):
+        if b"\0" in block:  # UTF-16 or UTF-32, whose lines cannot be found yet. A single word is too short.
+            return sample + block * (1 + 64 // len(block))
+        block += file.readline(4 * MAX_LINE)
+        if not block.isascii():
+            sample += b"".join(line + b"\n" for line in block.splitlines() if not line.isascii())
+    return sample
+
+
+def _encoding_of(sample: bytes, path: str, stated: str | None) -> str:
+    if not sample:
         return "utf-8"
-    except UnicodeDecodeError:
-        pass
-    if fallback:
-        return fallback
-    file.seek(0)
-    if _looks_western(file):
-        logger.warning("%s is not UTF-8; reading it as Windows-1252. Set data.encoding if it is not.", path)
-        return "cp1252"
-    file.seek(0)
-    line = 1
-    while (text := file.readline(4 * MAX_LINE)) and "\ufffd" not in text.decode(errors="replace"):
-        line += 1
-    raise DataError(
-        f"{path}:{line} is not UTF-8. Save the file as UTF-8, or name its encoding, as in data.encoding=gbk."
+    found = chardet.detect(
+        sample, include_encodings=(*_UNICODE, *_EAST_ASIAN, *_CODE_PAGES), compat_names=False
     )
-
-
-def _looks_western(file: IO[bytes]) -> bool:
-    """Western text has a few accented letters among plain ones; other scripts come in runs of high bytes."""
-    runs = long_runs = 0
-    while block := file.read(1 << 20):
-        for run in re.findall(rb"[\x80-\xff]+", block):
-            is_utf8 = re.match(rb"[\xc2-\xc5][\x80-\xbf]|\xe2\x80[\x80-\xbf]", run)
-            if is_utf8 or not set(run.decode("cp1252", "replace")) <= _WESTERN:
-                return False
-            runs, long_runs = runs + 1, long_runs + (len(run) > 2)
-    return long_runs * 10 <= runs
+    name = found["encoding"]
+    if name is None and b"\0" in sample:
+        raise DataError(
+            f"{path} is not a text file, but perhaps a spreadsheet or audio ({found['mime_type']}). "
+            "Save a spreadsheet as CSV, and unpack an archive."
+        )
+    if name is None or name in _UNICODE:  # None for text with control characters
+        return name or "utf-8"
+    if stated:
+        return stated
+    # A few accented letters do not tell one code page from another.
+    name = "cp1252" if name in _CODE_PAGES and found["confidence"] < chardet.MINIMUM_THRESHOLD else name
+    example = sample.splitlines()[0].decode(name, "replace")
+    logger.warning(
+        "%s is not Unicode; reading it as %s: %.200r. If that looks wrong, set data.encoding.",
+        path,
+        name,
+        example,
+    )
+    return name

@@ -1,16 +1,29 @@
 """Finding the audio files that a list names."""
 
+import logging
+import math
 import os
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from ...audio import AUDIO_SUFFIXES
-from ..stamps import CHUNK, Watch
+from ...audio import AUDIO_SUFFIXES, MAX_SECONDS, SNDFILE_SUFFIXES, decode
+from ...errors import BadClip
+from ...text.vocabulary import normalize
+from ..stamps import CHUNK
+from .rows import with_columns, with_values
+from .search import WINDOWS_ROOT, search
+from .source import Source
+
+logger = logging.getLogger("lockstep.frontend")
 
 _AUDIO_FOLDERS = ("wavs", "wav", "audio", "clips")
+_TRIAL = 200  # rows that show whether a list's paths lead to its files
 
 
 def spellings(name: str) -> list[str]:
@@ -21,50 +34,102 @@ def spellings(name: str) -> list[str]:
     return list(dict.fromkeys([name, plain, *forms]))
 
 
-def resolve(table: pa.Table, folder: str, watch: Watch) -> pa.Table:
+def resolve(table: pa.Table, source: Source) -> pa.Table:
     """Make `path` absolute and add `stamp`, which is 0 for a file that is nowhere to be found."""
-    finder, prefix = _Finder(folder, watch), os.path.join(folder, "")
-    paths, stamps = [], [np.zeros(0, np.uint64)]
+    finder, prefix = Finder(source), os.path.join(source.folder, "")
+    trial = np.unique(np.linspace(0, len(table) - 1, _TRIAL).astype(int)).tolist()
+    paths_hold = any(finder.find(name) for row in trial if (name := table["path"][row].as_py()))
+    paths, stamps, lost = [], [], {}
     for offset in range(0, len(table), CHUNK):
         names = table["path"].slice(offset, CHUNK).to_pylist()
         chunk = [name if not name or name[0] == "/" else prefix + name for name in names]
-        found = watch.stamps(chunk)
+        found = source.watch.stamps(chunk)
         for row in np.flatnonzero(found == 0).tolist():
-            if names[row] and (hit := finder.find(names[row])):
+            if not (name := names[row]):
+                continue
+            if paths_hold and (hit := finder.find(name)):
                 chunk[row], found[row] = hit
+            # Where the other files are in place, one that is not is missing, whatever else has its name.
+            elif not paths_hold or "\\" in name or WINDOWS_ROOT.match(name):
+                lost[offset + row] = name
         paths.append(pa.array(chunk, pa.large_string()))
         stamps.append(found)
-    column = pa.chunked_array(paths, pa.large_string())
-    table = table.set_column(table.schema.get_field_index("path"), "path", column)
-    return table.append_column("stamp", pa.array(np.concatenate(stamps)))
+    table = with_columns(table, path=pa.chunked_array(paths, pa.large_string()))
+    table = table.append_column("stamp", pa.array(np.concatenate(stamps)))
+    return _with_searched(table, source, lost, paths_hold) if lost else table
 
 
-class _Finder:
-    """Looks further for a file that is not simply relative to its list."""
+def _with_searched(table: pa.Table, source: Source, lost: dict[int, str], exactly: bool) -> pa.Table:
+    rows, names = np.array(list(lost)), list(lost.values())
+    found = search(source, names, table["speaker"].take(rows).to_pylist(), exactly)
+    if doubts := [at for at, each in enumerate(found) if each.doubt]:
+        details = [f"{names[at]} was not found: {found[at].doubt}" for at in doubts]
+        table = with_values(table, rows[doubts], reason=["missing_audio"] * len(doubts), detail=details)
+    if not (hits := [at for at, each in enumerate(found) if each.path]):
+        return table
+    paths = [found[at].path for at in hits]
+    logger.info(
+        "%s: found %d files by their names, such as %s at %s",
+        source.path,
+        len(hits),
+        names[hits[0]],
+        paths[0],
+    )
+    if not pc.any(pc.not_equal(table["speaker"], "")).as_py():
+        table = with_values(table, rows[hits], speaker=[normalize(found[at].speaker) for at in hits])
+    return with_values(table, rows[hits], path=paths, stamp=source.watch.stamps(paths))
 
-    def __init__(self, folder: str, watch: Watch) -> None:
-        self._folder, self._watch, self._working = folder, watch, os.getcwd()
-        self._subfolders: list[str] | None = None
-        self._suffixes = list(AUDIO_SUFFIXES)
+
+def seconds_of(path: str, limit: float = MAX_SECONDS) -> float:
+    """A file's length; NaN if it cannot be read, or lasts longer than `limit`."""
+    try:
+        samples, rate = decode(path, path, max_seconds=limit)
+    except BadClip:
+        return math.nan
+    return len(samples) / rate
+
+
+class Finder:
+    """Looks for a file in the usual places around its list."""
+
+    def __init__(self, source: Source) -> None:
+        self._folder, self._watch, self._working = source.folder, source.watch, os.getcwd()
 
     def find(self, name: str) -> tuple[str, int] | None:
-        self._watch.used_working_directory |= not os.path.isabs(name)
-        for path, suffix in self._candidates(name):
-            if found := self._watch.stamp(path + suffix):
-                if suffix:  # the next id most likely has the same one
+        """The file's path and stamp."""
+        for base, spelling, suffix in self._candidates(name):
+            self._watch.used_working_directory |= base is None and not os.path.isabs(spelling)
+            path = os.path.join(base or self._working, spelling) + suffix
+            if found := self._watch.stamp(path):
+                if suffix in SNDFILE_SUFFIXES:  # the next id most likely has the same one
                     self._suffixes.sort(key=lambda other: other != suffix)
-                return path + suffix, found
+                return path, found
         return None
 
-    def _candidates(self, name: str) -> Iterator[tuple[str, str]]:
-        names = spellings(name)
-        for base in (self._folder, self._working):
+    def _candidates(self, name: str) -> Iterator[tuple[str | None, str, str]]:
+        """A folder, or None for the working directory, with a spelling and a suffix."""
+        names, lower = spellings(name), name.lower().rstrip("\"'")
+        for base in (self._folder, None):
             for spelling in names:
-                yield os.path.join(base, spelling), ""
-        if self._subfolders is None:  # LJSpeech names ids, and keeps ID.wav in wavs/
-            folders = (os.path.join(self._folder, subfolder) for subfolder in _AUDIO_FOLDERS)
-            self._subfolders = [folder for folder in folders if self._watch.stamp(folder)]
-        for suffix in [""] if names[-1].lower().endswith(AUDIO_SUFFIXES) else list(self._suffixes):
-            for base in (*self._subfolders, self._folder, self._working):
+                yield base, spelling, ""
+        suffixes = [""] if lower.endswith(AUDIO_SUFFIXES) else []
+        for suffix in suffixes + ([] if lower.endswith(SNDFILE_SUFFIXES) else self._suffixes):
+            for base in (*self._subfolders, self._folder, None):
                 for spelling in names:
-                    yield os.path.join(base, spelling), suffix
+                    yield base, spelling, suffix
+
+    @cached_property
+    def _subfolders(self) -> list[str]:
+        """LJSpeech names ids, and keeps ID.wav in wavs/."""
+        return [
+            path for name in _AUDIO_FOLDERS if self._watch.stamp(path := os.path.join(self._folder, name))
+        ]
+
+    @cached_property
+    def _suffixes(self) -> list[str]:
+        """Each one is tried for every missing file, so the rarer ones are only those that occur."""
+        present = {".m4a"}
+        for folder in (*self._subfolders, self._folder):
+            with suppress(OSError), os.scandir(folder) as entries:
+                present |= {os.path.splitext(entry.name)[1] for entry in entries}
+        return [suffix for suffix in AUDIO_SUFFIXES if suffix in SNDFILE_SUFFIXES or suffix in present]

@@ -1,8 +1,7 @@
-"""The table that every corpus format is read into, and the column names that formats share."""
+"""The table that every corpus format is read into."""
 
 import math
 import os
-import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -22,6 +21,7 @@ EMBEDDING_BITS = {"utt_embedding": 1, "spk_embedding": 2}  # of the column `stor
 TOKEN_COUNTS = {"speech_token": "token_count", "reject_speech_token": "reject_count"}
 #: Columns that most corpora lack. They then have Arrow's null type, which takes no memory.
 OPTIONAL = {
+    "channel": pa.int32(),  # the one to take, where the others are not to be mixed in
     "instruct": pa.large_string(),
     "reject_speech_token": pa.large_list(pa.int32()),
     "reject_count": pa.int32(),
@@ -68,136 +68,13 @@ class Row(NamedTuple):
     speech_token: list[int] | None = None
     reject_speech_token: list[int] | None = None
     instruct: str | None = None
+    channel: int | None = None
     reason: str | None = None
     detail: str | None = None
 
 
 def fault(line: int, reason: str, detail: str, utt: str = "") -> Row:
     return Row(line, utt, reason=reason, detail=detail)
-
-
-# Accepted names of each field, best first.
-NAMES = {
-    "utt": ("utt", "utt_id", "uttid", "utterance_id", "id", "key"),
-    "audio": (
-        *("audio", "audio_filepath", "audio_path", "audio_file", "wav", "wav_path", "wav_file"),
-        *("wav_filename", "path", "file_path", "filepath", "file_name", "filename", "file"),
-    ),
-    "text": (
-        *("normalized_text", "normalized_transcription", "normalized_transcript", "text_normalized"),
-        *("normalized", "text", "transcript", "transcription", "sentence", "txt"),
-    ),
-    "speaker": ("speaker", "spk", "speaker_name", "speaker_id", "spk_id", "client_id"),
-    "language": ("language", "lang", "locale"),
-    "emotion": ("emotion", "emo"),
-    "duration": ("duration", "duration_s", "seconds"),
-    "start": ("offset", "start", "start_time"),
-    "end": ("end", "end_time"),
-    "speech_token": ("speech_token", "speech_tokens"),
-    "reject_speech_token": ("reject_speech_token", "reject_speech_tokens"),
-    "instruct": ("instruct",),
-}
-_FIELD_OF = {name.replace("_", ""): field for field, names in NAMES.items() for name in names}
-_RANK_OF = {name: rank for rank, name in enumerate(_FIELD_OF)}
-
-
-class Fields:
-    """Turns the values under some column names, or JSON keys, into a `Row`."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self.names = [re.sub(r"[\W_]", "", name.lower()) for name in names]
-        self.positions: dict[str, list[int]] = {}
-        known = [position for position, name in enumerate(self.names) if name in _FIELD_OF]
-        for position in sorted(known, key=lambda position: _RANK_OF[self.names[position]]):
-            self.positions.setdefault(_FIELD_OF[self.names[position]], []).append(position)
-        self.names_audio = "audio" in self.positions or "utt" in self.positions
-        self.complete = self.names_audio and "text" in self.positions
-        self._first = [self.positions.get(field, [-1])[0] for field in NAMES]
-        self._other_texts = self.positions.get("text", [])[1:]
-
-    def table(self, source: str, lines: Sequence[int], columns: Sequence[Sequence[Any]]) -> pa.Table:
-        """Many rows at once: column by column if they hold plain text only, as nearly all do."""
-        try:
-            return self._plain_table(source, lines, columns)
-        except (TypeError, ValueError, OverflowError):
-            return table_of(source, map(self.row, lines, zip(*columns, strict=True)))
-
-    def _plain_table(self, source: str, lines: Sequence[int], columns: Sequence[Sequence[Any]]) -> pa.Table:
-        given = {field: columns[positions[0]] for field, positions in self.positions.items()}
-        if {"start", *TOKEN_COUNTS} & set(given) or self._other_texts:
-            raise ValueError("not plain")
-        found: dict[str, Any] = {"line": lines}
-        for name in {"utt", "text", *LABELS} & set(given):
-            numbered = set(map(type, given[name])) != {str}
-            found[name] = strings(list(map(as_text, given[name])) if numbered else given[name])
-        found["path"] = list(map(str.strip, given.get("audio") or given["utt"]))
-        if "instruct" in given:
-            found["instruct"] = [as_text(value) or None for value in given["instruct"]]
-        if "duration" in given:
-            seconds = np.array(list(map(float, given["duration"])))
-            found["seconds"] = np.where(np.isfinite(seconds), seconds, np.nan)
-        return complete(source, found)
-
-    def row(self, line: int, values: Iterable[Any]) -> Row:
-        cells = [*values, ""]
-        utt, path, text, speaker, language, emotion, duration, start, end, tokens, rejected, instruct = [
-            cells[position] for position in self._first
-        ]
-        for position in self._other_texts:
-            text = text if text and str(text).strip() else cells[position]
-        if isinstance(path, dict):
-            path = path.get("path")
-        try:
-            utt, path, text, speaker, language, emotion = [
-                value if type(value) is str else as_text(value)
-                for value in (utt, path, text, speaker, language, emotion)
-            ]
-            tokens = None if tokens in ("", None) else as_tokens(tokens)
-            rejected = None if rejected in ("", None) else as_tokens(rejected, "reject_speech_token")
-            instruct = instruct and as_text(instruct) or None
-        except ValueError as error:
-            return fault(line, "malformed_row", str(error))
-        seconds, first, last = as_number(duration), 0.0, -1.0
-        if start not in ("", None):
-            first = as_number(start)
-            if end not in ("", None):
-                last = as_number(end)
-            elif duration not in ("", None):
-                last = first + seconds
-            if not (first >= 0 and (last > first or last == -1)):
-                return fault(line, "bad_segment", f"cannot cut from {start} for {duration or end} s", utt)
-            seconds = last - first if last > 0 else math.nan
-        path = path.strip() or ("" if "audio" in self.positions else utt.strip())
-        labels = speaker, language, emotion
-        return Row(line, utt, path, text, *labels, seconds, first, last, tokens, rejected, instruct)
-
-
-def as_text(value: Any) -> str:
-    if value is None or value != value:
-        return ""
-    if isinstance(value, list | dict | bytes):
-        raise ValueError(f"expected text, found {str(value)[:40]}")
-    return str(value)
-
-
-def as_number(value: Any) -> float:
-    """A finite number, with a decimal point or comma; NaN for anything else."""
-    try:
-        number = float(value.replace(",", ".") if isinstance(value, str) else value)
-    except (TypeError, ValueError, OverflowError):
-        return math.nan
-    return number if math.isfinite(number) else math.nan
-
-
-def as_tokens(value: Any, name: str = "speech_token") -> list[int]:
-    try:
-        items = re.findall(r"[^\s,\[\]]+", value) if isinstance(value, str) else value
-        tokens = [int(str(item)) for item in items]
-        if all(0 <= token < 2**31 for token in tokens):
-            return tokens
-    except (TypeError, ValueError):
-        pass
-    raise ValueError(f"{name} is not a list of whole numbers from 0 up")
 
 
 def table_of(source: str, rows: Iterable[Row]) -> pa.Table:
@@ -262,9 +139,27 @@ def complete(source: str, columns: dict[str, Any]) -> pa.Table:
         column = column.cast(kind) if is_arrow else pa.array(column, kind)
         arrays.append(pa.nulls(count) if field.name in OPTIONAL and column.null_count == count else column)
     table = pa.table(arrays, names=SCHEMA.names)
-    for name, values in token_figures({name: table[name] for name in TOKEN_COUNTS}).items():
-        kind = OPTIONAL.get(name, SCHEMA.field(name).type)
-        table = table.set_column(SCHEMA.get_field_index(name), name, pa.array(values, kind))
+    return with_columns(table, **token_figures({name: table[name] for name in TOKEN_COUNTS}))
+
+
+def with_columns(table: pa.Table, **columns: Any) -> pa.Table:
+    """A table with some of its columns replaced."""
+    for name, values in columns.items():
+        kind = OPTIONAL.get(name) or table.schema.field(name).type
+        column = (
+            values.cast(kind) if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values, kind)
+        )
+        table = table.set_column(table.schema.get_field_index(name), name, column)
+    return table
+
+
+def with_values(table: pa.Table, rows: np.ndarray, **columns: Any) -> pa.Table:
+    """A table with other values in the sorted `rows` of some columns."""
+    mask = np.zeros(len(table), bool)
+    mask[rows] = True
+    for name, values in columns.items():
+        old = table[name].combine_chunks()
+        table = with_columns(table, **{name: pc.replace_with_mask(old, mask, pa.array(values, old.type))})
     return table
 
 

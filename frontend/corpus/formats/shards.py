@@ -1,44 +1,39 @@
-"""CosyVoice's Parquet shards, and the `data.list` that names them."""
+"""Corpora whose audio lies in shards: finding the shards, and reading one whichever kind it is."""
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from ...errors import DataError
-from ..stamps import Watch
-from .lines import read_lines
+from .parquet import has_audio_data, is_parquet, read_parquet, read_parquet_group
 from .paths import spellings
-from .rows import (
-    EMBEDDING_BITS,
-    LABELS,
-    TOKEN_COUNTS,
-    Fields,
-    as_text,
-    complete,
-    concatenate,
-    strings,
-    token_figures,
-)
+from .rows import EMBEDDING_BITS as EMBEDDING_BITS
+from .rows import concatenate, table_of, with_columns
 from .source import Source
+from .splits import choose_split
+from .tars import is_tar, read_tar, read_tar_group
 
-FORMAT_VERSION = 1
-VERSION_KEY = b"lockstep.format_version"
 ALL_COLUMNS = "*"
-_SHARD = re.compile(r"""\.(tar|parquet)["']?\s*$""")
+_TARS = (".tar", ".tar.gz", ".tgz")
+_SHARD = re.compile(r"""\.(tar|tar\.gz|tgz|parquet)["']?\s*$""")
+
+#: Gives the values of a row group's row.
+Group = Callable[[int], dict[str, Any]]
 
 
 def is_shards(source: Source) -> bool:
+    """CosyVoice's shards, or a list of shards of any kind."""
     if source.is_folder:
-        return bool(_shards_in(source))
+        return any(map(has_audio_data, _parquet_in(source)))
     if is_parquet(source.path):
-        return True
-    return any(
+        return has_audio_data(source.path)
+    return not is_tar(source.path) and any(
         _SHARD.search(line) or source.name.endswith(".list") and not re.search(r"[|\t,;]|^[\[{]", line)
         for line in source.head[:1]
     )
@@ -46,33 +41,54 @@ def is_shards(source: Source) -> bool:
 
 def read_shards(source: Source) -> pa.Table:
     if source.is_folder:
-        paths = _shards_in(source)
-    elif is_parquet(source.path):
-        paths = [source.path]
-    else:
-        paths = list(listed_shards(source.path, source.watch, source.config.encoding))
-    return concatenate([complete(source.path, {"line": []}), *map(read_shard, paths)])
+        return _read_all(source, _parquet_in(source))
+    is_shard = is_parquet(source.path) or is_tar(source.path)
+    return _read_all(source, [source.path] if is_shard else list(_listed(source)))
 
 
-def _shards_in(source: Source) -> list[str]:
-    return [
-        path
-        for path in source.entries
-        if _SHARD.search(path) and source.watch.stamp(path) and is_parquet(path)
-    ]
+def is_huggingface(source: Source) -> bool:
+    return bool(source.tree.paths(".parquet")) if source.is_folder else is_parquet(source.path)
 
 
-def is_parquet(path: str) -> bool:
-    try:
-        with open(path, "rb") as file:
-            return file.read(4) == b"PAR1"
-    except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror}") from error
+def read_huggingface(source: Source) -> pa.Table:
+    return _read_all(source, _below(source, ".parquet"))
 
 
-def listed_shards(path: str, watch: Watch, encoding: str | None) -> Iterator[str]:
-    folder = os.path.dirname(path)
-    for number, line in read_lines(path, encoding):
+def is_webdataset(source: Source) -> bool:
+    if not source.is_folder:
+        return is_tar(source.path)
+    # An archive beside audio files is what they were unpacked from.
+    return bool(source.tree.paths(*_TARS)) and not source.tree.has_audio
+
+
+def read_webdataset(source: Source) -> pa.Table:
+    return _read_all(source, _below(source, *_TARS))
+
+
+def read_group(path: str, group: int, columns: Sequence[str]) -> Group:
+    """Read those of `columns` that a row group has, and its `utt`, or else its `text`, to check a row by."""
+    wanted = None if ALL_COLUMNS in columns else columns
+    if is_tar(path):
+        return read_tar_group(path, group, wanted).__getitem__
+    table = read_parquet_group(path, group, wanted)
+    return lambda row: {name: table[name][row].as_py() for name in table.column_names}
+
+
+def _parquet_in(source: Source) -> list[str]:
+    shards = (path for path in source.entries if _SHARD.search(path) and source.watch.stamp(path))
+    return [path for path in shards if os.path.isfile(path) and is_parquet(path)]
+
+
+def _below(source: Source, *suffixes: str) -> list[str]:
+    if not source.is_folder:
+        return [source.path]
+    paths = source.tree.paths(*suffixes)
+    return choose_split(source, paths) if paths else []
+
+
+def _listed(source: Source) -> Iterator[str]:
+    folder, watch = source.folder, source.watch
+    for number, line in source.lines():
         if line.lstrip().startswith("#"):
             continue
         names = spellings(line.strip())
@@ -86,65 +102,33 @@ def listed_shards(path: str, watch: Watch, encoding: str | None) -> Iterator[str
                 yield shard
                 break
         else:
-            raise DataError(f"{path}:{number}: the shard {line.strip():.200} does not exist")
+            raise DataError(f"{source.path}:{number}: the shard {line.strip():.200} does not exist")
 
 
-def read_shard(path: str) -> pa.Table:
-    """The rows of a shard, without its audio. `line` counts rows from 1."""
-    with _opened(path) as file:
-        names = file.schema_arrow.names
-        version = (file.schema_arrow.metadata or {}).get(VERSION_KEY, b"1")
-        if version != str(FORMAT_VERSION).encode():
-            raise DataError(f"{path} has shard format {version.decode()}; upgrade lockstep-tts to read it")
-        wanted = {field: names[positions[0]] for field, positions in Fields(names).positions.items()}
-        for required in ("utt", "text", "audio_data"):
-            if required not in wanted and required not in names:
-                raise DataError(f"the shard {path} has no column {required}; it has: {', '.join(names)}")
-        audio_type = file.schema_arrow.field("audio_data").type
-        if audio_type not in (pa.binary(), pa.large_binary(), pa.null()):
-            raise DataError(f"audio_data in {path} must hold the bytes of audio files, not {audio_type}")
-        fields = [field for field in ("utt", "text", *LABELS, "duration", "instruct") if field in wanted]
-        tokens = [name for name in TOKEN_COUNTS if name in names]
-        table = file.read([*(wanted[field] for field in fields), *tokens], use_threads=False)
-        groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
-        counts = np.array([group.num_rows for group in groups], dtype=np.int64)
-        lines = np.arange(len(table))
-        columns = {
-            "line": lines + 1,
-            "path": [path] * len(table),
-            "group": np.repeat(np.arange(len(groups)), counts),
-            "row": lines - np.repeat(counts.cumsum() - counts, counts),
-            "group_bytes": np.repeat(np.array([group.total_byte_size for group in groups], np.int64), counts),
-            "stored": [sum(bit for name, bit in EMBEDDING_BITS.items() if name in names)] * len(table),
-        }
-        for field in fields:
-            column = table[wanted[field]]
-            if field == "duration":
-                columns["seconds"] = column.cast(pa.float64()).fill_null(np.nan)
-            elif field == "instruct":
-                columns[field] = [as_text(value) or None for value in column.to_pylist()]
-            else:
-                columns[field] = strings([as_text(value) for value in column.to_pylist()])
-        columns |= token_figures({name: table[name] for name in tokens})
-        if pc.any(pc.equal(columns["utt"], "")).as_py():
-            raise DataError(f"the shard {path} has rows without an id in the column utt")
-        return complete(path, columns)
+def _read_all(source: Source, paths: list[str]) -> pa.Table:
+    tables = [table_of(source.path, [])]
+    for path in paths:
+        source.watch.stamp(path)
+        with suppress(OSError), open(path, "rb") as file:
+            if file.read(24) == b"version https://git-lfs.":
+                raise DataError(f"{path} only points to a shard. Fetch the shards with: git lfs pull")
+        is_webdataset = is_tar(path) or source.config.format == "webdataset"
+        tables.append(read_tar(path) if is_webdataset else read_parquet(path))
+    return _without_clashing_names(concatenate(tables))
 
 
-def read_group(path: str, group: int, columns: Sequence[str]) -> pa.Table:
-    """Those of `columns` that one row group has."""
-    with _opened(path) as file:
-        present = [name for name in file.schema_arrow.names if name in columns or ALL_COLUMNS in columns]
-        return file.read_row_group(group, present, use_threads=False)
+def _without_clashing_names(table: pa.Table) -> pa.Table:
+    """File names and keys may start anew for each speaker or shard. Such rows are named by their place later.
 
-
-@contextmanager
-def _opened(path: str) -> Iterator[pq.ParquetFile]:
-    try:
-        with pa.OSFile(path) as raw:
-            yield pq.ParquetFile(raw, pre_buffer=False, page_checksum_verification=True)
-    except (OSError, ValueError, IndexError, pa.ArrowException) as error:
-        raise DataError(
-            f"{path} cannot be read as a Parquet shard ({str(error).strip():.200}). "
-            "Copy it again, or remove it from the list."
-        ) from error
+    Rows with the same name, text and speaker stay duplicates, as do all of CosyVoice's, whose `utt` is an id.
+    """
+    first = pc.index_in(table["utt"], table["utt"])
+    if np.array_equal(first, np.arange(len(table))):
+        return table
+    differs = pc.or_(*(pc.not_equal(table[name], table[name].take(first)) for name in ("text", "speaker")))
+    clashing = pc.is_in(first, first.filter(differs))
+    clashing = pc.and_(clashing, pc.greater_equal(table["group"], 0))
+    paths = pc.unique(table["path"].filter(clashing)).to_pylist()
+    if any(not is_tar(path) and has_audio_data(path) for path in paths):
+        return table
+    return with_columns(table, utt=pc.if_else(clashing, "", table["utt"]))

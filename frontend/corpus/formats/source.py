@@ -1,6 +1,7 @@
 """A path that was given as a corpus, and what the formats look at to recognise it."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,6 +11,7 @@ from ...errors import DataError
 from ..config import DataConfig
 from ..stamps import Watch
 from .lines import read_lines
+from .tree import Tree
 
 
 @dataclass(frozen=True)
@@ -17,9 +19,25 @@ class Source:
     path: str  # absolute
     config: DataConfig
     watch: Watch
+    #: Of a folder with splits, `split` is read; by default the one for training, or else the one for CV.
+    train: bool = True
+    split: str | None = None
+
+    @classmethod
+    def given(cls, text: str, config: DataConfig, watch: Watch, train: bool) -> list["Source"]:
+        """What a path stands for. If it does not exist, it may be FOLDER:SPLIT, or hold {00..19}."""
+        if not os.path.exists(text):
+            folder, _, split = text.rpartition(":")
+            if os.path.isdir(folder):
+                return [cls(os.path.realpath(folder), config, watch, train, split)]
+            if match := re.fullmatch(r"(.*)\{(\d{1,7})\.\.(\d{1,7})\}(.*)", text):
+                before, first, last, after = match.groups()
+                numbers = range(int(first), int(last) + 1) or [int(first)]
+                return [cls(f"{before}{n:0{len(first)}}{after}", config, watch, train) for n in numbers]
+        return [cls(text, config, watch, train)]
 
     def at(self, path: str) -> "Source":
-        return replace(self, path=path)
+        return replace(self, path=path, split=None)
 
     @cached_property
     def is_folder(self) -> bool:
@@ -43,6 +61,13 @@ class Source:
         except OSError as error:
             raise DataError(f"cannot list {self.path}: {error.strerror}") from error
         return [os.path.join(self.path, name) for name in names]
+
+    @cached_property
+    def tree(self) -> Tree:
+        """All that lies below a folder."""
+        tree = Tree(self.path)
+        self.watch.stamps(list(tree.files))
+        return tree
 
     @cached_property
     def head(self) -> list[str]:

@@ -1,21 +1,22 @@
 """Pipe, tab, comma and semicolon tables, with a header or without."""
 
 import logging
-import re
+import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from difflib import SequenceMatcher
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import pyarrow as pa
 
-from ...audio import AUDIO_SUFFIXES
 from ...errors import DataError
-from ..config import DataConfig
 from .cells import SEPARATORS, Splitter, guess_separator
-from .lines import MAX_LINE, TOO_LONG, read_lines
-from .rows import NAMES, Fields, Row, fault, table_of
+from .columns import Columns, is_another_layout
+from .fields import Fields
+from .lines import MAX_LINE, TOO_LONG
+from .paths import Finder, seconds_of
+from .rows import Row, fault, table_of
 from .source import Source
+from .values import NUMBER, is_name, is_path
 
 logger = logging.getLogger("lockstep.frontend")
 
@@ -24,44 +25,130 @@ _TITLE_LINES = 20  # lines above a header, at most
 
 
 def read_table(source: Source) -> pa.Table:
-    return table_of(source.path, _rows(source.path, source.config) if source.head else [])
+    return table_of(source.path, _Table(source).rows() if source.head else [])
 
 
-def _rows(path: str, config: DataConfig) -> Iterator[Row]:
-    def lines() -> Iterator[tuple[int, str]]:
-        return (item for item in read_lines(path, config.encoding) if not _is_filler(item[1]))
+class _Table:
+    """Learns the layout from the first lines."""
 
-    head = [item for item in islice(lines(), _SAMPLE) if len(item[1]) <= MAX_LINE]
-    header_line, header, separator = _find_header(path, head, config)
-    joiner = Splitter(separator)
-    splitter = Splitter(separator, (line for _, line in joiner.records(lines())))
-    sample = [splitter.split(line) for number, line in joiner.records(head) if number > header_line]
-    if header:
-        fields = Fields(header)
-    else:
-        names = config.columns or _infer_columns(path, sample)
-        logger.info("%s has no header; its columns are read as: %s", path, ", ".join(names))
-        fields = Fields(names)
-    width = len(fields.names)
-    ends_in_separator = all(len(cells) > width and not cells[-1].strip() for cells in sample)
+    def __init__(self, source: Source) -> None:
+        self._source, self._skips_indented = source, False
+        self._skips_indented = _has_second_lines(list(islice(self._lines(), _SAMPLE)))
+        if self._skips_indented:
+            logger.warning("%s has an indented line under each row; only the rows are read.", source.path)
+        head = [item for item in islice(self._lines(), _SAMPLE) if len(item[1]) <= MAX_LINE]
+        self._header_line, self._header, self._separator = _find_header(source, head)
+        self._joiner = Splitter(self._separator)
+        self._splitter = Splitter(self._separator, (line for _, line in self._joiner.records(self._lines())))
+        records = self._joiner.records(head)
+        self._sample = [self._splitter.split(line) for number, line in records if number > self._header_line]
+        self._fields = Fields(self._header)
+        if not self._fields.complete:
+            names = self._names()
+            logger.info("%s has no header; its columns are read as: %s", source.path, ", ".join(names))
+            self._fields = Fields(names)
+        self._surplus: dict[str, str] = {}
 
-    for number, line in joiner.records(lines()):
-        if number <= header_line:
-            continue
-        if len(line) > MAX_LINE:
-            yield fault(number, *TOO_LONG)
-            continue
-        cells = splitter.split(line)
-        if cells == header:  # files that were joined
-            continue
-        if ends_in_separator and len(cells) > width and not cells[-1].strip():
-            cells.pop()
-        if len(cells) > width:
-            cells = _rejoin(cells, fields, separator)
-        if len(cells) > width:
-            yield fault(number, "malformed_row", f"{len(cells)} cells for {width} columns; quote the text")
-        else:
-            yield fields.row(number, cells + [""] * (width - len(cells)))
+    def rows(self) -> Iterator[Row]:
+        fields, width = self._fields, len(self._fields.names)
+        ends_in_separator = all(len(cells) > width and not cells[-1].strip() for cells in self._sample)
+        for number, line in self._joiner.records(self._lines()):
+            if number <= self._header_line:
+                continue
+            if len(line) > MAX_LINE:
+                yield fault(number, *TOO_LONG)
+                continue
+            cells = self._splitter.split(line)
+            if cells == self._header:  # files that were joined
+                continue
+            if ends_in_separator and len(cells) > width and not cells[-1].strip():
+                cells.pop()
+            if len(cells) > width:
+                self._check_surplus(number, cells)
+                cells = _rejoin(cells, fields, self._separator)
+            if len(cells) > width:
+                yield fault(
+                    number, "malformed_row", f"{len(cells)} cells for {width} columns; quote the text"
+                )
+            else:
+                yield fields.row(number, cells if len(cells) == width else _padded(cells, fields))
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        lines = (item for item in self._source.lines() if not _is_filler(item[1]))
+        return (item for item in lines if not item[1][0].isspace()) if self._skips_indented else lines
+
+    def _names(self) -> Sequence[str]:
+        """The columns that the user has named, or else those that the rows show."""
+        given = self._source.config.columns
+        sample = [_glue_prose(cells, " ") for cells in self._sample if len(cells) > 1]
+        widths = Counter(map(len, sample))
+        width = min(widths, key=lambda width: (-widths[width], width), default=0)
+        rows = [cells for cells in sample if len(cells) == width]
+        if given:
+            surplus = [cells for cells in rows if any(map(str.strip, cells[len(given) :]))]
+            if len(surplus) > max(0.9 * len(sample), 1):
+                raise self._columns(rows).refusal(
+                    f"data.columns names {len(given)} columns, but it has {width}"
+                )
+            return given
+        if self._header:
+            lacking = "audio" if "text" in self._fields.positions else "text"
+            cause = f"the header ({', '.join(self._header):.200}) has no {lacking} column"
+            raise self._columns(rows or [self._header]).refusal(cause)
+        return self._columns(rows).infer()
+
+    def _columns(self, rows: list[list[str]]) -> Columns:
+        finder = Finder(self._source)
+        return Columns(
+            self._source.path,
+            rows,
+            lambda name: seconds_of(hit[0]) if (hit := finder.find(name)) else math.nan,
+        )
+
+    def _check_surplus(self, number: int, cells: list[str]) -> None:
+        """Surplus separators belong to the text, unless the row comes from a list with more columns."""
+        first, width = min(self._fields.positions["text"]), len(self._fields.names)
+        pieces = cells[first : first + len(cells) - width + 1]
+        is_prose = self._separator in ",;"
+        is_spaced = all(cell[:1] == " " for cell in cells[1:]) and first > 0 and cells[0][-1:] == " "
+        pieces = [piece.strip() for piece in pieces] if is_spaced else pieces
+        if not pieces[1].strip() or pieces[1][0] == " " or len(self._fields.positions["text"]) > 1:
+            return
+        if self._source.config.format:  # The user has read the refusal below.
+            return
+        # The same name before or after different texts.
+        repeats = any(
+            is_name(piece.strip()) and self._surplus.setdefault(piece, rest) != rest
+            for piece, rest in ((pieces[0], pieces[1]), (pieces[-1], pieces[-2]))
+        )
+        looks = is_another_layout(pieces)
+        if not (repeats and looks and pieces[0].isascii() if is_prose else repeats or looks):
+            return
+        cause = (
+            f"most rows have {width} cells, but line {number} has {len(cells)}, as if two lists were joined"
+        )
+        advice = f"If the surplus {self._separator!r} belongs to the text, set data.format=table."
+        if Fields(self._header).complete:
+            raise DataError(f"{self._source.path}: {cause}. Give each its own file and header. {advice}")
+        refusal = self._columns([cells]).refusal(cause, "That line")
+        raise DataError(f"{refusal}\n{advice}")
+
+
+def _has_second_lines(lines: list[tuple[int, str]]) -> bool:
+    """Whether every row has an indented line under it, as Baker's have their pinyin."""
+    indented = [line[0].isspace() for _, line in lines]
+    return len(lines) > 1 and not any(indented[0::2]) and all(indented[1::2])
+
+
+def _padded(cells: list[str], fields: Fields) -> list[str]:
+    """A short row lacks its last cells. But a file and a sentence lack the labels between them."""
+    text, width = min(fields.positions["text"]), len(fields.names)
+    files = [at for name in ("utt", "audio") for at in fields.positions.get(name, ())]
+    last = cells[-1].strip()
+    is_sentence = last and not (is_name(last) or is_path(last) or NUMBER.fullmatch(last))
+    if is_sentence and max(files) + 1 == len(cells) - 1 < text:
+        cells = [*cells[:-1], *[""] * (text - len(cells) + 1), cells[-1]]
+    return cells + [""] * (width - len(cells))
 
 
 def _is_filler(line: str) -> bool:
@@ -69,8 +156,9 @@ def _is_filler(line: str) -> bool:
     return not line.strip(SEPARATORS + '" ') or line.startswith("# ") or line[:-1].lower() == "sep="
 
 
-def _find_header(path: str, head: list[tuple[int, str]], config: DataConfig) -> tuple[int, list[str], str]:
+def _find_header(source: Source, head: list[tuple[int, str]]) -> tuple[int, list[str], str]:
     """The header's line number and cells, or 0 and none, and the separator."""
+    path = source.path
     for number, line in head[:_TITLE_LINES]:
         for separator in SEPARATORS:
             cells = Splitter(separator).split(line)
@@ -84,16 +172,14 @@ def _find_header(path: str, head: list[tuple[int, str]], config: DataConfig) -> 
     if found is None:
         raise DataError(
             f"{path} is not a corpus: expected a table with |, tab, comma or semicolon between an audio file "
-            "and its text, JSON Lines, a list of Parquet shards, or a folder"
+            "and its text, JSON Lines, a list of shards, or a folder. Save a spreadsheet as CSV."
         )
     cells = Splitter(found).split(head[0][1])
     known = Fields(cells).positions
-    if not config.columns and ("audio" in known or "utt" in known or len(known) > 1):
-        lacking = "audio" if "text" in known else "text"
-        raise DataError(
-            f"{path}:{head[0][0]}: the header ({', '.join(cells):.200}) has no {lacking} column. "
-            f"Name it one of: {', '.join(NAMES[lacking])}."
-        )
+    # A header with other names. Where the user names the columns, a first row may well have the id `file`.
+    is_header = len(known) > 1 or "audio" in known or "utt" in known
+    if is_header and not (source.config.columns and Finder(source).find(cells[0])):
+        return head[0][0], cells, found
     return 0, [], found
 
 
@@ -128,63 +214,3 @@ def _glue_prose(cells: list[str], separator: str) -> list[str]:
         else:
             glued.append(cell)
     return glued
-
-
-def _infer_columns(path: str, sample: list[list[str]]) -> list[str]:
-    """Name the columns by what they hold. Where two readings are plausible, ask."""
-    sample = [_glue_prose(cells, " ") for cells in sample if len(cells) > 1]
-    widths = Counter(map(len, sample))
-    width = min(widths, key=lambda width: (-widths[width], width), default=0)
-    rows = [cells for cells in sample if len(cells) == width]
-    columns = {at: [cells[at].strip() for cells in rows] for at in range(width)}
-    filled = [at for at in columns if any(columns[at])]
-    names = ["ignore"] * width
-
-    def mostly(at: int, test: Callable[[str], object]) -> bool:
-        values = [value for value in columns[at] if value]
-        return sum(bool(test(value)) for value in values) > 0.8 * len(values)
-
-    paths = [at for at in filled if mostly(at, lambda value: value.lower().endswith(AUDIO_SUFFIXES))]
-    rest = [at for at in filled if at not in paths[:1]]
-    if paths:
-        names[paths[0]] = "audio"
-    if rest and (not paths or rest[0] < paths[0] and len(rest) > 1 and _are_ids(columns[rest[0]])):
-        names[rest.pop(0)] = "utt"
-    for at in [at for at in rest if mostly(at, re.compile(r"\d+[.,]\d+").fullmatch)][: len(rest) - 1][:1]:
-        names[at] = "duration"
-        rest.remove(at)
-
-    if len(rest) == 2 and _same_words(columns[rest[0]], columns[rest[1]]):  # LJSpeech
-        names[rest[0]], names[rest[1]] = "text", "normalized_text"
-        return names
-    texts = rest
-    for could_be_text in (
-        lambda at: not mostly(at, str.isdigit),
-        lambda at: 2 * len(set(columns[at])) > len(rows),
-        lambda at: any(" " in value for value in columns[at]),
-    ):
-        texts = [at for at in texts if could_be_text(at)] or texts
-    labels = [at for at in rest if at not in texts]
-    is_language = re.compile(r"[A-Za-z]{2,3}([-_]\w+)?").fullmatch
-    plain_labels = all(mostly(at, lambda value: len(value.split()) < 4) for at in labels)
-    if (
-        len(texts) == 1
-        and plain_labels
-        and (len(labels) < 2 or len(labels) == 2 and mostly(labels[1], is_language))
-    ):
-        for at, name in zip([*texts, *labels], ("text", "speaker", "language"), strict=False):
-            names[at] = name
-        return names
-    raise DataError(
-        f"{path} has no header, and its rows, such as {str(rows[0] if rows else [])[:200]}, do not show "
-        "which column is the text. Add a header line, or set, say, data.columns=[audio,text,speaker]."
-    )
-
-
-def _are_ids(values: Sequence[str]) -> bool:
-    return len(set(values)) > 0.8 * len(values) and not any(" " in value for value in values)
-
-
-def _same_words(one: Sequence[str], other: Sequence[str]) -> bool:
-    pairs = [(a.lower()[:200], b.lower()[:200]) for a, b in zip(one, other, strict=True) if a and b][:200]
-    return 2 * sum(a == b or SequenceMatcher(None, a, b).ratio() > 0.6 for a, b in pairs) >= len(pairs) > 0

@@ -7,6 +7,7 @@ import unicodedata
 from functools import partial
 
 import pytest
+import soundfile
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -130,13 +131,37 @@ def test_ambiguous_columns_are_not_guessed(tmp_path, rows):
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"), [("你好世界", "gbk"), ("привет", "cp1251"), ("café", "mac_roman")]
+    ("text", "encoding", "named"),
+    [
+        ("你好世界", "gbk", "gb18030"),
+        ("今日はいい天気ですね。", "shift_jis", "cp932"),
+        ("Сегодня хорошая погода, и мы идём домой", "cp1251", "cp1251"),
+        ("José", "cp1252", "cp1252"),
+    ],
 )
-def test_another_legacy_encoding_is_not_guessed(tmp_path, rows, text, encoding):
-    (tmp_path / "a.csv").write_bytes(f"000|plain\n001|{text}\n".encode(encoding))
-    with pytest.raises(DataError, match="a.csv:2 is not UTF-8"):
-        load(tmp_path / "a.csv")
-    assert load(tmp_path / "a.csv", encoding=encoding).utterance(1).text == text
+def test_a_legacy_encoding_is_named_at_every_start(tmp_path, rows, caplog, text, encoding, named):
+    soundfile.write(tmp_path / rows[1]["audio"], corpora.sound(0, 2), corpora.RATE)
+    (tmp_path / "a.csv").write_bytes(f"000|plain\n001|{text}".encode(encoding))
+    for _ in range(2):
+        caplog.clear()
+        assert load(tmp_path / "a.csv").utterance(1).text == text
+        (warning,) = caplog.messages
+        assert f"a.csv is not Unicode; reading it as {named}" in warning and text in warning
+
+
+def test_data_encoding_holds_for_the_files_that_are_not_unicode(tmp_path, rows, caplog):
+    (tmp_path / "a.csv").write_bytes("000|café\n".encode("mac_roman"))
+    (tmp_path / "b.csv").write_bytes("001|café\n".encode())
+    corpus = load([tmp_path / "a.csv", tmp_path / "b.csv"], encoding="mac_roman")
+    assert corpus.table["text"].to_pylist() == ["café", "café"] and not caplog.messages
+
+
+def test_the_encoding_is_not_told_from_the_ascii_start_and_a_late_stray_byte_stops(tmp_path, rows):
+    (tmp_path / "a.csv").write_bytes(b"# nothing\n" * 50_000 + "000|小猫在窗边睡觉\n".encode("gbk"))
+    assert load(tmp_path / "a.csv").utterance(0).text == "小猫在窗边睡觉"
+    (tmp_path / "b.csv").write_bytes("# é\n".encode() * 50_000 + b"000|caf\xe9 au lait\n")
+    with pytest.raises(DataError, match=r"b.csv is not utf-8 after .*000\|caf'"):
+        load(tmp_path / "b.csv")
 
 
 def test_json_may_be_an_array_and_hold_numbers_and_offsets(tmp_path, rows):

@@ -1,0 +1,146 @@
+"""Naming the columns of a table without a header by what they hold, or asking the user."""
+
+import re
+from collections.abc import Callable, Sequence
+from difflib import SequenceMatcher
+
+from ...audio import AUDIO_SUFFIXES, SNDFILE_SUFFIXES
+from ...errors import DataError
+from . import values
+from .values import mostly
+
+_DECIMAL = re.compile(r"\d+[.,]\d+")
+
+
+class Columns:
+    """`rows` are of one width. `seconds_of` gives the length of the audio that a cell names, or NaN."""
+
+    def __init__(self, path: str, rows: list[list[str]], seconds_of: Callable[[str], float]) -> None:
+        self._path, self._rows, self._seconds_of = path, rows, seconds_of
+        self._cells = [[cell.strip() for cell in column] for column in zip(*rows, strict=True)]
+        self._known, self._rest = self._audio_and_times()
+
+    def infer(self) -> list[str]:
+        """The columns' names. Raises where one of them is in doubt."""
+        rest, cells = self._rest, self._cells
+        if len(rest) == 2 and self._same_words(*rest) and not mostly(cells[rest[0]], values.is_path):
+            return self._names({rest[0]: "text", rest[1]: "normalized_text"})  # LJSpeech
+        texts = rest
+        for could_be_text in (
+            lambda at: not mostly(cells[at], str.isdigit),
+            lambda at: 2 * len(set(cells[at])) > len(self._rows),
+            lambda at: any(" " in value for value in cells[at]),
+        ):
+            texts = [at for at in texts if could_be_text(at)] or texts
+        if len(texts) != 1 or not self._is_surely_text(texts[0]):
+            raise self.refusal("its rows do not show which column is the text")
+        labels = self._labels(texts[0])
+        if unknown := [at for at in rest if at != texts[0] and at not in labels]:
+            if self._likeliest_text() != texts[0]:
+                raise self.refusal("its rows do not show which column is the text")
+            raise self.refusal(f"it is not clear what column {unknown[0] + 1} holds")
+        return self._names({texts[0]: "text", **labels})
+
+    def refusal(self, cause: str, row: str = "Its first row") -> DataError:
+        """The error that shows a row, and proposes the likeliest reading."""
+        if not self._rest:
+            return DataError(f"{self._path} has no column of text beside its audio files or ids")
+        text = self._likeliest_text()
+        likely = {text: "text", **self._labels(text)}
+        if text + 1 in self._rest and self._same_words(text, text + 1):
+            likely[text + 1] = "normalized_text"
+        names = self._names(likely)
+        cells = "".join(f"\n  {at}. {cell.strip():.80}" for at, cell in enumerate(self._rows[0], 1))
+        return DataError(
+            f"{self._path}: {cause}. {row} has these cells:{cells}\n"
+            "Name the columns in a header line, or in the recipe. "
+            f"Check this proposal: data.columns=[{','.join(names)}]\n"
+            "The names are audio, utt, text, speaker, language, emotion and duration; ignore skips a column."
+        )
+
+    def _names(self, found: dict[int, str]) -> list[str]:
+        return [{**self._known, **found}.get(at, "ignore") for at in range(len(self._cells))]
+
+    def _audio_and_times(self) -> tuple[dict[int, str], list[int]]:
+        """The columns that show plainly what they are, and the other ones that are not empty."""
+        cells, known = self._cells, {}
+        filled = [at for at, column in enumerate(cells) if any(column)]
+        paths = [
+            at
+            for suffixes in (SNDFILE_SUFFIXES, AUDIO_SUFFIXES)
+            for at in filled
+            if mostly(cells[at], lambda value, suffixes=suffixes: value.lower().endswith(suffixes))
+        ]
+        rest = [at for at in filled if at not in paths[:1]]
+        if paths:
+            known[paths[0]] = "audio"
+        if rest and (not paths or rest[0] < paths[0] and len(rest) > 1 and values.are_ids(cells[rest[0]])):
+            known[rest.pop(0)] = "utt"
+        decimals = [at for at in rest if mostly(cells[at], _DECIMAL.fullmatch)][: len(rest) - 1]
+        if len(decimals) == 1:  # two may be a start and an end
+            known[decimals[0]] = "duration"
+            rest.remove(decimals[0])
+        return known, rest
+
+    def _is_surely_text(self, text: int) -> bool:
+        """Spaces and variety point to the text, but names have spaces too, and Chinese has none."""
+        own, others = self._cells[text], [self._cells[at] for at in self._rest if at != text]
+        if mostly(own, values.is_path):
+            return False
+        if not others or not mostly(own, values.is_name):
+            return True
+        is_repeated = 2 * len(set(own)) <= len(own)
+        return not (is_repeated and mostly(own, str.istitle)) and not any(
+            values.mean_words(other) > values.mean_words(own)
+            or (is_repeated and mostly(other, values.UNSPACED.search))
+            for other in others
+        )
+
+    def _likeliest_text(self) -> int:
+        def likeness(at: int) -> tuple[bool, bool, float]:
+            column = self._cells[at]
+            has_words = not mostly(column, values.is_path) and not mostly(column, values.NUMBER.fullmatch)
+            is_prose = mostly(column, values.is_punctuated, 0.5)
+            return has_words, is_prose, min(values.mean_words(column), 3) - mostly(column, str.istitle) / 2
+
+        return max(self._rest, key=likeness)
+
+    def _labels(self, text: int) -> dict[int, str]:
+        """The other columns whose values look like a speaker, a language or an emotion."""
+        cells, labels = self._cells, dict[int, str]()
+        left = [at for at in self._rest if at != text]
+        languages = [at for at in left if values.are_languages(cells[at])]
+        languages = languages or [at for at in left[1:2] if values.are_languages(cells[at], rare=True)]
+        emotions = [at for at in left if values.are_emotions(cells[at])]
+        for name, found in (("language", languages[-1:]), ("emotion", emotions[:1])):
+            labels |= dict.fromkeys(found, name)
+        speakers = [at for at in left if at not in labels and self._is_speaker(at, text)]
+        speakers.sort(key=lambda at: mostly(cells[at], lambda value: value.lower() in values.GENDERS))
+        return labels | dict.fromkeys(speakers[:1], "speaker")
+
+    def _is_speaker(self, at: int, text: int) -> bool:
+        (files,) = [self._cells[n] for n, name in self._known.items() if name == self._file_column]
+        rows = [row for row in zip(self._cells[at], files, self._cells[text], strict=True) if row[0]]
+        names, files, texts = map(list, zip(*rows, strict=True))
+        return values.are_speakers(names, files, texts, self._seconds_of)
+
+    @property
+    def _file_column(self) -> str:
+        return "audio" if "audio" in self._known.values() else "utt"
+
+    def _same_words(self, one: int, other: int) -> bool:
+        both = zip(self._cells[one], self._cells[other], strict=True)
+        pairs = [(a.lower()[:200], b.lower()[:200]) for a, b in both if a and b][:200]
+        return (
+            2 * sum(a == b or SequenceMatcher(None, a, b).ratio() > 0.6 for a, b in pairs) >= len(pairs) > 0
+        )
+
+
+def is_another_layout(pieces: Sequence[str]) -> bool:
+    """Whether a text that surplus separators have cut in `pieces` seems to be several cells."""
+    first, second = pieces[0], pieces[1]
+    if not first.strip() or not second.strip() or first[-1] == " " or second[0] == " ":
+        return False
+    if values.is_name(first):  # a speaker before the text
+        return second[0].isupper() and not second.isupper() or bool(values.UNSPACED.match(second))
+    return values.is_punctuated(first) and (values.is_name(second) or second[:3] == first[:3])

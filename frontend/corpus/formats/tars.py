@@ -1,0 +1,168 @@
+"""WebDataset shards: tar files in which neighbours with one key, such as 17.flac and 17.json, are a sample.
+
+A tar has no row groups, so runs of samples take their place. A group's number is its offset in the file, in
+blocks, which lets a worker start reading there. A compressed tar allows no such jump, and is one group.
+"""
+
+import gzip
+import json
+import os
+import tarfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from ...audio import AUDIO_SUFFIXES
+from ...errors import DataError
+from .fields import Fields
+from .lines import MAX_LINE
+from .rows import TOKEN_COUNTS, Row, fault, table_of, with_columns
+
+_GROUP_BYTES = 16 * 2**20  # A change to it needs a new `index.REVISION`.
+_NOT_FIELDS = ("audio", "start", "end")  # in a sample's JSON, these describe the recording that it came from
+
+
+class _Sample(NamedTuple):
+    key: str
+    group: int
+    size: int
+    audio: bytes | None  # empty unless it was asked for
+    values: dict[str, Any]  # from its JSON and its text files
+    error: str | None
+
+
+def is_tar(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            head = file.read(4096)
+        if head.startswith(b"\x1f\x8b"):
+            head = zlib.decompressobj(wbits=31).decompress(head, tarfile.BLOCKSIZE)
+    except (OSError, zlib.error):
+        return False
+    return head[257:265] in (tarfile.POSIX_MAGIC, tarfile.GNU_MAGIC)
+
+
+def read_tar(path: str) -> pa.Table:
+    """The rows of a shard, without its audio. `line` counts samples from 1."""
+    rows: list[Row] = []
+    places: dict[str, list[int]] = {"group": [], "row": [], "group_bytes": []}
+    with _opened(path, 0) as tar:
+        for group, run in groupby(_samples(tar, False), lambda sample: sample.group):
+            samples = list(run)
+            rows += [
+                _row(line, sample)._replace(path=path) for line, sample in enumerate(samples, len(rows) + 1)
+            ]
+            places["group"] += [group] * len(samples)
+            places["row"] += range(len(samples))
+            places["group_bytes"] += [sum(sample.size for sample in samples)] * len(samples)
+        _check_end(tar)
+    return with_columns(table_of(path, rows), **places)
+
+
+def read_tar_group(path: str, group: int, columns: Sequence[str] | None) -> list[dict[str, Any]]:
+    """The `columns` of a group's samples, or all their values. `audio_data` is the audio file."""
+    with _opened(path, group) as tar:
+        samples = _samples(tar, columns is None or "audio_data" in columns)
+        _, run = next(groupby(samples, lambda sample: sample.group), (0, iter(())))
+        records = [
+            {**sample.values, "audio_data": sample.audio, "text": _row(0, sample).text} for sample in run
+        ]
+    # Tokens are in the index already. The id may stand under another name, so the text identifies a row.
+    return [
+        {
+            name: value
+            for name, value in record.items()
+            if name not in ("utt", *TOKEN_COUNTS) and (columns is None or name in (*columns, "text"))
+        }
+        for record in records
+    ]
+
+
+def _row(line: int, sample: _Sample) -> Row:
+    if sample.error:
+        return fault(line, "malformed_row", sample.error, sample.key)
+    if sample.audio is None:
+        return fault(line, "missing_audio", "no audio file has its key and stands next to it", sample.key)
+    names, positions = list(sample.values), Fields(list(sample.values)).positions
+    dropped = {names[at] for field in _NOT_FIELDS for at in positions.get(field, ())}
+    values = {name: value for name, value in sample.values.items() if name not in dropped}
+    row = Fields(list(values)).row(line, values.values())
+    return row._replace(utt=row.utt or sample.key)
+
+
+def _samples(tar: tarfile.TarFile, with_audio: bool) -> Iterator[_Sample]:
+    can_jump, group, filled = not isinstance(tar.fileobj, gzip.GzipFile), -1, 0
+    files = (member for member in tar if member.isfile() and _key(member))
+    for key, run in groupby(files, _key):
+        audio, values, texts, size, error = None, dict[str, Any](), {}, 0, None
+        # Each is read before the next header is, since a gzip file cannot go back cheaply.
+        for member in run:
+            if not size and (group < 0 or can_jump and filled >= _GROUP_BYTES):
+                group, filled = member.offset // tarfile.BLOCKSIZE if can_jump else 0, 0
+            size += member.size + tarfile.BLOCKSIZE
+            ending = os.path.basename(member.name).partition(".")[2].lower()
+            try:
+                if f".{ending}".endswith(AUDIO_SUFFIXES):
+                    if audio is not None:
+                        raise ValueError("the sample has several audio files")
+                    audio = _content(tar, member) if with_audio else b""
+                elif ending.rpartition(".")[2] == "json":
+                    values |= _object(_content(tar, member).decode("utf-8-sig"))
+                elif (field := _field(ending)) and member.size <= 4 * MAX_LINE:
+                    texts[field] = _content(tar, member).decode("utf-8-sig")
+            except (ValueError, RecursionError) as failure:
+                error = f"{member.name}: {failure}"
+        filled += size
+        yield _Sample(key, group, size, audio, values | texts, error)
+
+
+def _key(member: tarfile.TarInfo) -> str:
+    """The name up to its first dot; empty for a hidden file or one without an ending."""
+    folder, name = os.path.split(member.name.removeprefix("./"))
+    stem, _, ending = name.partition(".")
+    return os.path.join(folder, stem) if stem and ending and not folder.startswith("__MACOSX") else ""
+
+
+def _field(ending: str) -> str | None:
+    """The field that a text file holds: `text` for 17.txt and 17.lab, `speaker` for 17.speaker.txt."""
+    name = ending.removesuffix(".txt").removesuffix(".cls").removesuffix(".id")
+    name = {"txt": "text", "lab": "text", "original": "txt"}.get(name, name)
+    return name if Fields([name]).positions else None
+
+
+def _object(text: str) -> dict[str, Any]:
+    if not isinstance(found := json.loads(text), dict):
+        raise ValueError("not a JSON object")
+    return found
+
+
+def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
+    file = tar.extractfile(member)
+    return file.read() if file else b""
+
+
+def _check_end(tar: tarfile.TarFile) -> None:
+    """`tarfile` takes a cut or a damaged header for the end of the archive, which must be blocks of zeros."""
+    file: Any = tar.fileobj
+    file.seek(tar.offset)
+    rest = file.read(2**20)
+    if len(rest) < tarfile.BLOCKSIZE or rest.strip(b"\0"):
+        raise tarfile.ReadError(f"it is cut off or damaged at byte {tar.offset}")
+
+
+@contextmanager
+def _opened(path: str, block: int) -> Iterator[tarfile.TarFile]:
+    try:
+        with open(path, "rb") as file:
+            file.seek(block * tarfile.BLOCKSIZE)
+            with tarfile.open(fileobj=file, mode="r:" if block else "r:*") as tar:
+                yield tar
+    except (OSError, EOFError, zlib.error, tarfile.TarError) as error:
+        raise DataError(
+            f"{path} cannot be read as a tar file ({str(error).strip():.200}). "
+            "Copy it again, or remove it from the list."
+        ) from error

@@ -1,0 +1,62 @@
+"""One file of transcripts for a tree of audio: lines of `ID text`, `ID:text` or `( ID "text" )`."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+import pyarrow as pa
+
+from ...audio import AUDIO_SUFFIXES
+from ...errors import DataError
+from .lines import MAX_LINE, TOO_LONG
+from .paths import Finder
+from .rows import Row, fault, table_of
+from .source import Source
+from .values import NUMBER, mostly
+
+_FESTIVAL = re.compile(r'\(\s*(\S+)\s+"(.*)"\s*\)')
+_PLAIN = re.compile(r"((?:[A-Za-z]:[/\\])?[^\s:]+)(?:\s*:\s*|\s+|$)(.*)")
+_SAMPLE = 2000
+
+
+def is_transcripts(source: Source) -> bool:
+    if not source.head or source.is_folder:
+        return False
+    finder, pairs = Finder(source), list(map(_pair, source.head))
+    for line, (key, text) in zip(source.head, pairs, strict=True):
+        if re.search(r"[|\t]", line) or re.search(r"[,;]", key + text[:1]):
+            return False
+        cell = re.split("[,;]", line)[0].strip()  # A table may name a file with a space in its name.
+        if cell != key and (cell.lower().endswith(AUDIO_SUFFIXES) or cell != line and finder.find(cell)):
+            return False
+        if not (re.search(r"\d", key) or key.lower().endswith(AUDIO_SUFFIXES) or finder.find(key)):
+            return False
+    return any(text for _, text in pairs)
+
+
+def read_transcripts(source: Source) -> pa.Table:
+    sample = [row.text.split() for row in islice(_rows(source), _SAMPLE)]
+    firsts = [words[0] for words in sample if len(words) > 1]
+    is_label = len(firsts) > 5 and len(set(firsts)) <= max(2, len(firsts) / 20)
+    if not source.config.format and firsts and (is_label or mostly(firsts, NUMBER.fullmatch)):
+        raise DataError(
+            f"{source.path}: the word after the id, such as {firsts[0]!r}, may be a speaker or a time. "
+            "If so, put | between the columns. If it belongs to the text, set data.format=transcripts."
+        )
+    return table_of(source.path, _rows(source))
+
+
+def _rows(source: Source) -> Iterator[Row]:
+    for number, line in source.lines():
+        if len(line) > MAX_LINE:
+            yield fault(number, *TOO_LONG)
+        elif not line.lstrip().startswith(("#", "// ")):
+            key, text = _pair(line.strip())
+            yield Row(number, "" if key.lower().endswith(AUDIO_SUFFIXES) else key, key, text)
+
+
+def _pair(line: str) -> tuple[str, str]:
+    if match := _FESTIVAL.fullmatch(line):
+        return match[1], match[2].replace('\\"', '"')
+    match = _PLAIN.fullmatch(line)
+    return (match[1], match[2]) if match else ("", line)
