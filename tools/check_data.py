@@ -19,6 +19,7 @@ def parse(argv: Sequence[str]) -> Any:
     add("--config", required=True, metavar="FILE|NAME", help="a YAML recipe, or the name of a bundled one")
     parser.add_data("--cv_data", "a CV corpus to check, and to compare with DATA")
     add("--checkpoint", type=Path, help="take the vocabulary from this checkpoint instead of from DATA")
+    add("--rows", type=Path, metavar="FILE", help="write the kept rows of DATA here, as JSON Lines")
     add("--report", type=Path, metavar="FILE", help="write the skipped rows of DATA here")
     add("--quick", action="store_true", help="trust the stated durations of a large list, as training does")
     add("--json", action="store_true", help="print one JSON object")
