@@ -1,7 +1,7 @@
 """Checking settings against a pydantic schema, with messages for the person who wrote them."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -9,6 +9,13 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from .loader import Key, RecipeError, Settings, nearest
 
 Schema = TypeVar("Schema", bound=BaseModel)
+
+
+class InvalidRecipe(RecipeError):
+    def __init__(self, message: str, missing: Collection[tuple[Any, ...]] = ()) -> None:
+        super().__init__(message)
+        #: The required keys that it lacks.
+        self.missing = missing
 
 
 class Section(BaseModel):
@@ -25,7 +32,8 @@ def validate(settings: Settings, schema: type[Schema]) -> Schema:
         for error in failure.errors():
             key = _written_key(error["loc"], settings.values, error["type"] == "missing")
             lines.setdefault(key, f"{settings.place_of(key)}: {_explain(error, key, schema)}")
-        raise RecipeError("\n".join(lines.values())) from None
+        missing = {error["loc"] for error in failure.errors() if error["type"] == "missing"}
+        raise InvalidRecipe("\n".join(lines.values()), missing) from None
     for key in _flags_for_numbers(settings.values, checked, ()):
         raise RecipeError(f"{settings.place_of(key)}: {'.'.join(key)} takes a number, not true or false.")
     return checked

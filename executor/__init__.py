@@ -4,5 +4,6 @@ from lockstep.executor.config import ExecutorConfig
 from lockstep.executor.core import Executor
 from lockstep.executor.errors import ExecutorError
 from lockstep.executor.hooks import Hook
+from lockstep.executor.phase import Phase
 
-__all__ = ["Executor", "ExecutorConfig", "ExecutorError", "Hook"]
+__all__ = ["Executor", "ExecutorConfig", "ExecutorError", "Hook", "Phase"]

@@ -1,6 +1,6 @@
 """The little that the executor knows about a batch, and about what a model returns for it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Real
 from typing import Any
@@ -37,7 +37,7 @@ def count_examples(batch: Any) -> int:
     )
 
 
-def read_result(result: Any, batch: Any) -> tuple[Scalar, dict[str, Scalar]]:
+def read_result(result: Any, batch: Any, loss_weight: str = "auto") -> tuple[Scalar, dict[str, Scalar]]:
     """The weight and the detached scalars in a model's result. Nothing here waits for the device."""
     loss = result.get("loss") if isinstance(result, Mapping) else None
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
@@ -52,8 +52,21 @@ def read_result(result: Any, batch: Any) -> tuple[Scalar, dict[str, Scalar]]:
             scalars[name] = float(value)
     if result.get("weight") is not None and "weight" not in scalars:
         raise ExecutorError("The model's `weight` must be one number: the count that `loss` is a mean over.")
-    weight = scalars["weight"] if "weight" in scalars else float(count_examples(batch))
+    if loss_weight == "auto" or batch is None:
+        weight = scalars["weight"] if "weight" in scalars else float(count_examples(batch))
+    else:
+        weight = 1.0 if loss_weight == "batch" else _total_length(batch, loss_weight)
     return weight, {name: value for name, value in scalars.items() if name not in NOT_METRICS}
+
+
+def _total_length(batch: Any, key: str) -> Scalar:
+    lengths = batch.get(key) if isinstance(batch, Mapping) else None
+    if not isinstance(lengths, torch.Tensor) or lengths.ndim > 1:
+        vectors = ", ".join(name for name, tensor in tensors_in(batch) if tensor.ndim == 1) or "none"
+        raise ExecutorError(
+            f"loss_weight is '{key}', but a batch has no such lengths. Use auto, batch or one of: {vectors}."
+        )
+    return float(lengths.sum()) if lengths.is_cpu else lengths.sum()
 
 
 def to_floats(values: list[Scalar]) -> list[float]:
@@ -82,6 +95,20 @@ def explaining_memory(batch: Any, advice: str) -> Iterator[None]:
         raise ExecutorError(f"Out of memory on a batch {size}. {advice}\n{error}") from error
 
 
+def to_cpu(batch: Any) -> Any:
+    return _map_tensors(batch, torch.Tensor.cpu)
+
+
+def _map_tensors(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) is dict:
+        return {key: _map_tensors(item, function) for key, item in value.items()}
+    return (
+        type(value)(_map_tensors(item, function) for item in value) if type(value) in (list, tuple) else value
+    )
+
+
 class Uploader:
     """Copies the pinned matrices of a batch to the GPU on a side stream, while earlier work still runs.
 
@@ -97,17 +124,13 @@ class Uploader:
             return batch
         compute = torch.cuda.current_stream(self._device)
 
-        def upload(value: Any) -> Any:
-            if isinstance(value, torch.Tensor) and value.ndim > 1 and value.is_pinned():
-                value = value.to(self._device, non_blocking=True)
-                value.record_stream(compute)
-            elif type(value) is dict:
-                value = {key: upload(item) for key, item in value.items()}
-            elif type(value) in (list, tuple):
-                value = type(value)(upload(item) for item in value)
-            return value
+        def upload(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.ndim > 1 and tensor.is_pinned():
+                tensor = tensor.to(self._device, non_blocking=True)
+                tensor.record_stream(compute)
+            return tensor
 
         with torch.cuda.stream(self._stream):
-            batch = upload(batch)
+            batch = _map_tensors(batch, upload)
         compute.wait_stream(self._stream)
         return batch

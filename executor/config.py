@@ -1,11 +1,46 @@
 """Settings of the loop. docs/recipes.md describes each of them."""
 
+import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, StrictInt
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    StrictInt,
+    field_validator,
+    model_validator,
+)
+
+from .metrics.loggers import LOGGERS
 
 Fraction = Annotated[float, Field(gt=0, le=1)]
+
+
+class LoggerSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    #: A key of `metrics.loggers.LOGGERS`.
+    name: str
+    #: For a tracker: what its client needs, such as the project.
+    args: dict[str, Any] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_a_bare_name(cls, given: Any) -> Any:
+        return {"name": given} if isinstance(given, str) else given
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str) -> str:
+        if name not in LOGGERS:
+            raise ValueError(f"there is no logger {name!r}; the choices are {', '.join(LOGGERS)}")
+        return name
 
 
 class LoopSettings(BaseModel):
@@ -22,18 +57,24 @@ class LoopSettings(BaseModel):
     accum_grad: PositiveInt | None = None
     batches_per_step: PositiveInt | None = None
     uneven: Literal["join", "stop"] = "join"
+    #: `auto`, `batch`, or the key of a batch's lengths: what a batch counts for in its step.
+    loss_weight: Annotated[str, Field(min_length=1)] = "auto"
     grad_clip: Annotated[float, Field(ge=0)] | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     tf32: bool = True
     ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
 
     log_interval: PositiveInt = 100
+    loggers: list[LoggerSettings] = [LoggerSettings(name="jsonl"), LoggerSettings(name="tensorboard")]
     save_per_step: Annotated[int, Field(ge=-1)] = -1
     save_per_epoch: NonNegativeInt = 1
     cv_per_step: Annotated[int, Field(ge=-1)] | None = None
     cv_per_epoch: NonNegativeInt | None = None
     max_cv_batches: PositiveInt | None = None
     cv_autocast: bool = False
+    #: The CV figure that `best.pt`, `keep_best`, early stopping and ReduceLROnPlateau go by.
+    monitor: str = "loss"
+    monitor_mode: Literal["min", "max"] = "min"
     early_stop_patience: PositiveInt | None = None
     early_stop_min_delta: Annotated[float, Field(ge=0)] = 0.0
 
@@ -41,10 +82,17 @@ class LoopSettings(BaseModel):
     keep_states: NonNegativeInt = 2
     keep_last: PositiveInt | None = None
     keep_best: PositiveInt | None = None
+    #: Keys of the run's identity, such as `train_data`, or `hooks`, whose change does not refuse a resume.
+    allow_changed: list[str] = []
 
     max_nonfinite: PositiveInt = 10
     timeout: PositiveFloat | None = 1800.0
     probe_memory: bool | None = None
+
+    def score(self, losses: Mapping[str, float]) -> float:
+        """The monitored figure, signed so that lower is better. Infinite if it is absent or not finite."""
+        value = losses.get(self.monitor, math.nan)
+        return (value if self.monitor_mode == "min" else -value) if math.isfinite(value) else math.inf
 
     def step_size(self, world_size: int) -> int:
         """The number of batches in a full step, over all ranks."""

@@ -1,52 +1,68 @@
-"""The Executor: epochs, step boundaries, and how a launch begins and ends."""
+"""The Executor: the order of events in a launch, an epoch and the boundary between two steps."""
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from .checkpoint.manager import Keeper
-from .checkpoint.parts import Progress, RunState
-from .checkpoint.resume import Origin
+from . import preflight
+from .checkpoint.manager import CheckpointManager
+from .checkpoint.start import StartPoint
 from .config import ExecutorConfig
-from .distributed.fsdp import replicas_of
 from .distributed.ranks import Ranks
 from .distributed.signals import PAUSES, Request, Requests
-from .errors import CvInterrupted, ExecutorError
-from .evaluation import validate, with_derived
-from .hooks import EarlyStopping, Hook, Save, Validate, step_name
-from .join import Feed, Group, Position
+from .distributed.wrappers import strategy_for
+from .errors import CvInterrupted, Diverged, ExecutorError
+from .evaluation import evaluate, with_derived
+from .forward import ForwardRunner, Frontend, tf32
+from .hooks import EarlyStopping, Hook, named_hooks, warn_of_unknown_events
+from .join import Join
 from .loader_workers import shield_workers
-from .metrics.accumulator import Tally
-from .metrics.profiler import Tracer
-from .metrics.progress import Reports
-from .optim.state import OptimState
+from .loaders import LoaderCursor
+from .metrics.accumulator import MetricAccumulator
+from .metrics.profiler import StepProfiler
+from .metrics.progress import ProgressReporter
+from .metrics.text_log import keeping_text_log
+from .model_parts import set_train_mode
+from .optim.ema import Ema
+from .optim.state import OptimizerState
 from .optim.update import Updater
+from .phase import Phase, parameters_of, phases_of
+from .progress import Position, Progress
+from .protocols import Loader, Stateful
 from .seeding import seed_all
-from .step import Frontend, Runner, probe_memory, train_step
+from .step import Step
+from .validation import Validator
 
 log = logging.getLogger("lockstep.executor")
 
-Loader = Iterable[Any]
+
+class _Stage(Enum):
+    NEW = "nothing is loaded yet"
+    READY = "on_fit_start comes next"
+    RUNNING = "between on_fit_start and on_fit_end"
+    ENDED = "a loop over train_one_epoch has to stop"
 
 
 class Executor:
     """Trains `model` on this rank. Every rank builds one and calls the same methods.
 
     `model(batch, device)` returns a dict with a scalar `loss`, other scalars to log and optionally `weight`.
+    `optimizer` may be a list of optimizers, or of the phases of a step.
     `frontend(batch)` or `frontend(batch, device)` completes each batch first, without gradients.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer] | Sequence[Phase],
         scheduler: Any = None,
         config: ExecutorConfig | None = None,
         *,
@@ -55,33 +71,50 @@ class Executor:
     ) -> None:
         self.config = config = config or ExecutorConfig()
         on_gpu = [str(p.device) for p in model.parameters() if p.is_cuda and config.device == "auto"]
-        self._ranks = ranks = Ranks(on_gpu[0] if on_gpu else config.device, config.dist_backend)
-        self.rank, self.world_size, self.device = ranks.rank, ranks.world_size, ranks.device
-        self._replicas = replicas_of(model, ranks)
-        self.model, self.optimizer, self.scheduler = self._replicas.model, optimizer, scheduler
-        #: The epoch that is running or comes next, from 0.
-        self.epoch = 0
-        #: Why the launch ended ahead of `max_epoch` and `max_steps`, if it did.
-        self.stop_reason: str | None = None
-
-        self._hooks: list[Hook] = [Validate(config, self._validate), *hooks, Save(self._save_scheduled)]
-        if config.early_stop_patience is not None:
-            self._hooks.insert(1, EarlyStopping(config.early_stop_patience, config.early_stop_min_delta))
-        self._runner = Runner(self._replicas, frontend, config)
-        self._updater = Updater(self._replicas, optimizer, scheduler, config)
-        self._tally = Tally(ranks, config.max_nonfinite)
-        self._requests = Requests(config, ranks.rank)
-        self._reports = Reports(config, ranks)
-        self._tracer = Tracer(config.profile_steps, config.model_dir or Path(), ranks)
-        optim = OptimState(self.model, optimizer, scheduler)
-        self._state = RunState(
-            config, ranks, self.model, optim, self._updater.scale, self._tally, self._hooks
+        self._ranks = ranks = Ranks(
+            on_gpu[0] if on_gpu else config.device, config.dist_backend, config.timeout
         )
-        self._keeper = Keeper(self._state, self._reports)
-        self._progress = Progress()
-        self._resumed = self._prepared = self._ended = False
-        self._cv_loader: Loader | None = None
-        self._estimate_loader: Loader | None = None
+        self.rank, self.world_size, self.device = ranks.rank, ranks.world_size, ranks.device
+        self.phases = phases_of(model, optimizer, scheduler)
+        last = self.phases[-1]
+        self._strategy = strategy = strategy_for(model, ranks, has_phases=bool(last.name))
+        self.model, self.optimizer, self.scheduler = strategy.model, last.optimizer, last.scheduler
+
+        self._stage, self._progress = _Stage.NEW, Progress()
+        patience = config.early_stop_patience
+        self._hooks = [*([EarlyStopping(config, patience)] if patience else []), *hooks]
+        self._runner = ForwardRunner(strategy, config, frontend, cv_turn=last.name)
+        self._updaters = [Updater(phase, strategy, config) for phase in self.phases]
+        self._ema = Ema(self.model, config.ema_decay) if config.ema_decay else None
+        self._cursor = LoaderCursor(config.seed, ranks)
+        self._requests = Requests(config, ranks.rank)
+        self._metrics = MetricAccumulator(ranks, self._progress, config.max_nonfinite, last.name)
+        self._reporter = ProgressReporter(config, ranks, self._progress)
+        #: Takes scalars, audio, images and text for the run's loggers. On other ranks than 0 it does nothing.
+        self.logger = self._reporter.logger
+        self._profiler = StepProfiler(config.profile_steps, config.model_dir or Path(), ranks)
+        self._validator = Validator(self._runner, self._ema, self.phases, self._progress, self._reporter)
+        self._optimizers = {
+            f"optimizer {p.name}".strip(): OptimizerState(p, self.model, ranks) for p in self.phases
+        }
+        self._checkpoints = CheckpointManager(
+            config, ranks, self.model, self._ema, self._progress, self._parts()
+        )
+        for hook in hooks if self.rank == 0 else ():
+            warn_of_unknown_events(hook)
+
+    def _parts(self) -> dict[str, Stateful]:
+        """What a resume needs besides the weights and the progress. These keys are a stored format."""
+        scales = {
+            f"loss scale {each.phase.name}".strip(): each.scale for each in self._updaters if each.scale
+        }
+        own = {
+            "strategy": self._strategy,
+            "data": self._cursor,
+            "metrics": self._metrics,
+            "loggers": self.logger,
+        }
+        return {**self._optimizers, **scales, **own, **named_hooks(self._hooks)}  # type: ignore[dict-item]
 
     @property
     def step(self) -> int:
@@ -93,14 +126,29 @@ class Executor:
         self._progress.step = step
 
     @property
+    def epoch(self) -> int:
+        """The epoch that is running or comes next, from 0."""
+        return self._progress.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            self._progress.position = Position(epoch)
+
+    @property
     def finished(self) -> bool:
         """Whether `max_epoch`, `max_steps` or a hook has ended the run."""
-        return self._over() and not self._paused
+        return self._over() and not self._progress.paused
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the launch ended ahead of `max_epoch` and `max_steps`, if it did."""
+        return self._progress.stop and self._progress.stop.value
 
     @property
     def writer(self) -> Any:
         """The TensorBoard SummaryWriter on rank 0. None on other ranks, and without a `model_dir`."""
-        return self._reports.curves and self._reports.curves.writer
+        return getattr(self.logger.members.get("tensorboard"), "writer", None)
 
     def fit(
         self, train_loader: Loader, cv_loader: Loader | None = None, estimate_loader: Loader | None = None
@@ -112,8 +160,10 @@ class Executor:
         config = self.config
         if config.max_epoch is None and config.max_steps is None:
             raise ExecutorError("The run has no end. Set max_epoch or max_steps.")
-        if config.early_stop_patience is not None and cv_loader is None:
-            raise ExecutorError("Early stopping needs CV. Give CV data, or leave early_stop_patience unset.")
+        if cv_loader is None and (config.early_stop_patience or self._validator.plateaus):
+            what = "Early stopping" if config.early_stop_patience else "ReduceLROnPlateau"
+            raise ExecutorError(f"{what} needs CV. Give CV data, or do without it.")
+        self._stage = self._stage if self._stage is _Stage.NEW else _Stage.READY
         with self._launch(train_loader, cv_loader, estimate_loader):
             if self._progress.position.steps and self._over() and self.epoch < (config.max_epoch or math.inf):
                 self._run_epoch(train_loader)  # No step is left, but hooks may still be due.
@@ -128,33 +178,37 @@ class Executor:
 
         A signal, STOP or `max_hours` saves and raises SystemExit(0), to end the caller's loop too.
         """
-        if self._ended:
+        if self._stage is _Stage.ENDED:
             raise ExecutorError(
                 "The run was ended by max_steps or a hook. Loop only `while not executor.finished`."
             )
         with self._launch(train_loader, cv_loader, None):
             self._run_epoch(train_loader)
-        self._ended = not self._paused and self._over(by_epoch=False)
-        if self._paused:
+        if self._progress.paused:
             raise SystemExit(0)
+        if self._over(by_epoch=False):
+            self._stage = _Stage.ENDED
 
     def cv(self, cv_loader: Loader) -> dict[str, float]:
         """The weighted mean of each scalar over all ranks' batches. It changes and writes nothing."""
         with self._ranks.watchdog.watching(self.config.timeout):
-            self._replicas.align()
-            return validate(self._runner, cv_loader, lambda: False)
+            self._strategy.align()
+            return evaluate(self._runner, cv_loader).means
 
-    def resume(self, *, origin: Origin | None = None) -> None:
+    def resume(self, *, start: StartPoint | None = None) -> None:
         """Load the state in `model_dir`, or else `checkpoint` or `init_from`. Training does this by itself.
 
-        `origin` is for Lockstep's own tools, which have looked for it already.
+        `start` is for Lockstep's own tools, which have looked for it already.
         """
-        if self._resumed:
+        if self._stage is not _Stage.NEW:
             return
-        with self._ranks.watchdog.watching(None):
-            self._keeper.claim()
-            self._progress = self._keeper.open(replace(self._progress, position=Position(self.epoch)), origin)
-        self.epoch, self._resumed = self._progress.position.epoch, True
+        with self._ranks.watchdog.watching(None), self._logging():
+            preflight.compare_settings(self.config, self._optimizers, self._ranks)
+            self._checkpoints.claim()
+            self._progress.last_good_step = self.step
+            self._checkpoints.load(start)
+            self._ranks.on_rank_zero(lambda: self.logger.start(self._progress.run_id, self.step))
+            self._stage = _Stage.READY
 
     def request_save(self) -> None:
         """From any rank: save weights and state before the next step."""
@@ -172,47 +226,45 @@ class Executor:
 
     def _run_epoch(self, loader: Loader) -> None:
         progress = self._progress
-        if progress.position.epoch != self.epoch:
-            progress.position = Position(self.epoch)
-        self.model.train()
-        feed = Feed(loader, progress.position, self.config, self._ranks, self._requests)
-        progress.position = feed.position
-        self._reports.expect(self._last_step(feed), self.epoch)
+        set_train_mode(self.model)
+        progress.position = self._cursor.open(loader, progress.position)
+        join = Join(self._cursor, self.config, self._ranks, self._requests)
+        self._reporter.expect(self._last_step(join.steps))
         try:
-            if progress.position.hooks_due:
+            if progress.position.next == "step_hooks":
                 self._end_step()
             while True:
-                self._tracer.before(self.step + 1)
-                group = feed.next_group()
-                self._obey(group)
-                if group.after is None and not self._paused:
+                self._profiler.before(self.step + 1)
+                batches = join.next_step(progress.position)
+                self._obey(batches.requests)
+                if batches.after is None and not progress.paused:
                     return self._end_epoch()
-                if group.after is None or self._over(by_epoch=False):
+                if batches.after is None or self._over(by_epoch=False):
                     return
-                record = train_step(
-                    self._runner, self._updater, group, self.epoch, self.step + 1, self._end_batch
-                )
-                progress.step, progress.position = self.step + 1, replace(group.after, hooks_due=True)
-                if self._state.ema is not None:
-                    self._state.ema.update(self.step)
-                self._tally.add(record)
-                self._reports.stepped(self.step, self.epoch)
+                step = Step(self._runner, batches, self.epoch, self.step + 1, self._end_batch)
+                records = step.run(self._updaters)
+                progress.step, progress.position = self.step + 1, replace(batches.after, next="step_hooks")
+                self._cursor.commit()
+                if self._ema is not None:
+                    self._ema.update(self.step)
+                self._metrics.add(records)
+                self._reporter.stepped()
                 if self.step % self.config.log_interval == 0:
                     self._log()
                 self._end_step()
         except CvInterrupted:
-            self.stop_reason = Request.SIGNAL.value
+            progress.stop = Request.SIGNAL
 
-    def _obey(self, group: Group) -> None:
+    def _obey(self, requests: set[Request]) -> None:
         """Act on what any rank has asked for."""
-        if self._keeper.saver is not None:
-            self._keeper.saver.check()
+        if self._checkpoints.writer is not None:
+            self._checkpoints.writer.check()
         for request in (Request.FINISH, *PAUSES):
-            if request in group.requests:
-                self.stop_reason = request.value
-        if Request.SAVE in group.requests:
-            self._save(step_name(self), with_state=True)
-        elif Request.STATE_DUE in group.requests:
+            if request in requests:
+                self._progress.stop = request
+        if Request.SAVE in requests:
+            self._save(self._step_name(), with_state=True)
+        elif Request.STATE_DUE in requests:
             self._save(None, with_state=True)
 
     def _end_batch(self, batch: Any, losses: dict[str, Any]) -> None:
@@ -220,81 +272,77 @@ class Executor:
             hook.on_batch_end(self, batch, losses)
 
     def _end_step(self) -> None:
-        self._call_hooks("on_step_end", replace(self._progress.position, hooks_due=False))
+        """The CV goes first: if a signal cuts it short, a resumed run does the whole boundary."""
+        config, progress = self.config, self._progress
+        if _due(self.step, config.save_per_step if config.cv_per_step is None else config.cv_per_step):
+            self._validate()
+        progress.position = replace(progress.position, next="step")
+        self._call_hooks("on_step_end")
+        due = _due(self.step, config.save_per_step)
+        self._save(self._step_name() if due else None, with_state=due)
+        if self.step == 1:  # Only now do the optimizer and the hooks hold anything.
+            self._checkpoints.check_storable()
 
     def _end_epoch(self) -> None:
-        if self._progress.position.steps == 0 and self.rank == 0:
+        config, progress, count = self.config, self._progress, self.epoch + 1
+        if progress.position.steps == 0 and self.rank == 0:
             log.warning("Epoch %d had no step: the loaders gave too few batches.", self.epoch)
         self._log()
-        self._call_hooks("on_epoch_end", Position(self.epoch + 1))
-        self.epoch += 1
+        last = count >= (config.max_epoch or math.inf) or self.step >= (config.max_steps or math.inf)
+        if last or _due(count, config.save_per_epoch if config.cv_per_epoch is None else config.cv_per_epoch):
+            self._validate()
+        progress.position = replace(progress.position, next="epoch")
+        self._call_hooks("on_epoch_end")
+        due = last or _due(count, config.save_per_epoch)
+        self._save(f"epoch_{self.epoch}_whole" if due else None, with_state=due)
+        progress.position = Position(count)
 
-    def _call_hooks(self, event: str, done: Position) -> None:
-        """The CV goes first: if a signal cuts it short, a resumed run does the whole boundary."""
-        validate_hook, *others = self._hooks
-        getattr(validate_hook, event)(self)
-        self._progress.position = done
-        seed_all(self.device, self.config.seed, self.epoch, self.step, event)
-        for hook in others:
-            getattr(hook, event)(self)
-
-    @property
-    def _paused(self) -> bool:
-        return self.stop_reason not in (None, Request.FINISH.value)
+    def _call_hooks(self, event: str, *figures: dict[str, float]) -> None:
+        if self._hooks:
+            seed_all(self.device, self.config.seed, self.epoch, self.step, event)
+        for hook in self._hooks:
+            if hasattr(hook, event):
+                getattr(hook, event)(self, *map(dict, figures))
 
     def _over(self, by_epoch: bool = True) -> bool:
         config = self.config
         if by_epoch and config.max_epoch is not None and self.epoch >= config.max_epoch:
             return True
-        return self.stop_reason is not None or self.step >= (config.max_steps or math.inf)
+        return self._progress.stop is not None or self.step >= (config.max_steps or math.inf)
 
-    def _last_step(self, feed: Feed) -> int | None:
+    def _last_step(self, epoch_steps: int | None) -> int | None:
         ends = [self.config.max_steps]
-        if feed.steps is not None and self.config.max_epoch is not None:
-            ends.append(self.step - feed.position.steps + feed.steps * (self.config.max_epoch - self.epoch))
+        if epoch_steps is not None and self.config.max_epoch is not None:
+            start = self.step - self._progress.position.steps
+            ends.append(start + epoch_steps * (self.config.max_epoch - self.epoch))
         return min((end for end in ends if end is not None), default=None)
 
     # Logging, CV and saving
 
     def _log(self) -> None:
-        if (taken := self._tally.take()) is not None:
-            self._reports.train(self.step, self.epoch, with_derived(self.model, taken[0]), taken[1])
+        if (taken := self._metrics.take()) is not None:
+            means = with_derived(self.model, taken[0])
+            self._reporter.train(means, taken[1])
+            self._checkpoints.release_fallback()
+            self._call_hooks("on_log", means)
 
     def _validate(self) -> None:
-        progress, ema = self._progress, self._state.ema
-        if self._cv_loader is None or progress.cv_step == self.step:
-            return
-        self._tally.settle()
-        self._reports.status("validating")
-        runs = [("CV", self._cv_loader, nullcontext)]
-        runs += [("CV_EMA", self._cv_loader, ema.swapped_in)] if ema else []  # type: ignore[list-item]
-        runs += [] if self._estimate_loader is None else [("TRAIN_EVAL", self._estimate_loader, nullcontext)]
-        results = {}
-        with self._reports.off_the_clock():
-            for tag, loader, weights in runs:
-                with weights():
-                    results[tag] = validate(self._runner, loader, lambda: self._requests.signalled)
-        self._reports.status("training")
-        if not results["CV"]:
-            if self.rank == 0:
-                log.warning("The CV loader gave no batch on any rank, so step %d has no score.", self.step)
-            return
-        for tag, losses in results.items():
-            self._reports.evaluation(tag, self.step, self.epoch, losses)
-        progress.cv_step, progress.cv_losses = self.step, results["CV"]
-        progress.ema_losses = results.get("CV_EMA", {})
-        seed_all(self.device, self.config.seed, self.epoch, self.step, "on_cv_end")
-        for hook in self._hooks:
-            hook.on_cv_end(self, dict(results["CV"]))
+        self._metrics.settle()
+        if (losses := self._validator.run(lambda: self._requests.signalled)) is not None:
+            self._call_hooks("on_cv_end", losses)
 
-    def _save_scheduled(self, name: str | None) -> None:
-        self._save(name, with_state=name is not None)
+    def _step_name(self) -> str:
+        return f"epoch_{self.epoch}_step_{self.step}"
 
     def _save(self, name: str | None, with_state: bool) -> None:
+        """Write the weights as `name`, as `best` if this step's CV has earned it, and perhaps the state."""
         progress = self._progress
         if name is not None:
-            progress.saved_step, progress.saved_scored = self.step, progress.cv_step == self.step
-        self._keeper.save(progress, self.epoch, name, with_state)
+            progress.saved_step, progress.saved_scored = self.step, progress.scored
+        if (weights := self._checkpoints.weights_due(name)) or with_state:
+            self._metrics.settle()
+            with self._reporter.off_the_clock():
+                self._checkpoints.save(weights, with_state)
         if with_state:
             self._requests.note_state_saved()
 
@@ -304,75 +352,116 @@ class Executor:
     def _launch(
         self, train_loader: Loader, cv_loader: Loader | None, estimate: Loader | None
     ) -> Iterator[None]:
-        self._cv_loader, self._estimate_loader, self.stop_reason = cv_loader, estimate, None
+        self._validator.loader, self._validator.estimate_loader, self._progress.stop = (
+            cv_loader,
+            estimate,
+            None,
+        )
         watchdog = self._ranks.watchdog
         for loader in (train_loader, cv_loader, estimate):
             shield_workers(loader, self.rank)
-        with self._requests.catching_signals(), watchdog.watching(None):
-            self._keeper.claim()
+        with self._requests.catching_signals(), watchdog.watching(None), self._logging():
+            if self._stage is not _Stage.NEW:
+                self._checkpoints.claim()
             try:
                 self.resume()
                 watchdog.last_words = self._fail
-                self._prepare(train_loader)
-                with watchdog.watching(self.config.timeout), self._runner.tf32(True):
-                    with self._reports.showing_progress():
-                        yield
-                    self._conclude()
+                with tf32(self.device, self.config.tf32):
+                    self._prepare(train_loader)
+                    with watchdog.watching(self.config.timeout):
+                        with self._reporter.showing_progress():
+                            yield
+                        self._conclude()
             except BaseException as error:
-                if self._resumed:
-                    self._fail(watchdog.blame(error))
+                if self._stage is not _Stage.NEW:
+                    self._fail(watchdog.blame(error), isinstance(error, Diverged))
                 raise
             finally:
-                self._tracer.close()
-                self._keeper.release()
+                self._profiler.close()
+                self._checkpoints.release()
+
+    @contextmanager
+    def _logging(self) -> Iterator[None]:
+        """Keep rank 0's messages in `train.log`. Those of a refused launch are dropped."""
+        folder = self.config.model_dir if self.rank == 0 else None
+        with keeping_text_log(folder is not None) as self._reporter.text_log:
+            yield
+            self._open_text_log()
+
+    def _open_text_log(self) -> None:
+        if self.config.model_dir is not None and self.rank == 0:
+            self._reporter.text_log.open(self.config.model_dir / "train.log")
 
     def _prepare(self, train_loader: Loader) -> None:
-        self._reports.begin(self.step, self.epoch)
-        self._reports.status("starting")
-        if not self._prepared:
-            probe = (
-                self.device.type == "cuda" if self.config.probe_memory is None else self.config.probe_memory
-            )
-            if probe and hasattr(train_loader, "largest_batch"):
-                probe_memory(
-                    self._runner, self.optimizer, self._ranks.on_rank_zero(train_loader.largest_batch)
-                )
-            self._replicas.prepare()
-            self._state.start_average()
-            self._prepared = True
+        ranks, strategy = self._ranks, self._strategy
+        self._open_text_log()
+        self._reporter.begin()
+        self._reporter.status.write("starting")
+        if not strategy.reducers:
+            preflight.refuse_lazy_modules(self.model, self.config, ranks)
+            has_cv = self._validator.loader is not None
+            preflight.compare_work(self.model, train_loader, has_cv, self.step, self.epoch, ranks)
+            preflight.warn_of_idle_ranks(self.config, ranks)
+            set_train_mode(self.model)
+            preflight.probe_memory(self._runner, self.phases, train_loader)
+            ranks.barrier()
+            with ranks.watchdog.watching(self.config.timeout):
+                strategy.prepare({phase.name: parameters_of(phase, self.model) for phase in self.phases})
+            if self._ema is not None:
+                self._ema.start()
+            self._validator.check_monitor()
+        if self._stage is _Stage.READY:
+            self._stage = _Stage.RUNNING
             for hook in self._hooks:
                 hook.on_fit_start(self)
-        self._ranks.barrier()
-        self._reports.begin(self.step, self.epoch)
-        self._reports.status("training")
+        ranks.barrier()
+        self._reporter.begin()
+        self._reporter.status.write("training")
 
     def _conclude(self) -> None:
         progress = self._progress
         if self._over():
             try:
-                if not self._paused:
+                if not progress.paused:
                     self._log()
                     self._validate()
             except CvInterrupted:
-                self.stop_reason = Request.SIGNAL.value
-            saved = (progress.saved_step, progress.saved_scored) == (self.step, progress.cv_step == self.step)
-            self._save(None if saved else step_name(self), with_state=True)
-        self._keeper.finish()
+                progress.stop = Request.SIGNAL
+            saved = (progress.saved_step, progress.saved_scored) == (self.step, progress.scored)
+            self._save(None if saved else self._step_name(), with_state=True)
+        self._checkpoints.finish(self.finished)
+        self.logger.flush()
         if not self._over():
-            return self._reports.status("training")
+            return self._reporter.status.write("training")
+        self._stage = _Stage.READY
         for hook in self._hooks:
             hook.on_fit_end(self)
-        self._keeper.finish()
-        state = "stopped" if self._paused else "finished"
-        self._reports.status(state, self.stop_reason)
-        if self.rank == 0 and state == "stopped":
-            log.warning(
-                "Stopped by %s at step %d. Run the same command to go on.", self.stop_reason, self.step
-            )
+        state = "stopped" if progress.paused else "finished"
+        self._reporter.status.write(state, self.stop_reason)
+        if self.rank == 0 and progress.paused:
+            log.warning("Stopped by %s at step %d. %s", self.stop_reason, self.step, self._how_to_go_on())
         elif self.rank == 0:
             log.info("Finished at step %d.", self.step)
+        with self.patient():
+            self.logger.flush()
+            self.logger.end(state)
+        self._ranks.barrier()
 
-    def _fail(self, cause: str) -> None:
-        self._reports.failed(cause)
-        if self._keeper.saver is not None:
-            self._keeper.saver.drain(20)
+    def _how_to_go_on(self) -> str:
+        resumes = self.config.model_dir is not None and self.config.keep_states
+        return (
+            "Run the same command to go on."
+            if resumes
+            else "No training state is kept, so it cannot be resumed."
+        )
+
+    def _fail(self, cause: str, diverged: bool = False) -> None:
+        self._reporter.status.failed(cause)
+        self._reporter.text_log.write(f"Failed: {cause}", "ERROR")
+        self._checkpoints.fail(diverged)
+        with suppress(Exception):
+            self.logger.end("failed")
+
+
+def _due(count: int, interval: int) -> bool:
+    return interval > 0 and count % interval == 0

@@ -18,6 +18,7 @@ from .config import ExecutorConfig
 from .distributed.ranks import choose_device
 from .errors import ExecutorError
 from .hooks import Hook
+from .metrics.file_loggers import TensorBoardLogger
 
 SHARED_KEYS = (
     "model_dir",
@@ -42,17 +43,18 @@ class _Loop(core.Executor):
             self._progress.run_id = read_info(self.config.model_dir / "best.pt").get("run_id", "")
 
     def borrow(self, writer: Any) -> None:
-        if self._reports.curves is not None:
-            self._reports.curves.borrowed = writer
+        if isinstance(tensorboard := self.logger.members.get("tensorboard"), TensorBoardLogger):
+            tensorboard.borrowed = writer
 
     def validate_and_save(self, cv_loader: Iterable[Any] | None, name: str) -> None:
         self.resume()
-        self._cv_loader, self._progress.cv_step = cv_loader, -1
+        self._validator.loader, self._progress.cv_step = cv_loader, -1
         with self._ranks.watchdog.watching(self.config.timeout):
-            self._replicas.align()
+            self._strategy.align()
             self._validate()
             self._save(name, with_state=False)
-            self._keeper.finish()
+            self._checkpoints.finish()
+            self.logger.flush()
 
 
 class _Mirror(Hook):

@@ -1,84 +1,90 @@
-"""Cross-validation: the weighted mean of a model's scalars over all ranks' batches."""
+"""The one evaluation loop, for CV and for scoring: weighted means of a model's scalars over all ranks."""
 
 import itertools
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-import torch
-from torch import nn
-
-from .batches import Scalar, explaining_memory, read_result, to_floats
+from .batches import explaining_memory, read_result, to_floats
 from .distributed.strategy import Pass
 from .errors import CvInterrupted
+from .forward import ForwardRunner, tf32, with_turn
 from .metrics.accumulator import Means
+from .model_parts import evaluating
+from .protocols import DerivesMetrics, Loader, supports
 from .seeding import kept_random_state, seed_all
-from .step import Runner
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients or compiling. Afterwards each module is back in the mode that it had."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        # Graphs for evaluation would use up the few that torch allows a function, and slow training down.
-        compiled = "torch._dynamo" in sys.modules
-        with torch.no_grad(), torch.compiler.set_stance("force_eager") if compiled else nullcontext():
-            yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
+class EvaluatedBatch(NamedTuple):
+    number: int
+    weight: float
+    scalars: dict[str, float]
+    #: What `keep` has made of the batch and the model's result.
+    kept: Any
 
 
-def validate(runner: Runner, loader: Iterable[Any], interrupted: Callable[[], bool]) -> dict[str, float]:
-    """All ranks take part and get the same result; it is empty if no rank had a batch."""
-    replicas, config = runner.replicas, runner.config
-    ranks = replicas.ranks
-    results: list[tuple[Scalar, dict[str, Scalar]]] = []
-    with kept_random_state(ranks.device), evaluating(replicas.model), runner.tf32(config.cv_autocast):
+class Evaluation(NamedTuple):
+    """Equal on all ranks, and empty if no rank had a batch."""
+
+    means: dict[str, float]
+    batches: list[EvaluatedBatch]
+
+
+def evaluate(
+    runner: ForwardRunner,
+    loader: Loader,
+    interrupted: Callable[[], bool] = bool,
+    keep: Callable[[Any, Any], Any] = lambda batch, result: None,
+) -> Evaluation:
+    """All ranks take part. It leaves the model and the random generators as they were."""
+    strategy, config = runner.strategy, runner.config
+    ranks, results = strategy.ranks, []
+    # If each batch counted alike, the result would depend on how the batches are cut.
+    rule = "auto" if config.loss_weight == "batch" else config.loss_weight
+    fast = config.tf32 and config.cv_autocast
+    with kept_random_state(ranks.device), evaluating(strategy.model), tf32(ranks.device, fast):
         seed_all(ranks.device, config.seed, "cv")
         for index, batch in _passes(runner, loader, interrupted):
             seed_all(ranks.device, config.seed, "cv", index or 0)
             with explaining_memory(batch, config.memory_advice):
-                batch = runner.prepare(batch)
+                batch = with_turn(runner.prepare(batch), runner.cv_turn)
                 with runner.autocast(config.cv_autocast):
-                    result = replicas.call(batch)
+                    result = strategy.call(batch)
             if index is not None:
-                results.append(read_result(result, batch))
+                results.append((index, *read_result(result, batch, rule), keep(batch, result)))
             ranks.watchdog.tick()
-        replicas.after_evaluation()
+        strategy.after_evaluation()
 
-    numbers = iter(to_floats([value for weight, scalars in results for value in (weight, *scalars.values())]))
-    own, everyone = Means(), Means()
-    for _, scalars in results:
-        weight = next(numbers)
-        own.add({name: next(numbers) for name in scalars}, weight)
-    for sums, cut_short in ranks.all_gather((own.sums, interrupted())):
-        if cut_short:
-            raise CvInterrupted
-        everyone.merge(sums)
-    return with_derived(replicas.model, everyone.result())
+    numbers = iter(
+        to_floats([value for _, weight, scalars, _ in results for value in (weight, *scalars.values())])
+    )
+    own = [
+        EvaluatedBatch(index, next(numbers), {name: next(numbers) for name in scalars}, kept)
+        for index, _, scalars, kept in results
+    ]
+    parts, cut_short = zip(*ranks.all_gather((own, interrupted())), strict=True)
+    if any(cut_short):
+        raise CvInterrupted
+    batches, means = sorted(itertools.chain(*parts), key=lambda batch: batch.number), Means()
+    for batch in batches:
+        means.add(batch.scalars, batch.weight)
+    return Evaluation(with_derived(strategy.model, means.result()), batches)
 
 
-def with_derived(model: Any, means: dict[str, float]) -> dict[str, float]:
-    """Add what a model works out from its means, such as a perplexity, which cannot be averaged itself."""
+def with_derived(model: object, means: dict[str, float]) -> dict[str, float]:
+    """Add what a model works out from its means."""
     return (
-        means | model.derived_metrics(means)
-        if "loss" in means and hasattr(model, "derived_metrics")
-        else means
+        means | model.derived_metrics(means) if "loss" in means and supports(model, DerivesMetrics) else means
     )
 
 
-def _passes(runner: Runner, loader: Iterable[Any], interrupted: Callable[[], bool]) -> Iterator[Pass]:
-    replicas, cap = runner.replicas, runner.config.max_cv_batches
-    ranks = replicas.ranks
+def _passes(runner: ForwardRunner, loader: Loader, interrupted: Callable[[], bool]) -> Iterator[Pass]:
+    strategy, cap = runner.strategy, runner.config.max_cv_batches
+    ranks = strategy.ranks
     start, stride = ranks.rank, ranks.world_size
     indices = itertools.count(start, stride) if cap is None else range(start, cap, stride)
     numbered = itertools.takewhile(lambda _: not interrupted(), zip(indices, loader, strict=False))
     own = ((index, batch) for index, batch in numbered if batch is not None)
-    if not replicas.sharded:
+    if not strategy.sharded:
         yield from itertools.starmap(Pass, own)
         return
     while True:
@@ -86,4 +92,4 @@ def _passes(runner: Runner, loader: Iterable[Any], interrupted: Callable[[], boo
         counts = ranks.all_sum([len(batches) * (rank == ranks.rank) for rank in range(ranks.world_size)])
         if not any(counts):
             return
-        yield from replicas.passes(batches, counts)
+        yield from strategy.passes(batches, counts)

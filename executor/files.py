@@ -9,7 +9,7 @@ import socket
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,6 +20,7 @@ from .errors import ExecutorError
 log = logging.getLogger("lockstep.executor")
 
 PARTIAL = ".partial"
+SHARED_FOLDER_SECONDS = 65.0  # NFS caches what a folder holds for up to a minute.
 
 _claimed: dict[Path, int] = {}
 
@@ -79,7 +80,7 @@ def write_atomically(contents: dict[Path, Any]) -> dict[Path, int]:
         for folder in {path.parent for path in contents}:
             sync_folder(folder)
     finally:
-        for partial in staged.values():
+        for partial in reversed(staged.values()):  # `RunWeights.repair` counts on this order.
             partial.unlink(missing_ok=True)
     return checksums
 
@@ -133,14 +134,14 @@ def move_aside(paths: list[Path], model_dir: Path) -> None:
     log.warning("Moved %s of an earlier run to %s.", ", ".join(path.name for path in paths), folder)
 
 
-def claim(model_dir: Path) -> None:
-    """Own `model_dir` until `release` or the end of this process, however that comes."""
+def claim(model_dir: Path) -> str:
+    """Own `model_dir` until `release` or the end of this process. Returns the text of the lock file."""
     key = model_dir.resolve()
     if key in _claimed:
-        return
+        return _owner()
     with writing(model_dir):
         model_dir.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(model_dir / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+        descriptor = os.open(model_dir / ".lock", os.O_RDWR | os.O_CREAT | os.O_SYNC, 0o666)
     try:
         # Not flock: forked loader workers would inherit that, and hold it after the job's death.
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -157,7 +158,25 @@ def claim(model_dir: Path) -> None:
     _claimed[key] = descriptor
     with writing(model_dir):
         os.ftruncate(descriptor, 0)
-        os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+        os.write(descriptor, _owner().encode())
+    return _owner()
+
+
+def _owner() -> str:
+    return f"process {os.getpid()} on {socket.gethostname()}"
+
+
+def sees_claim(model_dir: Path, owner: str) -> bool:
+    """For a rank that holds no lock itself. A network file system may take a while to show a new file."""
+    deadline = time.monotonic() + SHARED_FOLDER_SECONDS
+    while True:
+        with suppress(OSError):
+            os.listdir(model_dir)  # This makes an NFS client look again.
+            if (model_dir / ".lock").read_text(errors="replace") == owner:
+                return True
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.2)
 
 
 def release(model_dir: Path) -> None:

@@ -1,11 +1,14 @@
-"""The hook interface, and the hooks that validate, save and stop early."""
+"""The hook interface, and early stopping."""
 
+import difflib
 import logging
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from .config import ExecutorConfig
+from .errors import ExecutorError
 
 if TYPE_CHECKING:
     from .core import Executor
@@ -19,11 +22,20 @@ class Hook:
     At a boundary the scheduled CV comes first, then the hooks in their order, then the save.
     """
 
+    #: The name under which `state_dict` is stored. By default that of the class, so set it before a renaming.
+    state_key: str | None = None
+
     def on_fit_start(self, executor: "Executor") -> None:
         """Before the first step of each launch, after any resume."""
 
     def on_batch_end(self, executor: "Executor", batch: Any, losses: dict[str, Any]) -> None:
-        """After each backward, only on the rank that had the batch: no collectives here."""
+        """After each backward, only on the rank that had the batch: no collectives here.
+
+        With phases it is called for each, and `batch["turn"]` tells which.
+        """
+
+    def on_log(self, executor: "Executor", metrics: dict[str, float]) -> None:
+        """At each log point, with the training figures since the last, over all ranks."""
 
     def on_step_end(self, executor: "Executor") -> None:
         """After each step. `executor.step` counts it already."""
@@ -45,73 +57,63 @@ class Hook:
         """Take back what `state_dict` returned."""
 
 
-def _due(count: int, interval: int) -> bool:
-    return interval > 0 and count % interval == 0
+def named_hooks(hooks: Sequence[Hook]) -> dict[str, Hook]:
+    """By the name of their part in the training state. Hooks of one class without a key are numbered."""
+    named: dict[str, Hook] = {}
+    seen: Counter[str] = Counter()
+    for hook in hooks:
+        key = getattr(hook, "state_key", None) or type(hook).__name__
+        seen[key] += 1
+        if (
+            seen[key] > 1
+            and getattr(hook, "state_key", None)
+            and type(named[f"hook {key}"]) is not type(hook)
+        ):
+            raise ExecutorError(f"Two kinds of hook have the state_key '{key}'. Give each its own.")
+        named[f"hook {key}" + f" {seen[key]}" * (seen[key] > 1)] = hook
+    return named
 
 
-def _is_last_epoch(executor: "Executor") -> bool:
-    config = executor.config
-    return executor.epoch + 1 >= (config.max_epoch or math.inf) or executor.step >= (
-        config.max_steps or math.inf
-    )
-
-
-class Validate(Hook):
-    def __init__(self, config: ExecutorConfig, validate: Callable[[], None]) -> None:
-        self._validate = validate
-        self._steps = config.save_per_step if config.cv_per_step is None else config.cv_per_step
-        self._epochs = config.save_per_epoch if config.cv_per_epoch is None else config.cv_per_epoch
-
-    def on_step_end(self, executor: "Executor") -> None:
-        if _due(executor.step, self._steps):
-            self._validate()
-
-    def on_epoch_end(self, executor: "Executor") -> None:
-        if _due(executor.epoch + 1, self._epochs) or _is_last_epoch(executor):
-            self._validate()
-
-
-class Save(Hook):
-    def __init__(self, save: Callable[[str | None], None]) -> None:
-        """`save(None)` writes `best` alone, and only if the last CV has earned it."""
-        self._save = save
-
-    def on_step_end(self, executor: "Executor") -> None:
-        due = _due(executor.step, executor.config.save_per_step)
-        self._save(step_name(executor) if due else None)
-
-    def on_epoch_end(self, executor: "Executor") -> None:
-        due = _due(executor.epoch + 1, executor.config.save_per_epoch) or _is_last_epoch(executor)
-        self._save(f"epoch_{executor.epoch}_whole" if due else None)
-
-
-def step_name(executor: "Executor") -> str:
-    return f"epoch_{executor.epoch}_step_{executor.step}"
+def warn_of_unknown_events(hook: Hook) -> None:
+    events = [name for name in vars(Hook) if name.startswith("on_")]
+    for name in dir(hook):
+        if name.startswith("on_") and name not in events and callable(getattr(hook, name)):
+            guess = difflib.get_close_matches(name, events, 1)
+            hint = f"Did you mean {guess[0]}?" if guess else f"The events are {', '.join(events)}."
+            log.warning(
+                "%s.%s is no event of Lockstep's, and is never called. %s", type(hook).__name__, name, hint
+            )
 
 
 class EarlyStopping(Hook):
-    def __init__(self, patience: int, min_delta: float) -> None:
-        self._patience, self._min_delta = patience, min_delta
+    state_key = "EarlyStopping"
+
+    def __init__(self, config: ExecutorConfig, patience: int) -> None:
+        self._config, self._patience = config, patience
+        #: What the scores are of. Those of another figure, or on other data, cannot be compared.
+        self._basis = [config.monitor, config.monitor_mode, config.identity.get("cv_data")]
         self._best, self._misses = math.inf, 0
 
     def on_fit_start(self, executor: "Executor") -> None:
         self._check(executor)
 
     def on_cv_end(self, executor: "Executor", loss_dict: dict[str, float]) -> None:
-        if loss_dict["loss"] < self._best - self._min_delta:
-            self._best, self._misses = loss_dict["loss"], 0
+        if (score := self._config.score(loss_dict)) < self._best - self._config.early_stop_min_delta:
+            self._best, self._misses = score, 0
         else:
             self._misses += 1
         self._check(executor)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best, "misses": self._misses}
+        return {"best": self._best, "misses": self._misses, "basis": self._basis}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._best, self._misses = state["best"], state["misses"]
+        if state.get("basis", ["loss", "min", self._basis[2]]) == self._basis:
+            self._best, self._misses = state["best"], state["misses"]
 
     def _check(self, executor: "Executor") -> None:
         if self._misses >= self._patience:
             executor.request_stop()
             if executor.rank == 0:
-                log.info("Stopping early: %d validations have not beaten %.6f.", self._misses, self._best)
+                best = self._best if self._config.monitor_mode == "min" else -self._best
+                log.info("Stopping early: %d validations have not beaten %.6f.", self._misses, best)

@@ -9,9 +9,13 @@ import numpy as np
 import torch
 
 
+def seed_of(*key: int | str) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little") >> 1
+
+
 def seed_all(device: torch.device, *key: int | str) -> None:
     """Seed Python, NumPy and torch (the CPU and `device`) from `key`."""
-    seed = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little") >> 1
+    seed = seed_of(*key)
     random.seed(seed)
     np.random.seed(seed & 0xFFFFFFFF)
     # Not torch.manual_seed: it visits every backend, which costs too much to do for each batch.

@@ -7,11 +7,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lockstep.executor import Executor, ExecutorConfig, ExecutorError, Hook
+    from lockstep.executor import Executor, ExecutorConfig, ExecutorError, Hook, Phase
     from lockstep.frontend import SpeakerEncoder
 
 __version__ = "0.2.0"
-__all__ = ["Executor", "ExecutorConfig", "ExecutorError", "Hook", "SpeakerEncoder"]
+__all__ = ["Executor", "ExecutorConfig", "ExecutorError", "Hook", "Phase", "SpeakerEncoder"]
 
 #: Where a name is defined, unless that is `executor`.
 _HOMES = {"SpeakerEncoder": "frontend"}

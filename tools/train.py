@@ -25,12 +25,17 @@ def parse(argv: Sequence[str]) -> Any:
     parser = Parser("train", __doc__)
     add = parser.add_argument
     add("--config", required=True, metavar="FILE|NAME", help="a YAML recipe, or the name of a bundled one")
-    parser.add_data("--train_data", "the training corpus", required=True)
+    parser.add_data("--train_data", "the training corpus")
     parser.add_data("--cv_data", "the corpus for cross-validation")
-    add("--model_dir", required=True, type=Path, help="the run's folder; a state in it is resumed")
+    add("--model_dir", type=Path, help="the run's folder; a state in it is resumed")
     add("--checkpoint", type=Path, help="continue from this weights file, state or run folder")
     add("--init_from", type=Path, help="start a new run from these weights")
     parser.add_device()
+    add(
+        "--print_config",
+        action="store_true",
+        help="print the recipe with all defaults and overrides, and end",
+    )
     add("--debug", action="store_true", help="a few steps, a CV and a save, in a scratch folder")
     add("--debug_steps", type=positive, default=3, metavar="N", help="the steps of --debug (default 3)")
     add(
@@ -48,7 +53,12 @@ def parse(argv: Sequence[str]) -> Any:
         help="by default the device's own",
     )
     add("--timeout", type=float, metavar="SECONDS", help="end the job after this long without progress")
-    return parser.parse(argv)
+    args = parser.parse(argv)
+    if missing := [
+        f"--{name}" for name in ("train_data", "model_dir") if not (args.print_config or getattr(args, name))
+    ]:
+        parser.error(f"the following arguments are required: {', '.join(missing)}")
+    return args
 
 
 def main(argv: Sequence[str]) -> None:

@@ -1,100 +1,181 @@
-"""What is saved under which name, and taking a run up again."""
+"""The checkpoint manager: it owns `model_dir`, and saves and loads the named parts of a run."""
 
 import json
-from dataclasses import asdict, replace
+import math
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+from torch import nn
+
 from .. import files
-from ..metrics.progress import Reports
-from . import state_files as states
-from .parts import Progress, RunState
-from .resume import Origin, find_origin
+from ..config import ExecutorConfig
+from ..distributed.ranks import Ranks
+from ..errors import ExecutorError
+from ..optim.ema import Ema
+from ..progress import Progress
+from ..protocols import Stateful
+from . import nested, state_files
+from .parts import ModelState, describe_run, identity_of
+from .resume import Resume
+from .retention import RunWeights
+from .start import StartPoint, find_start
 from .weights_files import EMA_SUFFIX
-from .writer import Save, Saver, WeightsFiles, loadable_copy
+from .writer import BackgroundWriter, Checkpoint, WeightsFiles
 
 
-class Keeper:
-    """Owns `model_dir` for a run. All ranks take part in every method."""
+def claim_model_dir(config: ExecutorConfig, ranks: Ranks) -> None:
+    """Rank 0 takes the folder, and the others make sure that they see it. All ranks take part."""
+    if (folder := config.model_dir) is None:
+        return
+    owner = ranks.on_rank_zero(lambda: files.claim(folder))
+    seen = ranks.all_gather(ranks.rank == 0 or not config.keep_states or files.sees_claim(folder, owner))
+    if not all(seen):
+        raise ExecutorError(
+            f"Rank {seen.index(False)} does not see rank 0's {folder}, so the run could not be resumed. Put "
+            "model_dir on storage that all nodes share, or set keep_states=0 to do without resuming."
+        )
 
-    def __init__(self, state: RunState, reports: Reports) -> None:
-        self._state, self._reports = state, reports
-        self._config, self._ranks = state.config, state.ranks
-        self.saver: Saver | None = None
+
+class CheckpointManager:
+    """All ranks take part in every method, but for `fail`."""
+
+    def __init__(
+        self,
+        config: ExecutorConfig,
+        ranks: Ranks,
+        model: nn.Module,
+        ema: Ema | None,
+        progress: Progress,
+        parts: Mapping[str, Stateful],
+    ) -> None:
+        """Each of `parts` is stored under its key. Rank 0's state is restored on all ranks."""
+        self._config, self._ranks, self._ema, self._progress = config, ranks, ema, progress
+        self._model = ModelState(model, ranks)
+        self._parts = {**parts, **({} if ema is None else {"ema": ema})}
+        self.writer: BackgroundWriter | None = None
+        #: The progress that the newest state holds.
         self._stored: dict[str, Any] | None = None
+        #: The step of that state, until a later step has been taken.
+        self._unproven: int | None = None
 
     def claim(self) -> None:
-        if (folder := self._config.model_dir) is not None:
-            self._ranks.on_rank_zero(lambda: files.claim(folder))
+        claim_model_dir(self._config, self._ranks)
 
     def release(self) -> None:
         if self._config.model_dir is not None and self._ranks.rank == 0:
             files.release(self._config.model_dir)
 
-    def open(self, progress: Progress, origin: Origin | None) -> Progress:
+    def load(self, start: StartPoint | None = None) -> None:
         """Load whatever the run starts from. Nothing in `model_dir` changes unless all ranks succeed."""
-        config, ranks = self._config, self._ranks
-        start = origin or ranks.on_rank_zero(lambda: find_origin(config))
+        config, ranks, progress = self._config, self._ranks, self._progress
+        start = start or ranks.on_rank_zero(lambda: find_start(config))
+        progress.run_id = ranks.broadcast_object(progress.run_id or uuid.uuid4().hex[:12])
         with ranks.watchdog.patient():
-            progress, mark = self._state.restore(start, progress)
-        if config.model_dir is None:
-            return progress
-        if config.keep_states:
-            loadable_copy(self._state.meta(progress, {}))
-            ranks.barrier()
-            ranks.on_rank_zero(lambda: self._tidy(start, mark, progress.step))
-        trained = {name for name, _ in self._state.model.named_parameters()}
-        self.saver = Saver(config, ranks, progress.run_id, trained)
-        self._stored = asdict(progress) if start.kind == "own_state" else None
-        return progress
-
-    def save(self, progress: Progress, epoch: int, name: str | None, with_state: bool) -> None:
-        """Write the weights as `name`, as `best` if the CV of this step earns it, and perhaps the state."""
-        if self.saver is None:
+            Resume(config, self._model, progress, self._parts, ranks.rank).load(start, ranks.world_size)
+        if (folder := config.model_dir) is None:
             return
-        state, scored = self._state, progress.cv_step == progress.step
-        kinds: list[tuple[str, Any, dict[str, float]]] = [("", state.model.state_dict, progress.cv_losses)]
-        if state.ema is not None:
-            kinds.append((EMA_SUFFIX, state.ema.weights, progress.ema_losses))
-        save = Save(progress.step)
-        for suffix, weights, losses in kinds:
-            names = [] if name is None else [name + suffix]
-            if scored and losses and self.saver.is_new_best("best" + suffix, losses["loss"]):
+        if config.keep_states:
+            self._run = {
+                **describe_run(config, ranks.world_size),
+                "unstored_norm": self._model.unstored_norm(),
+            }
+            self.check_storable()
+            ranks.barrier()
+            own = start.path if start.kind == "own_state" else None
+            ranks.on_rank_zero(lambda: state_files.discard_newer(folder, own))
+            self._stored = None if own is None else progress.state_dict()
+        weights = RunWeights(folder, progress.run_id, config)
+        ranks.on_rank_zero(weights.repair)
+        self._best = ranks.on_rank_zero(
+            lambda: {end: weights.score_of(f"best{end}") for end in ("", EMA_SUFFIX)}
+        )
+        self.writer = BackgroundWriter(folder, weights, config.keep_states, ranks, self._model.parameter_keys)
+
+    def check_storable(self) -> None:
+        """Raise now, and not at a save hours later, if some part could not be stored or read back."""
+        if self._config.model_dir is not None and self._config.keep_states:
+            self._capture()
+
+    def weights_due(self, name: str | None) -> list[WeightsFiles]:
+        """The files to write: `name` if one is given, and `best` if the CV of this step has earned it."""
+        progress, due = self._progress, []
+        kinds: list[tuple[str, Any, dict[str, float]]] = [
+            ("", self._model.model.state_dict, progress.cv_losses)
+        ]
+        kinds += [] if self._ema is None else [(EMA_SUFFIX, self._ema.weights, progress.ema_losses)]
+        for suffix, weights, losses in kinds if self.writer is not None else ():
+            names, losses = [] if name is None else [name + suffix], losses if progress.scored else {}
+            if (score := self._config.score(losses)) < self._best[suffix]:
+                self._best[suffix] = score
                 names.append("best" + suffix)
             if names:
-                info = self._info(progress, epoch, losses if scored else {}, ema=bool(suffix))
-                save.files.append(WeightsFiles(names, weights(), info))
-        with_state = with_state and self._config.keep_states > 0 and self._stored != asdict(progress)
-        if not save.files and not with_state:
+                shipped = {key: value for key, value in weights().items() if key not in self._model.unshipped}
+                due.append(WeightsFiles(names, shipped, self._info(losses, ema=bool(suffix))))
+        return due
+
+    def save(self, weights: list[WeightsFiles], with_state: bool) -> None:
+        """Start to write. A state that is on the disk already is not written again."""
+        if self.writer is None:
             return
-        state.tally.settle()
-        with self._reports.off_the_clock():
-            if with_state:
-                curves = self._reports.curves
-                save.tensors, save.meta = state.capture(progress, curves.mark() if curves else {})
-                self._stored = asdict(progress)
-            self.saver.start(save)
+        progress = self._progress
+        checkpoint = Checkpoint(progress.step, progress.last_good_step, weights)
+        if with_state and self._config.keep_states and self._stored != progress.state_dict():
+            checkpoint.outlines, checkpoint.tensors = self._capture()
+            self._stored, self._unproven = progress.state_dict(), progress.step
+        if weights or checkpoint.tensors is not None:
+            self.writer.start(checkpoint)
 
-    def finish(self) -> None:
-        """Return when everything is on the disk."""
-        if self.saver is not None:
-            self.saver.finish()
-        if self._reports.curves is not None:
-            self._reports.curves.flush()
+    def release_fallback(self) -> None:
+        """Once a good step has proved the newest state healthy, go back to keeping `keep_states`."""
+        if (
+            self.writer is not None
+            and self._unproven is not None
+            and self._unproven < self._progress.last_good_step
+        ):
+            self._unproven = None
+            self.writer.prune_states(self._progress.last_good_step)
 
-    def _info(self, progress: Progress, epoch: int, losses: dict[str, float], ema: bool) -> dict[str, Any]:
-        config = self._config
+    def finish(self, finished: bool = False) -> None:
+        """Return when everything is on the disk. A run that has `finished` well needs no fallback."""
+        progress = self._progress
+        if self.writer is not None:
+            ended_well = finished and progress.last_good_step == progress.step
+            self.writer.finish(math.inf if ended_well else progress.last_good_step)
+
+    def fail(self, diverged: bool) -> None:
+        """On the way out after an error. After a divergence, the next launch starts from healthy weights."""
+        if self.writer is not None and self._config.model_dir is not None:
+            self.writer.drain(20)
+            if diverged and self._ranks.rank == 0:
+                with suppress(OSError):
+                    state_files.set_aside_diverged(self._config.model_dir, self._progress.last_good_step)
+
+    def _capture(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The outline of each part, and all their tensors by key."""
+        states = {
+            "run": self._run,
+            "progress": self._progress.state_dict(),
+            "model": self._model.state_dict(),
+        }
+        states |= {name: part.state_dict() for name, part in self._parts.items()}
+        outlines: dict[str, Any] = {}
+        tensors: dict[str, Any] = {}
+        for name, state in states.items():
+            outlines[name], own = nested.split(state, name)
+            tensors |= own
+        return outlines, tensors
+
+    def _info(self, losses: dict[str, float], ema: bool) -> dict[str, Any]:
+        progress = self._progress
         head = {
-            "epoch": epoch,
+            "epoch": progress.epoch,
             "step": progress.step,
             "tag": "CV" if losses else "TRAIN",
             "loss_dict": losses,
         }
-        position = asdict(replace(progress.position, hooks_due=False))
-        tail = {"ema": ema, "position": position, "identity": {"seed": config.seed, **config.identity}}
-        info = {**head, **config.metadata, **head, **tail}
+        position = progress.position.to_dict() | {"hooks_due": False}
+        tail = {"ema": ema, "position": position, "identity": identity_of(self._config)}
+        info = {**head, **self._config.metadata, **head, **tail}
         return json.loads(json.dumps(info, default=str))  # A copy, of values that safe YAML can hold.
-
-    def _tidy(self, origin: Origin, mark: dict[str, Any] | None, step: int) -> None:
-        assert self._config.model_dir is not None and self._reports.curves is not None
-        states.discard_newer(self._config.model_dir, origin.path if origin.kind == "own_state" else None)
-        self._reports.curves.rewind(mark, step)

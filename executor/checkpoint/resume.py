@@ -1,95 +1,153 @@
-"""Where a launch starts from, and whether the stored run is still the same run."""
+"""Putting a stored run back into its parts, and refusing one that is no longer the same run."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from ..config import ExecutorConfig
-from ..errors import DamagedFile, ExecutorError
-from . import state_files as states
-from .weights_files import read_info
+from ..differences import differences
+from ..errors import ChangedRun, ExecutorError
+from ..optim.state import OptimizerState
+from ..progress import Position, Progress
+from ..protocols import Stateful
+from .parts import ModelState, describe_run, identity_of, stored_step_size
+from .start import StartPoint
+from .state_files import StoredState
+from .weights_files import grown, load_weights, read_info, read_weights, some_of
 
 log = logging.getLogger("lockstep.executor")
 
 
-@dataclass(frozen=True)
-class Origin:
-    """`own_state` is in `model_dir`; `state` and `checkpoint` continue a run; `init` is weights alone."""
+def refuse_changed_identity(
+    before: Mapping[str, Any], now: Mapping[str, Any], source: Path, allowed: Collection[str] = ()
+) -> None:
+    changed = {key: differences(before[key], now[key], f".{key}") for key in now if key in before}
+    if refused := {key: lines for key, lines in changed.items() if lines and key not in allowed}:
+        raise ChangedRun(source, refused)
 
-    kind: Literal["fresh", "own_state", "state", "checkpoint", "init"]
-    path: Path = Path()
 
+class Resume:
+    """Loads what a launch starts from. All ranks take part, and nothing on the disk changes."""
 
-def find_origin(config: ExecutorConfig) -> Origin:
-    """Reads and verifies, but changes nothing."""
-    if config.checkpoint and config.init_from:
-        raise ExecutorError(
-            "Give --checkpoint to continue a run or --init_from to start a new one, not both."
+    def __init__(
+        self,
+        config: ExecutorConfig,
+        model: ModelState,
+        progress: Progress,
+        parts: Mapping[str, Stateful],
+        rank: int,
+    ) -> None:
+        self._config, self._model, self._progress, self._parts = config, model, progress, parts
+        self._optimizers = [part for part in parts.values() if isinstance(part, OptimizerState)]
+        self._say = log.log if rank == 0 else lambda *_: None
+
+    def load(self, start: StartPoint, world_size: int) -> None:
+        if start.kind in ("own_state", "state"):
+            self._from_state(StoredState(start.path), start.kind == "own_state", world_size)
+        elif start.kind == "checkpoint":
+            self._from_weights(start.path)
+        elif start.kind == "init":
+            self._initialise(start.path)
+
+    def _initialise(self, path: Path) -> None:
+        weights = read_weights(path)[0]
+        # Without its YAML, nothing says what the rows of a table stand for.
+        larger = grown(self._model.model, weights) if read_info(path) else {}
+        self._load_weights(weights | larger, path)
+        self._say(logging.INFO, "Starting from the weights in %s.", path)
+        if larger:
+            self._say(logging.INFO, "These tables have new rows at their end: %s.", some_of(list(larger)))
+
+    def _from_weights(self, path: Path) -> None:
+        config, progress, info = self._config, self._progress, read_info(path)
+        weights, counters = read_weights(path)
+        self._load_weights(weights, path)
+        refuse_changed_identity(info.get("identity", {}), identity_of(config), path, config.allow_changed)
+        progress.step = progress.last_good_step = info.get("step", counters.get("step", 0))
+        next_epoch = Position(counters.get("epoch", -1) + 1)
+        progress.position = Position.from_dict(info["position"]) if "position" in info else next_epoch
+        for optimizer in self._optimizers:
+            optimizer.skip_to(progress.step)
+        self._say(
+            logging.WARNING,
+            "Continuing from %s at step %d, epoch %d. "
+            "No training state belongs to it, so the optimizer's moments start anew.",
+            *(path, progress.step, progress.epoch),
         )
-    own = states.newest_whole(config.model_dir) if config.model_dir and config.keep_states else None
-    if own is not None:
-        for flag, path in (("checkpoint", config.checkpoint), ("init_from", config.init_from)):
-            if path is not None:
-                log.warning(
-                    "The state %s wins over --%s. To start from that, use a new model_dir.", own, flag
-                )
-        return Origin("own_state", own)
-    if config.model_dir and not config.keep_states and states.list_states(config.model_dir):
-        raise ExecutorError(
-            f"keep_states is 0, but {config.model_dir} has a state. Raise it to resume from there."
+
+    def _load_weights(self, weights: Mapping[str, Any], path: Path) -> None:
+        if absent := load_weights(self._model.model, weights, path):
+            self._say(
+                logging.WARNING, "%s does not hold %s. They stay as they were built.", path, some_of(absent)
+            )
+
+    def _from_state(self, state: StoredState, own: bool, world_size: int) -> None:
+        config, progress, run = self._config, self._progress, state.read("run")
+        refuse_changed_identity(run["identity"], identity_of(config), state.path, config.allow_changed)
+        self._compare_parts(state)
+        self._model.load(state.read("model", self._model.place), state.path)
+        if run.get("unstored_norm") and not math.isclose(run["unstored_norm"], self._model.unstored_norm()):
+            raise ExecutorError(
+                f"Cannot resume from {state.path}: the parts of the model that are not stored have other "
+                "weights than when it was saved. Build them from the same files as then."
+            )
+        for name, part in self._parts.items():
+            if name in state.outlines and (own or name != "loggers"):
+                part.load_state_dict(state.read(name, getattr(part, "place", None)))
+        stored = state.read("progress")
+        taken = stored if own else {key: stored[key] for key in ("step", "position", "last_good_step")}
+        progress.load_state_dict(taken)
+        self._say(
+            logging.INFO, "Resuming from %s: step %d, epoch %d.", state.path, progress.step, progress.epoch
         )
-    given = config.checkpoint or config.init_from
-    if given is None:
-        return Origin("fresh")
-    if not given.exists():
-        raise ExecutorError(f"There is no checkpoint {given}. Check the path.")
-    if config.init_from:
-        return Origin("init", given)
-    state = _state_in(given) if given.is_dir() else _state_saved_with(given)
-    return Origin("checkpoint", given) if state is None else Origin("state", state)
+        self._name_changes(run, world_size)
 
+    def _compare_parts(self, state: StoredState) -> None:
+        """State that nobody would take is never dropped in silence."""
+        phases = [
+            [name for name in names if name.startswith("optimizer")]
+            for names in (state.outlines, self._parts)
+        ]
+        if phases[0] != phases[1]:
+            raise ChangedRun(
+                state.path, {"phases": [f"it has {' and '.join(phases[0])}, not {' and '.join(phases[1])}"]}
+            )
+        hooks = {name: part for name, part in self._parts.items() if name.startswith("hook ")}
+        left = [
+            name
+            for name, held in state.outlines.items()
+            if name.startswith("hook ") and held and name not in hooks
+        ]
+        new = [name for name, hook in hooks.items() if name not in state.outlines and hook.state_dict()]
+        built_in = "hook EarlyStopping"
+        if {*left} - {built_in} and {*new} - {built_in} and "hooks" not in self._config.allow_changed:
+            old, renamed = (min({*names} - {built_in}) for names in (left, new))
+            raise ExecutorError(
+                f"Cannot resume from {state.path}: it holds the state of the {old}, which is gone, and none "
+                "of the "
+                f'{renamed}. If that class was renamed, give it state_key = "{old.removeprefix("hook ")}". '
+                "To drop the stored state, set allow_changed=[hooks]."
+            )
+        for name in left:
+            self._say(
+                logging.WARNING, "Dropping the stored state of the %s, which this run no longer has.", name
+            )
 
-def _state_in(folder: Path) -> Path:
-    run = folder.parent if folder.name == "state" else folder
-    state = folder if states.verify(folder) else states.newest_whole(run)
-    if state is None:
-        raise ExecutorError(f"{folder} holds no whole state. Give a state, a run's folder or a weights file.")
-    return state
-
-
-def _state_saved_with(weights: Path) -> Path | None:
-    info = read_info(weights)
-    for state in states.list_states(weights.parent) if info and not info.get("ema") else []:
-        try:
-            if (
-                state.name.endswith(f"_step_{info['step']}")
-                and states.verify(state)
-                and states.StoredState(state).meta["progress"]["run_id"] == info.get("run_id")
-            ):
-                return state
-        except DamagedFile as error:
-            log.warning("Passing over a damaged state: %s.", error)
-    return None
-
-
-def differences(before: Any, now: Any, name: str = "") -> list[str]:
-    """A line for each value that differs. Keys that only one side has are left out, except in `args`."""
-    if isinstance(before, Mapping) and isinstance(now, Mapping) and not name.endswith(".args"):
-        shared = [key for key in now if key in before]
-        return [line for key in shared for line in differences(before[key], now[key], f"{name}.{key}")]
-    return [] if before == now else [f"{name[1:]}: {_short(before)} -> {_short(now)}"]
-
-
-def _short(value: Any) -> str:
-    text = str(value)
-    return text if len(text) <= 80 else text[:77] + "..."
-
-
-def refuse_changed_identity(before: Mapping[str, Any], now: Mapping[str, Any], source: Path) -> None:
-    if changed := differences(before, now):
-        raise ExecutorError(
-            f"Cannot resume from {source}, because this is another run: {'; '.join(changed)}. "
-            "Undo that, or start a new model_dir with --init_from."
+    def _name_changes(self, run: dict[str, Any], world_size: int) -> None:
+        config, progress, now = self._config, self._progress, describe_run(self._config, world_size)
+        changes = differences(run["settings"], now["settings"]) + differences(
+            run["identity"], now["identity"]
         )
+        for change in changes + [line for optimizer in self._optimizers for line in optimizer.changes]:
+            self._say(logging.WARNING, "Applying a changed setting. %s", change)
+        if run["identity"].get("cv_data") != now["identity"].get("cv_data"):
+            progress.cv_step = -1
+        if (before := stored_step_size(run)) != (size := config.step_size(world_size)):
+            self._say(
+                logging.WARNING,
+                "The effective batch has changed: a step took %d batches and now takes %d. "
+                "Set batches_per_step=%d and no accum_grad to keep it.",
+                *(before, size, before),
+            )

@@ -1,15 +1,16 @@
 """Training states on disk.
 
-A state is a folder `state/SERIAL_step_S` of parts: one from rank 0, or one from each rank under FSDP.
-A part is `part_R.pt` and, written after it, `part_R.json` with its checksum. The state is whole when every
-part is. This needs no collective to commit, and unlike torch.distributed.checkpoint's index no pickle.
+A state is a folder `state/SERIAL_step_S` with files from rank 0, or from each rank under FSDP.
+A rank writes `part_R.pt` and after it `part_R.json` with its checksum. The state is whole when all
+of them are. This needs no collective to commit, and unlike torch.distributed.checkpoint's index no pickle.
 """
 
 import json
 import logging
+import math
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,13 @@ import torch
 
 from ..errors import DamagedFile, ExecutorError
 from ..files import checksum, sync_folder, write_atomically
+from . import nested
+from .migration import from_version_1
 from .weights_files import check_version
 
 log = logging.getLogger("lockstep.executor")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NAME = re.compile(r"(\d+)_step_(\d+)")
 
 
@@ -35,15 +38,19 @@ def serial_of(state: Path) -> int:
     return int(state.name.partition("_")[0])
 
 
+def step_of(state: Path) -> int:
+    return int(state.name.rpartition("_")[2])
+
+
 def state_path(model_dir: Path, serial: int, step: int) -> Path:
     return model_dir / "state" / f"{serial:06d}_step_{step}"
 
 
 def write_part(
-    state: Path, part: int, parts: int, tensors: Mapping[str, Any], meta: Mapping[str, Any]
+    state: Path, part: int, parts: int, tensors: Mapping[str, Any], outlines: Mapping[str, Any]
 ) -> None:
     path = state / f"part_{part}.pt"
-    crc = write_atomically({path: {"tensors": tensors, "meta": meta}})[path]
+    crc = write_atomically({path: {"tensors": tensors, "outlines": outlines}})[path]
     manifest = {"format_version": FORMAT_VERSION, "parts": parts, "bytes": path.stat().st_size, "crc32": crc}
     write_atomically({path.with_suffix(".json"): json.dumps(manifest)})
     sync_folder(state.parent)
@@ -78,9 +85,9 @@ def verify(state: Path) -> bool:
     return manifests is not None
 
 
-def newest_whole(model_dir: Path) -> Path | None:
+def newest_whole(model_dir: Path, before_step: float = math.inf) -> Path | None:
     damaged = False
-    for state in list_states(model_dir):
+    for state in (state for state in list_states(model_dir) if step_of(state) < before_step):
         try:
             if verify(state):
                 return state
@@ -97,20 +104,38 @@ def newest_whole(model_dir: Path) -> Path | None:
 
 
 def discard_newer(model_dir: Path, than: Path | None) -> None:
-    """Clear away what `newest_whole` passed over, lest it displace a good state. Damaged ones stay."""
+    """Rename what a resume has passed over, lest it displace a good state. Unfinished saves are deleted."""
     for state in list_states(model_dir):
         if than is None or serial_of(state) > serial_of(than):
-            if _finished(state) is False:
+            try:
+                if verify(state):
+                    _rename(state, "diverged")
                 shutil.rmtree(state, ignore_errors=True)
-            else:
-                shutil.rmtree(state.with_name(f"damaged_{state.name}"), ignore_errors=True)
-                state.rename(state.with_name(f"damaged_{state.name}"))
+            except DamagedFile:
+                _rename(state, "damaged")
 
 
-def prune(model_dir: Path, keep: int) -> None:
+def set_aside_diverged(model_dir: Path, last_good_step: int) -> None:
+    """Take the states whose weights never gave a finite gradient out of a resume's sight."""
     for state in list_states(model_dir):
-        if keep > 0:
-            keep -= bool(_finished(state))
+        if step_of(state) >= last_good_step:
+            _rename(state, "diverged")
+
+
+def _rename(state: Path, why: str) -> None:
+    target = state.with_name(f"{why}_{state.name}")
+    shutil.rmtree(target, ignore_errors=True)
+    state.rename(target)
+
+
+def prune(model_dir: Path, keep: int, last_good_step: float = math.inf) -> None:
+    """Keep the newest `keep` states, and the newest that is known to be healthy."""
+    healthy = False
+    for state in list_states(model_dir):
+        proven = step_of(state) < last_good_step
+        if keep > 0 or proven and not healthy:
+            whole = bool(_finished(state))
+            keep, healthy = keep - whole, healthy or whole and proven
         else:
             (state / "part_0.json").unlink(missing_ok=True)
             shutil.rmtree(state, ignore_errors=True)
@@ -132,29 +157,17 @@ class StoredState:
         if manifests is None:
             raise ExecutorError(f"This rank cannot see {path}. All nodes need model_dir on shared storage.")
         files = [path / f"part_{part}.pt" for part in range(len(manifests))]
-        self._parts = [torch.load(file, map_location="cpu", weights_only=True, mmap=True) for file in files]
-        self.meta: dict[str, Any] = self._parts[0]["meta"]
+        stored = [torch.load(file, map_location="cpu", weights_only=True, mmap=True) for file in files]
+        self._tensors = [each["tensors"] for each in stored]
+        #: By the name of each part of the run: its state dict, with keys in place of the tensors.
+        self.outlines: dict[str, Any] = stored[0].get("outlines") or from_version_1(**stored[0])
 
-    def section(self, name: str) -> Mapping[str, Any]:
-        """The entries whose keys begin with `name/`."""
-        return _Section([part["tensors"] for part in self._parts], f"{name}/")
+    def read(self, name: str, place: Callable[[str, torch.Tensor], Any] | None = None) -> Any:
+        """The state dict of one part. `place` gets each tensor as it is read, which may still be mapped."""
 
+        def tensor(key: str) -> Any:
+            slices = [tensors[key] for tensors in self._tensors if key in tensors]
+            whole = torch.cat(slices) if len(slices) > 1 else slices[0]
+            return place(key.removeprefix(f"{name}/"), whole) if place else whole.clone()
 
-class _Section(Mapping[str, Any]):
-    def __init__(self, parts: list[dict[str, Any]], prefix: str) -> None:
-        self._parts, self._prefix = parts, prefix
-        self._keys = [key.removeprefix(prefix) for key in parts[0] if key.startswith(prefix)]
-
-    def __getitem__(self, key: str) -> Any:
-        key = self._prefix + key
-        slices = [part[key] for part in self._parts[1:] if key in part]
-        return torch.cat([self._parts[0][key], *slices]) if slices else self._parts[0][key]
-
-    def __contains__(self, key: object) -> bool:
-        return f"{self._prefix}{key}" in self._parts[0]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
-
-    def __len__(self) -> int:
-        return len(self._keys)
+        return nested.join(self.outlines[name], tensor)

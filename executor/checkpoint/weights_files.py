@@ -1,10 +1,8 @@
 """Weights files: a plain state dict, and a YAML beside it that says what it is."""
 
-import logging
-import math
 import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +10,11 @@ import torch
 import yaml
 from torch import nn
 
-from ..distributed.fsdp import cut_like
+from ..distributed.dtensor import cut_like, is_sharded
 from ..errors import DamagedFile, ExecutorError
-from ..files import move_aside, write_atomically
-
-log = logging.getLogger("lockstep.executor")
+from ..files import write_atomically
+from ..model_parts import matching, unshipped
+from ..protocols import HasGrowingKeys, supports
 
 FORMAT_VERSION = 1
 EMA_SUFFIX = "_ema"
@@ -69,88 +67,59 @@ def read_weights(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
     return {key: value for key, value in stored.items() if key not in counters}, counters
 
 
-def load_weights(model: nn.Module, stored: Mapping[str, Any], source: Path) -> None:
-    """Load strictly, into a whole model or a sharded one. Nothing is changed unless everything fits."""
+def load_weights(
+    model: nn.Module, stored: Mapping[str, Any], source: Path, optional: Collection[str] | None = None
+) -> list[str]:
+    """Load strictly, into a whole model or a sharded one. Nothing is changed unless everything fits.
+
+    The keys in `optional`, by default those that the model does not ship, may be absent.
+    Returns those that are.
+    """
     own = model.state_dict()
+    optional = unshipped(model, own) if optional is None else optional
+    absent = [key for key in own if key not in stored]
     shapes = [
         f"{key} is {tuple(stored[key].shape)} there and {tuple(value.shape)} here"
         for key, value in own.items()
-        if hasattr(value, "shape") and hasattr(stored.get(key), "shape") and value.shape != stored[key].shape
+        if _has_shape(value) and _has_shape(stored.get(key)) and value.shape != stored[key].shape
     ]
     found = {
-        "missing there": [key for key in own if key not in stored],
+        "missing there": [key for key in absent if key not in optional],
         "unknown here": [key for key in stored if key not in own],
         "other shapes": shapes,
     }
-    problems = [
-        f"{kind}: {', '.join(keys[:5])}" + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")
-        for kind, keys in found.items()
-        if keys
-    ]
-    if problems:
+    if problems := [f"{kind}: {some_of(keys)}" for kind, keys in found.items() if keys]:
         raise ExecutorError(
             f"{source} does not fit this model ({'; '.join(problems)}). Use the model that it was saved from."
         )
-    model.load_state_dict({key: cut_like(stored[key], value) for key, value in own.items()})
+    model.load_state_dict({key: cut_like(stored.get(key, value), value) for key, value in own.items()})
+    return absent
+
+
+def _has_shape(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
+
+
+def some_of(keys: Sequence[str]) -> str:
+    return ", ".join(keys[:5]) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")
+
+
+def grown(model: nn.Module, stored: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """The tables of symbols or labels that have gained rows: the stored rows, then the model's own."""
+    own = model.state_dict()
+    tables = [f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Embedding)]
+    tables += matching(own, model.growing_keys) if supports(model, HasGrowingKeys) else []
+    pairs = {key: (stored[key], own[key]) for key in tables if key in stored and key in own}
+    return {
+        key: torch.cat([old, (new.full_tensor() if is_sharded(new) else new).cpu()[len(old) :]])
+        for key, (old, new) in pairs.items()
+        if old.shape[1:] == new.shape[1:] and len(old) < len(new)
+    }
 
 
 def write_weights(path: Path, weights: Mapping[str, Any], info: Mapping[str, Any]) -> None:
     """The YAML appears first, so whoever sees a weights file can read what it is."""
+    version = {"format_version": FORMAT_VERSION}
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)  # The slow one would hold the GIL from training.
-    text = yaml.dump(
-        {"format_version": FORMAT_VERSION, **info}, Dumper=dumper, sort_keys=False, allow_unicode=True
-    )
+    text = yaml.dump({**version, **info, **version}, Dumper=dumper, sort_keys=False, allow_unicode=True)
     write_atomically({path.with_suffix(".yaml"): text, path: weights})
-
-
-class RunWeights:
-    """The weights files of one run. It overwrites and deletes no others."""
-
-    def __init__(self, model_dir: Path, run_id: str) -> None:
-        self._folder, self._run_id = model_dir, run_id
-        self._numbered: dict[Path, dict[str, Any]] | None = None
-
-    def loss_of(self, name: str) -> float:
-        path = self._folder / f"{name}.pt"
-        return _loss(self._own_info(path)) if path.exists() else math.inf
-
-    def write(self, name: str, weights: Mapping[str, Any], info: Mapping[str, Any]) -> None:
-        path = self._folder / f"{name}.pt"
-        if path.exists() and not self._own_info(path):
-            move_aside([path, path.with_suffix(".yaml")], self._folder)
-        write_weights(path, weights, {"run_id": self._run_id, **info})
-        if self._numbered is not None and NUMBERED.fullmatch(name):
-            self._numbered[path] = dict(info)
-
-    def prune(self, keep_last: int | None, keep_best: int | None) -> None:
-        """The newest file always stays; with `keep_best` alone, so do those without a score."""
-        if keep_last is None and keep_best is None:
-            return
-        if self._numbered is None:
-            paths = [path for path in self._folder.glob("epoch_*.pt") if NUMBERED.fullmatch(path.stem)]
-            self._numbered = {path: info for path in paths if (info := self._own_info(path))}
-        infos = self._numbered
-        by_age = sorted(infos, key=lambda path: (infos[path]["step"], infos[path]["epoch"], path.name))
-        scored = sorted(
-            (path for path in by_age if _loss(infos[path]) < math.inf), key=lambda p: _loss(infos[p])
-        )
-        kept = {*by_age[-(keep_last or 1) :], *scored[: keep_best or 0]}
-        for path in by_age if keep_last else scored:
-            if path not in kept:
-                del infos[path]
-                for each in (path, path.with_name(f"{path.stem}{EMA_SUFFIX}.pt")):
-                    if self._own_info(each):
-                        each.unlink(missing_ok=True)
-                        each.with_suffix(".yaml").unlink(missing_ok=True)
-
-    def _own_info(self, path: Path) -> dict[str, Any]:
-        try:
-            info = read_info(path)
-        except ExecutorError:
-            return {}
-        return info if info.get("run_id") == self._run_id else {}
-
-
-def _loss(info: Mapping[str, Any]) -> float:
-    loss = info.get("loss_dict", {}).get("loss", math.inf)
-    return loss if math.isfinite(loss) else math.inf

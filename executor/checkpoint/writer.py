@@ -1,26 +1,22 @@
-"""Saving in the background: the loop stands still only while tensors are copied to host memory."""
+"""Writing in the background: the loop stands still only while tensors are copied to host memory."""
 
-import io
 import logging
-import math
-import pickle
 import shutil
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from concurrent.futures import wait as wait_for
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..config import ExecutorConfig
-from ..distributed.fsdp import is_sharded, local_part
+from ..distributed.dtensor import is_sharded, local_part
 from ..distributed.ranks import Ranks
-from ..errors import ExecutorError
-from ..files import PARTIAL
-from . import state_files as states
-from .weights_files import EMA_SUFFIX, RunWeights
+from ..errors import Diverged, ExecutorError
+from . import state_files
+from .retention import RunWeights
 
 log = logging.getLogger("lockstep.executor")
 
@@ -35,15 +31,18 @@ class WeightsFiles:
 
 
 @dataclass
-class Save:
+class Checkpoint:
+    """What one save writes."""
+
     step: int
+    last_good_step: int
     files: list[WeightsFiles] = field(default_factory=list)
-    #: The training state, if it is to be saved.
+    #: The training state, if it is to be saved: its tensors by key, and the rest of each part.
     tensors: Mapping[str, Any] | None = None
-    meta: Mapping[str, Any] = field(default_factory=dict)
+    outlines: Mapping[str, Any] = field(default_factory=dict)
 
 
-class _Snapshots:
+class _HostCopies:
     """Host copies of tensors. Their memory is used again, since fresh pages cost more than the copy."""
 
     def __init__(self) -> None:
@@ -70,42 +69,36 @@ class _Snapshots:
         return self._taken[place][1]
 
 
-class Saver:
-    def __init__(self, config: ExecutorConfig, ranks: Ranks, run_id: str, trained: set[str]) -> None:
-        """`trained` names the parameters. All ranks take part."""
-        assert config.model_dir is not None
-        self._config, self._ranks, self._folder, self._trained = config, ranks, config.model_dir, trained
-        self._files = RunWeights(config.model_dir, run_id)
-        self._snapshots = _Snapshots()
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="saver")
+class BackgroundWriter:
+    def __init__(
+        self, folder: Path, files: RunWeights, keep_states: int, ranks: Ranks, trained: set[str]
+    ) -> None:
+        """`trained` holds the keys of the parameters. All ranks take part."""
+        self._folder, self._files, self._keep_states = folder, files, keep_states
+        self._ranks, self._trained = ranks, trained
+        self._copies = _HostCopies()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._running: Future[None] | None = None
-        self._serial, self._best = ranks.on_rank_zero(self._survey)
+        self._serial = ranks.on_rank_zero(
+            lambda: max(map(state_files.serial_of, state_files.list_states(folder)), default=0)
+        )
 
-    def is_new_best(self, name: str, loss: float) -> bool:
-        """Whether `loss` beats that of the file `name`, which the caller then has to save."""
-        if not (math.isfinite(loss) and loss < self._best[name]):
-            return False
-        self._best[name] = loss
-        return True
-
-    def start(self, save: Save) -> None:
+    def start(self, checkpoint: Checkpoint) -> None:
         """Copy what is to be saved, and write it in the background. All ranks take part."""
-        ranks = self._ranks
+        ranks, parts = self._ranks, 1
         with ranks.watchdog.patient():
             self.wait()
-            self._snapshots.begin()
-            files = [WeightsFiles(each.names, self._whole(each.weights), each.info) for each in save.files]
-            copy, parts = Save(save.step, files if ranks.rank == 0 else []), 1
-            if save.tensors is not None:
+            self._copies.begin()
+            files = [replace(each, weights=self._whole(each.weights)) for each in checkpoint.files]
+            copy = replace(checkpoint, files=files if ranks.rank == 0 else [], tensors=None)
+            if checkpoint.tensors is not None:
                 self._serial += 1
-                sharded = {key: value for key, value in save.tensors.items() if is_sharded(value)}
-                own = save.tensors if ranks.rank == 0 else sharded
+                sharded = {key: value for key, value in checkpoint.tensors.items() if is_sharded(value)}
+                own = checkpoint.tensors if ranks.rank == 0 else sharded
                 parts = ranks.world_size if sharded else 1
                 if ranks.rank < parts:
-                    copy.tensors = {
-                        key: self._snapshots.take(local_part(value)) for key, value in own.items()
-                    }
-                    copy.meta = loadable_copy(save.meta) if ranks.rank == 0 else {}
+                    copy.tensors = {key: self._copies.take(local_part(value)) for key, value in own.items()}
+                    copy.outlines = checkpoint.outlines if ranks.rank == 0 else {}
             if ranks.device.type == "cuda":
                 torch.cuda.current_stream(ranks.device).synchronize()
         if copy.files or copy.tensors is not None:
@@ -127,19 +120,20 @@ class Saver:
         if (running := self._running) is not None:
             wait_for([running], seconds)
 
-    def finish(self) -> None:
+    def finish(self, last_good_step: float) -> None:
         """Return when every rank's writes are on the disk. All ranks take part."""
         self.wait()
         self._ranks.barrier()
-        if self._ranks.rank == 0 and self._config.keep_states:
-            with self._ranks.watchdog.patient():  # The other ranks' parts may have come after rank 0's.
-                states.prune(self._folder, self._config.keep_states)
+        with self._ranks.watchdog.patient():  # The other ranks' files may have come after rank 0's.
+            self.prune_states(last_good_step).result()
 
-    def _survey(self) -> tuple[int, dict[str, float]]:
-        for leftover in self._folder.glob(f".*{PARTIAL}"):
-            leftover.unlink(missing_ok=True)
-        serial = max(map(states.serial_of, states.list_states(self._folder)), default=0)
-        return serial, {name: self._files.loss_of(name) for name in ("best", f"best{EMA_SUFFIX}")}
+    def prune_states(self, last_good_step: float) -> "Future[None]":
+        """After the write that is under way."""
+        return self._thread.submit(self._prune_states, last_good_step)
+
+    def _prune_states(self, last_good_step: float) -> None:
+        if self._ranks.rank == 0 and self._keep_states:
+            state_files.prune(self._folder, self._keep_states, last_good_step)
 
     def _whole(self, weights: Mapping[str, Any]) -> dict[str, Any]:
         """A plain state dict on rank 0. Sharded tensors are gathered one at a time."""
@@ -149,53 +143,35 @@ class Saver:
                 value = value.detach().full_tensor()
                 whole[key] = value.to("cpu", copy=True) if self._ranks.rank == 0 else None
             elif self._ranks.rank == 0:
-                whole[key] = self._snapshots.take(value)
+                whole[key] = self._copies.take(value)
         return whole
 
-    def _write(self, save: Save, serial: int, parts: int) -> None:
+    def _write(self, checkpoint: Checkpoint, serial: int, parts: int) -> None:
         # Weights go first and deletions last, so that a kill loses nothing that a state counts on.
-        config, rank = self._config, self._ranks.rank
-        for each in save.files:
-            self._refuse_nonfinite(each.weights, "", save.step)
+        rank, step = self._ranks.rank, checkpoint.step
+        for each in checkpoint.files:
+            self._refuse_nonfinite(each.weights, "", step)
+        self._refuse_nonfinite(checkpoint.tensors or {}, "model/", step)
+        for each in checkpoint.files:
             for name in each.names:
                 self._files.write(name, each.weights, each.info)
                 log.info("Saved %s.pt", self._folder / name)
-        if save.tensors is not None:
-            if not save.files:
-                self._refuse_nonfinite(save.tensors, "model/", save.step)
-            path = states.state_path(self._folder, serial, save.step)
+        if checkpoint.tensors is not None:
+            path = state_files.state_path(self._folder, serial, step)
             try:
-                states.write_part(path, rank, parts, save.tensors, save.meta)
+                state_files.write_part(path, rank, parts, checkpoint.tensors, checkpoint.outlines)
             except ExecutorError:
                 shutil.rmtree(path, ignore_errors=True)
                 raise
-            if rank == 0:
-                states.prune(self._folder, config.keep_states)
+            self._prune_states(checkpoint.last_good_step)
         if rank == 0:
-            self._files.prune(config.keep_last, config.keep_best)
+            self._files.prune(step, checkpoint.last_good_step)
 
     def _refuse_nonfinite(self, tensors: Mapping[str, Any], prefix: str, step: int) -> None:
         for name in self._trained:
             tensor = tensors.get(prefix + name)
             if tensor is not None and not tensor.sum().isfinite() and not tensor.isfinite().all():
-                raise ExecutorError(
+                raise Diverged(
                     f"Parameter {name} is not finite at step {step}, so nothing was saved and the earlier "
                     "checkpoints are untouched. Lower the learning rate and run the same command again."
                 )
-
-
-def loadable_copy(meta: Mapping[str, Any]) -> dict[str, Any]:
-    """A deep copy by way of the safe loader, so that a state which would not open fails at once."""
-    copy = {}
-    for key, value in meta.items():
-        stream = io.BytesIO()
-        try:
-            torch.save(value, stream)
-            stream.seek(0)
-            copy[key] = torch.load(stream, map_location="cpu", weights_only=True)
-        except (pickle.PickleError, TypeError, AttributeError):
-            raise ExecutorError(
-                f"The state of the {key} holds an object that could not be loaded safely. "
-                "Keep it to tensors, Python numbers, strings, lists and dicts."
-            ) from None
-    return copy

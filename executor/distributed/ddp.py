@@ -1,9 +1,9 @@
-"""DDP's reduction, with the step's weight and the use of each parameter summed while the gradients travel."""
+"""DDP: a whole model on every rank, and one reduction per phase that overlaps the last backward."""
 
-import inspect
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -11,7 +11,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..model_parts import requiring_grad
 from .ranks import Ranks
+from .strategy import Parameters, Reduced, Reducer, Strategy
+
+#: On a CPU, naming DDP's usual size does away with its small first bucket, which only a GPU gains from.
+BUCKET_MB: dict[str, Any] = {"cpu": 25}
 
 
 class _NoGradient(torch.autograd.Function):
@@ -31,11 +36,8 @@ def no_gradient(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
     Its backward tells DDP that they are ready. A gradient of zeros would not do: a parameter that no rank
     has used would then count as used, and Adam would move it.
     """
-    frozen = [parameter.requires_grad_(True) for parameter in parameters if not parameter.requires_grad]
-    zero = _NoGradient.apply(*parameters)
-    for parameter in frozen:
-        parameter.requires_grad_(False)
-    return zero
+    with requiring_grad(parameters, True):
+        return _NoGradient.apply(*parameters)
 
 
 class _Instant:
@@ -54,60 +56,258 @@ class _Instant:
         return self._event.elapsed_time(later._event) / 1000
 
 
-class Reduction:
-    """Sums the gradients, the step's weight, and for each parameter the ranks that have used it.
+class _DDPReducer(Reducer):
+    """What DDP needs besides: to hear of unused parameters, and the sum of the ranks' weights."""
 
-    The last loss of a step must include `no_gradient(self.parameters)`. That replaces DDP's own search for
-    unused parameters, which walks the whole graph.
+    ddp: DistributedDataParallel
+
+    def __init__(self, called: Callable[..., Any], parameters: Parameters, ranks: Ranks) -> None:
+        super().__init__(called, parameters, ranks)
+        self._dense = list(self.parameters)
+        #: The parameters that the running backward has reached, in that order.
+        self._ready: list[int] = []
+
+    def syncing(self, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext() if last else self.ddp.no_sync()
+
+    def backward(self, loss: torch.Tensor) -> None:
+        self._ready.clear()
+        super().backward(loss)
+
+    def _watch_gradients(self) -> None:
+        self._accumulators = [torch.autograd.graph.get_gradient_edge(p).node for p in self._dense]
+        for number, node in enumerate(self._accumulators):
+            node.register_hook(partial(_note, self._ready, number))
+
+    def _report_the_rest(self) -> None:
+        """DDP waits for every parameter. This replaces its own search, which walks the whole graph."""
+        if len(self._ready) < len(self._dense):
+            ready = set(self._ready)
+            no_gradient([p for number, p in enumerate(self._dense) if number not in ready]).backward()
+
+    def _send_counts(self, weight: torch.Tensor, unused: list[int]) -> Callable[[], torch.Tensor]:
+        """Sum the weight, and each parameter's users. The result returns that weight after the reduction."""
+        counts = weight.new_ones(len(self._dense) + 1)
+        counts[-1] = weight
+        if unused:
+            counts[unused] = 0
+        wait = self._ranks.start_sum(counts)
+
+        def receive() -> torch.Tensor:
+            wait()
+            users = counts.tolist() if unused else []  # Only then does the host wait for a GPU.
+            for number in unused:
+                if not users[number]:
+                    self._dense[number].grad = None
+            return counts[-1]
+
+        return receive
+
+    def _unused(self) -> list[int]:
+        return [number for number, parameter in enumerate(self._dense) if parameter.grad is None]
+
+
+def _note(ready: list[int], number: int, *_: Any) -> None:
+    ready.append(number)
+
+
+class _PhaseModule(nn.Module):
+    """What our DDP wraps: the parameters of one phase, and none of the model's other state."""
+
+    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+        super().__init__()
+        self.trained = nn.ParameterList(parameters)
+
+    def forward(self, call: Callable[[], Any]) -> Any:
+        return call()
+
+
+class PhaseReducer(_DDPReducer):
+    """A DDP of our own over the parameters of one phase.
+
+    The first backward of a launch is only watched, and reduced when it is over. So is every backward of a
+    model that reaches a parameter twice, as reentrant checkpointing can, since DDP would refuse that.
     """
 
-    def __init__(self, model: nn.Module, ranks: Ranks) -> None:
-        self._ranks = ranks
-        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        known = inspect.signature(DistributedDataParallel).parameters
+    def __init__(
+        self,
+        called: nn.Module,
+        parameters: Parameters,
+        ranks: Ranks,
+        order: list[str],
+        sparse: Collection[Any],
+    ) -> None:
+        """`order` names the parameters as their gradients come. If it is empty, the first step fills it."""
+        super().__init__(called, parameters, ranks)
+        self._sparse = [parameter for parameter in self.parameters if parameter in sparse]
+        dense = {name: parameter for name, parameter in parameters.items() if parameter not in sparse}
+        dense = dense or {"": nn.Parameter(torch.zeros(1, device=ranks.device))}  # DDP needs one.
+        self._names, self._dense, self._order = list(dense), list(dense.values()), order
         options: dict[str, Any] = {
-            "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
+            "gradient_as_bucket_view": True,
+            "bucket_cap_mb": BUCKET_MB.get(ranks.device.type),
         }
-        if ranks.device.type == "cpu":
-            # Naming DDP's usual size does away with its small first bucket, which only a GPU gains from.
-            options["bucket_cap_mb"] = 25
-        self.ddp = DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
+        self.ddp = DistributedDataParallel(_PhaseModule(self._dense), init_sync=False, **options)
         self.ddp.register_comm_hook(None, self._reduce)
-        self._all_used = torch.ones(len(self.parameters), dtype=torch.float64, device=ranks.device)
-        self.begin(torch.zeros((), dtype=torch.float64, device=ranks.device))
+        self._watch_gradients()
+        self._observed: list[int] = []
+        self._laid_out = self._repeats = False
 
-    def begin(self, weight: torch.Tensor) -> None:
-        """Call it before the last backward of a step, with this rank's weight."""
-        self._weight = self._counts = weight
-        self._unused: list[int] = []
-        self._sent: _Instant | None = None
-        self._wait_for_counts: Callable[[], object] = tuple
-        #: Scalars that are all finite if this rank's own gradient was.
-        self.probes: list[torch.Tensor] = []
+    def syncing(self, last: bool) -> AbstractContextManager[Any]:
+        self._overlapped = last and self._laid_out and bool(self._observed) and not self._repeats
+        return super().syncing(last)
 
-    def end(self) -> tuple[torch.Tensor, Callable[[], float]]:
-        """After that backward: the total weight, and what tells later how long the other ranks took."""
-        assert self._sent is not None
+    def forward(self, batch: Any, real: bool) -> Any:
+        with nullcontext() if self._overlapped else self.ddp.no_sync():
+            return self.ddp(partial(super().forward, batch, real))
+
+    def backward(self, loss: torch.Tensor) -> None:
+        super().backward(loss)
+        if not self._overlapped:
+            self._observed = self._observed or list(self._ready)
+            self._repeats |= len(set(self._ready)) < len(self._ready)
+
+    def last_backward(self, loss: torch.Tensor, weight: torch.Tensor) -> Reduced:
+        self._weight, self._probes = weight, []  # type: ignore[var-annotated]
+        self.backward(loss)
+        if not self._overlapped:
+            if not self._laid_out:
+                self._lay_out_buckets()
+            self._ready.clear()
+            self.ddp(tuple)
+        self._report_the_rest()
         waited = partial(self._sent.seconds_until, _Instant(self._ranks.device))
-        self._wait_for_counts()
-        if self._unused:  # Only then does the host wait for a GPU.
-            users = self._counts[1:].tolist()
-            for number in self._unused:
-                if not users[number]:
-                    self.parameters[number].grad = None
-        return self._counts[0], waited
+        total = self._receive_counts()
+        for parameter in self._sparse:
+            self._sum_sparse(parameter)
+        return Reduced(total, 1, self._probes, waited)
+
+    def _lay_out_buckets(self) -> None:
+        """DDP orders its buckets by the first backward that it reduces, so that one is staged here.
+
+        The order decides the last bits of a sum. It is stored with the run, so that a resume is exact.
+        """
+        if not self._order:
+            observed = next(filter(None, self._ranks.all_gather(self._observed)), [])
+            self._order += [self._names[number] for number in reversed(dict.fromkeys(reversed(observed)))]
+        place = {name: number for number, name in enumerate(self._order)}
+        late_first = sorted(range(len(self._dense)), key=lambda n: -place.get(self._names[n], len(place)))
+        gradients = [parameter.grad for parameter in self._dense]
+        for _ in range(2):
+            for parameter in self._dense:
+                parameter.grad = None
+            self.ddp(tuple)
+            torch.stack([no_gradient([self._dense[number]]) for number in late_first]).sum().backward()
+        for parameter, gradient in zip(self._dense, gradients, strict=True):
+            parameter.grad = gradient
+        self._laid_out = True
 
     def _reduce(self, state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-        self._ranks.watchdog.meet()
         gradients = bucket.buffer()
-        self.probes.append(gradients.sum())
+        if not self._laid_out:  # A staged backward has nothing to send.
+            devices: list[Any] = [gradients.device] if gradients.is_cuda else []
+            unsent: torch.futures.Future[torch.Tensor] = torch.futures.Future(devices=devices)
+            unsent.set_result(gradients)
+            return unsent
+        self._ranks.watchdog.meet()
+        self._probes.append(gradients.sum().real)
         if bucket.is_last():
             self._sent = _Instant(self._ranks.device)
         summed = dist.all_reduce(gradients, async_op=True).get_future()
-        if bucket.is_last():
-            self._unused = [number for number, p in enumerate(self.parameters) if p.grad is None]
-            self._counts = torch.cat([self._weight[None], self._all_used])
-            if self._unused:
-                self._counts[1:][self._unused] = 0
-            self._wait_for_counts = self._ranks.start_sum(self._counts)
+        if bucket.is_last():  # The counts travel while the gradients do.
+            self._receive_counts = self._send_counts(self._weight, self._unused())
         return summed.then(lambda done: done.value()[0])
+
+    def _sum_sparse(self, parameter: nn.Parameter) -> None:
+        """Over the CPU, because NCCL has no sparse sum, and DDP cannot leave a sparse gradient out."""
+        own = None if parameter.grad is None else parameter.grad.cpu()
+        found = [gradient for gradient in self._ranks.all_gather(own) if gradient is not None]
+        dense_first = sorted(found, key=lambda gradient: gradient.is_sparse)
+        parameter.grad = reduce(torch.add, dense_first).to(parameter.device) if found else None
+
+
+class ProgramReducer(_DDPReducer):
+    """Through the program's own DDP, so that its communication hook and its bucket sizes stay in force."""
+
+    def __init__(
+        self, called: nn.Module, ddp: DistributedDataParallel, parameters: Parameters, ranks: Ranks
+    ) -> None:
+        super().__init__(called, parameters, ranks)
+        self.ddp = ddp
+        self._watch_gradients()
+
+    def forward(self, batch: Any, real: bool) -> Any:
+        if batch is None:
+            with self._standing_in():  # DDP prepares its reduction in its forward.
+                return self.ddp(None, self._ranks.device)
+        if not self.ddp.find_unused_parameters:
+            return super().forward(batch, real)
+        with self.ddp.module.register_forward_hook(self._ensure_gradient):
+            return super().forward(batch, real)
+
+    def last_backward(self, loss: torch.Tensor, weight: torch.Tensor) -> Reduced:
+        self.backward(loss)
+        unused = self._unused()
+        if not self.ddp.find_unused_parameters:
+            self._report_the_rest()
+        return Reduced(self._send_counts(weight, unused)(), self._ranks.world_size)
+
+    def _ensure_gradient(self, module: nn.Module, inputs: Any, result: Any) -> Any:
+        """A constant loss, as for a batch with nothing to learn, must still set off the reduction."""
+        loss = result.get("loss") if isinstance(result, dict) else None
+        if not isinstance(loss, torch.Tensor) or loss.requires_grad:
+            return None
+        return {**result, "loss": loss + no_gradient(self._dense)}
+
+    @contextmanager
+    def _standing_in(self) -> Iterator[None]:
+        attributes = vars(self.ddp.module)
+        own = attributes.get("forward")
+        # Where DDP does not search for unused parameters, they are counted before they are reported to it.
+        searches = self.ddp.find_unused_parameters
+        loss = no_gradient(self._dense) if searches else torch.zeros((), device=self._ranks.device)
+        attributes["forward"] = lambda *_: {"loss": loss, "weight": 0}
+        try:
+            yield
+        finally:
+            del attributes["forward"]
+            if own is not None:
+                attributes["forward"] = own
+
+
+def sparse_parameters(model: nn.Module) -> set[Any]:
+    return {m.weight for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
+
+
+class DDPStrategy(Strategy):
+    def __init__(
+        self,
+        model: nn.Module,
+        ranks: Ranks,
+        called: nn.Module,
+        ignored: Collection[str] = (),
+        ddp: DistributedDataParallel | None = None,
+    ) -> None:
+        """`ddp` is the program's own, if training is to go through it."""
+        super().__init__(model, ranks, called, ignored)
+        self._ddp, self._ignored = ddp, ignored
+        self._orders: dict[str, list[str]] = {}
+
+    def align(self) -> None:
+        if not self.reducers:  # From then on, all ranks take the same steps.
+            for name, parameter in self.model.named_parameters():
+                if name not in self._ignored:
+                    self.ranks.broadcast([parameter])
+        super().align()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"gradient_order": self._orders}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._orders = state.get("gradient_order", {})
+
+    def _reducer(self, phase: str, parameters: Parameters) -> Reducer:
+        if self._ddp is not None:
+            return ProgramReducer(self._called, self._ddp, parameters, self.ranks)
+        order = self._orders.setdefault(phase, [])
+        return PhaseReducer(self._called, parameters, self.ranks, order, sparse_parameters(self.model))

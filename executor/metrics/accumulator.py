@@ -3,14 +3,17 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
 
 from ..batches import Scalar, name_utterances, to_floats
 from ..distributed.ranks import Ranks
-from ..errors import ExecutorError
-from ..optim.update import Outcome
+from ..distributed.strategy import Reduced
+from ..errors import Diverged, ExecutorError
+from ..progress import Progress
 
 log = logging.getLogger("lockstep.executor")
 
@@ -46,36 +49,77 @@ class BatchRecord:
         return f"batch {self.index}" + (f" ({name_utterances(self.utts)})" if self.utts else "")
 
 
+class Outcome(NamedTuple):
+    """Equal on all ranks. The tensors are scalars on the device."""
+
+    grad_norm: torch.Tensor
+    finite: torch.Tensor
+    lr: float | torch.Tensor
+    #: The factor that the mean loss was scaled by, under fp16.
+    loss_scale: torch.Tensor | None
+
+
 @dataclass
-class StepRecord:
+class UpdateRecord:
+    """One phase of one step, as this rank saw it."""
+
     step: int
+    phase: str
     batches: list[BatchRecord]
     outcome: Outcome
-    probes: list[Any]
-    reduction_wait: Callable[[], float]
+    reduced: Reduced
     #: Amounts that add up over ranks and steps: seconds waited, audio seconds, FLOPs.
-    amounts: dict[str, float] = field(default_factory=dict)
+    amounts: dict[str, float]
 
     def values(self) -> list[Scalar]:
-        outcome = self.outcome
-        head = [outcome.finite, outcome.grad_norm, outcome.lr, outcome.loss_scale]
         body = [value for batch in self.batches for value in (batch.weight, *batch.scalars.values())]
-        return [0.0 if value is None else value for value in (*head, *body, *self.probes)]
+        return [0.0 if value is None else value for value in (*self.outcome, *body, *self.reduced.probes)]
+
+    def key(self, name: str) -> str:
+        return f"{self.phase}/{name}" if self.phase else name
 
 
-class Tally:
-    def __init__(self, ranks: Ranks, max_nonfinite: int) -> None:
-        self._ranks, self._limit = ranks, max_nonfinite
-        self._pending: list[StepRecord] = []
+class _ReadUpdate:
+    """A record with its values on the host. It takes them from `numbers` in the order of `values()`."""
+
+    def __init__(self, record: UpdateRecord, numbers: Iterator[float]) -> None:
+        self.record = record
+        self.norm, self.finite, self.lr, self.loss_scale = (next(numbers) for _ in record.outcome)
+        self.results = [(next(numbers), {name: next(numbers) for name in b.scalars}) for b in record.batches]
+        self.own_gradient_finite = all([math.isfinite(next(numbers)) for _ in record.reduced.probes])
+        pairs = zip(record.batches, self.results, strict=True)
+        self.bad = [
+            batch for batch, (weight, scalars) in pairs if not math.isfinite(scalars["loss"] + weight)
+        ]
+
+    def suspicion(self, rank: int) -> tuple[int, str]:
+        """How sure it is that this rank spoiled the update (0 to 2), and with which batches."""
+        named = "; ".join(batch.describe() for batch in self.bad or self.record.batches)
+        what = f"{self.record.phase} {'loss' if self.bad else 'gradient'}".strip()
+        return 2 if self.bad else int(
+            not self.own_gradient_finite
+        ), named and f"the {what} on rank {rank}, {named}"
+
+
+class MetricAccumulator:
+    def __init__(self, ranks: Ranks, progress: Progress, max_nonfinite: int, last_phase: str) -> None:
+        self._ranks, self._progress, self._limit, self._last_phase = (
+            ranks,
+            progress,
+            max_nonfinite,
+            last_phase,
+        )
+        self._pending: list[UpdateRecord] = []
         self._means = Means()
         self._latest: dict[str, float] = {}
-        self._streak = 0
+        #: By phase: the skipped updates in a row that count towards `max_nonfinite`.
+        self._streaks: dict[str, int] = {}
         self._amounts: Any = Counter()
 
-    def add(self, record: StepRecord) -> None:
-        self._pending.append(record)
+    def add(self, step: list[UpdateRecord]) -> None:
+        self._pending += step
         # On a CPU, looking costs nothing, so a bad step is reported at once.
-        if not record.outcome.finite.is_cuda and not record.outcome.finite:
+        if not all(record.outcome.finite.is_cuda or record.outcome.finite for record in step):
             self.settle()
 
     def settle(self) -> None:
@@ -87,87 +131,87 @@ class Tally:
         if not records:
             return
         numbers = iter(to_floats([value for record in records for value in record.values()]))
-        own = Means()
-        amounts: Any = Counter()
-        steps, suspects = [], {}
-        for record in records:
-            finite, norm, lr, scale = (next(numbers) for _ in range(4))
-            results = [(next(numbers), {name: next(numbers) for name in b.scalars}) for b in record.batches]
-            gradient_ok = all([math.isfinite(next(numbers)) for _ in record.probes])
-            steps.append((record, bool(finite), norm, lr, scale))
-            amounts.update(record.amounts)
-            amounts["rank_wait"] += record.reduction_wait()
-            amounts["weight"] += sum(weight for weight, _ in results)
-            if finite:
-                for weight, scalars in results:
-                    own.add(scalars, weight)
-                if (suspect := self._suspects(record, results, True, only_losses=True))[0]:
-                    log.warning(
-                        "Step %d had a finite gradient and was taken. Not finite: %s.",
-                        record.step,
-                        suspect[1],
-                    )
-            else:
-                suspects[record.step] = self._suspects(record, results, gradient_ok)
-
-        gathered = self._ranks.all_gather((own.sums, dict(amounts), suspects))
-        for sums, rank_amounts, _ in gathered:
+        updates = [_ReadUpdate(record, numbers) for record in records]
+        suspicions = [(0, "") if update.finite else update.suspicion(self._ranks.rank) for update in updates]
+        gathered = self._ranks.all_gather((*self._own_sums(updates), suspicions, [u.lr for u in updates]))
+        for rank, (sums, amounts, _, rates) in enumerate(gathered):
             self._means.merge(sums)
-            self._amounts.update(rank_amounts)
-        for record, finite, norm, lr, scale in steps:
-            self._latest["lr"] = lr
+            self._amounts.update(amounts)
+            _refuse_other_rates(gathered[0][3], rates, rank)
+        spoilt = {update.record.step for update in updates if not update.finite}
+        for number, update in enumerate(updates):
+            record = update.record
+            self._latest[record.key("lr")] = update.lr
             if record.outcome.loss_scale is not None:
-                self._latest["loss_scale"] = scale
-            if finite:
-                self._streak = 0
-                self._means.add({"grad_norm": norm})
+                self._latest[record.key("loss_scale")] = update.loss_scale
+            if record.step not in spoilt:
+                self._progress.last_good_step = record.step
+            if update.finite:
+                self._streaks[record.phase] = 0
+                self._means.add({record.key("grad_norm"): update.norm})
             else:
-                self._report(record.step, [each[2][record.step] for each in gathered], scale)
+                self._report(update, [each[2][number] for each in gathered])
 
     def take(self) -> tuple[dict[str, float], dict[str, float]] | None:
         """The means and amounts since the last call, or None if no step lies between. All ranks take part."""
         self.settle()
         if not self._latest:
             return None
-        taken = {**self._means.result(), **self._latest}, dict(self._amounts)
+        means, amounts = {**self._means.result(), **self._latest}, dict(self._amounts)
         self._means, self._latest, self._amounts = Means(), {}, Counter()
-        return taken
+        # As in CV, the plain names stand for the last phase.
+        main = {key: means[name] for key in ("loss", "lr") if (name := f"{self._last_phase}/{key}") in means}
+        return main | means, amounts
 
     def state_dict(self) -> dict[str, Any]:
-        return {"sums": self._means.sums, "latest": self._latest, "streak": self._streak}
+        return {"sums": self._means.sums, "latest": self._latest, "streaks": self._streaks}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._means.merge(state["sums"])
-        self._latest, self._streak = dict(state["latest"]), state["streak"]
+        self._latest, self._streaks = dict(state["latest"]), dict(state["streaks"])
 
-    def _suspects(
-        self,
-        record: StepRecord,
-        results: list[tuple[float, dict[str, float]]],
-        gradient_ok: bool,
-        only_losses: bool = False,
-    ) -> tuple[int, str]:
-        """How sure it is that this rank spoiled the step (0 to 2), and with which batches."""
-        pairs = zip(record.batches, results, strict=True)
-        bad = [batch for batch, (weight, scalars) in pairs if not math.isfinite(scalars["loss"] + weight)]
-        if only_losses and not bad:
-            return 0, ""
-        named = "; ".join(batch.describe() for batch in bad or record.batches)
-        what = "loss" if bad else "gradient"
-        return 2 if bad else int(not gradient_ok), named and f"the {what} on rank {self._ranks.rank}, {named}"
+    def _own_sums(self, updates: list[_ReadUpdate]) -> tuple[dict[str, list[float]], dict[str, float]]:
+        own = Means()
+        amounts: Any = Counter()
+        for update in updates:
+            record = update.record
+            amounts.update(record.amounts)
+            amounts["rank_wait"] += record.reduced.waited()
+            amounts["weight"] += sum(
+                weight for weight, _ in update.results if record.phase == self._last_phase
+            )
+            for weight, scalars in update.results if update.finite else ():
+                own.add({record.key(name): value for name, value in scalars.items()}, weight)
+            if update.finite and update.bad:
+                where = update.suspicion(self._ranks.rank)[1]
+                log.warning(
+                    "Step %d had a finite gradient and was taken. Not finite: %s.", record.step, where
+                )
+        return own.sums, dict(amounts)
 
-    def _report(self, step: int, suspects: list[tuple[int, str]], loss_scale: float) -> None:
-        surest = max(certainty for certainty, _ in suspects)
-        self._latest["skipped_steps"] = self._latest.get("skipped_steps", 0) + 1
-        if surest < 2 and loss_scale > 1:
+    def _report(self, update: _ReadUpdate, suspicions: list[tuple[int, str]]) -> None:
+        record, surest = update.record, max(certainty for certainty, _ in suspicions)
+        self._latest[record.key("skipped_steps")] = self._latest.get(record.key("skipped_steps"), 0) + 1
+        if surest < 2 and update.loss_scale > 1:
             return  # An overflow is how fp16 finds its scale.
-        self._streak += 1
-        where = " or ".join(text for certainty, text in suspects if certainty == surest and text)
-        message = f"Step {step} was skipped. Not finite: {where}."
-        if self._streak >= self._limit:
-            raise ExecutorError(
-                f"{message} That makes {self._streak} in a row (max_nonfinite), so the run stops; its "
-                "checkpoints are untouched. Check that data, lower the learning rate, or replay with --debug."
+        streak = self._streaks[record.phase] = self._streaks.get(record.phase, 0) + 1
+        where = " or ".join(text for certainty, text in suspicions if certainty == surest and text)
+        message = f"Step {record.step} was skipped. Not finite: {where}."
+        if streak >= self._limit:
+            raise Diverged(
+                f"{message} That makes {streak} in a row (max_nonfinite), so the run stops. Check that "
+                "data, or lower the learning rate; the same command then goes on from the last healthy "
+                "state. To look into it, replay with --debug."
             )
         if self._ranks.rank == 0:
             log.warning("%s", message)
+
+
+def _refuse_other_rates(first: list[float], rates: list[float], rank: int) -> None:
+    """A schedule is a function, which the comparison at the start cannot look into."""
+    for expected, found in zip(first, rates, strict=True):
+        if not math.isclose(expected, found, rel_tol=1e-6):
+            raise ExecutorError(
+                f"Rank {rank} has stepped at a learning rate of {found:g} and rank 0 at {expected:g}, so "
+                "their weights have drifted apart. Make the schedule and the hooks the same on all ranks."
+            )

@@ -1,80 +1,122 @@
-"""metrics.jsonl and TensorBoard. A resume cuts both back to where they stood when its state was saved."""
+"""One interface for everything that records a run's curves, audio and images, and the table of loggers."""
 
-import json
-import math
-import os
-import time
-import weakref
-import zlib
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..files import move_aside, writing
+import numpy as np
+import torch
 
-FORMAT_VERSION = 1
+if TYPE_CHECKING:
+    from ..config import ExecutorConfig
+
+#: By the name in `train_conf.loggers`: a module of this folder, and its subclass of `Logger`.
+LOGGERS = {
+    "jsonl": ("file_loggers", "JsonLinesLogger"),
+    "tensorboard": ("file_loggers", "TensorBoardLogger"),
+    "wandb": ("trackers", "WandbLogger"),
+    "mlflow": ("trackers", "MlflowLogger"),
+}
 
 
-class Curves:
-    def __init__(self, model_dir: Path, tensorboard_dir: Path | None) -> None:
-        self._model_dir, self._path = model_dir, model_dir / "metrics.jsonl"
-        self._events = tensorboard_dir or model_dir / "tensorboard"
-        # Marks this run's event files, in a folder that other runs may share.
-        self._suffix = f".{zlib.crc32(os.fsencode(model_dir.resolve())):08x}"
-        self._purge_step: int | None = None
-        self._writer: Any = None
-        #: A writer of the caller's, used in place of our own.
-        self.borrowed: Any = None
+@dataclass(frozen=True)
+class LoggedRun:
+    """What a logger is told when a launch begins."""
 
-    @property
-    def writer(self) -> Any:
-        if self.borrowed is not None:
-            return self.borrowed
-        if self._writer is None:
-            from torch.utils.tensorboard import SummaryWriter
+    run_id: str
+    #: The step that the launch starts from. What was logged beyond it is logged again.
+    step: int
+    #: This logger's `state_dict` at that step, or None if the run is new to it.
+    state: dict[str, Any] | None
 
-            with writing(self._events):
-                self._writer = SummaryWriter(
-                    str(self._events),
-                    purge_step=self._purge_step,
-                    flush_secs=30,
-                    filename_suffix=self._suffix,
-                )
-            weakref.finalize(self, self._writer.close)
-        return self._writer
 
-    def write(self, step: int, epoch: int, values: dict[str, float]) -> None:
-        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
-        row = {"format_version": FORMAT_VERSION, "step": step, "epoch": epoch, "time": time.time(), **finite}
-        with writing(self._path), open(self._path, "a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
-        with writing(self._events):
-            for name, value in values.items():
-                self.writer.add_scalar(name, value, step)
+class Logger:
+    """It lives on rank 0. A subclass overrides what it can record."""
 
-    def mark(self) -> dict[str, Any]:
-        """The files' present lengths."""
-        self.flush()
-        sizes = {path.name: path.stat().st_size for path in self._files()}
-        return {"suffix": self._suffix, "sizes": sizes}
+    def __init__(self, model_dir: Path, config: "ExecutorConfig", args: Mapping[str, Any]) -> None:
+        self.model_dir, self.config, self.args = model_dir, config, args
 
-    def rewind(self, mark: dict[str, Any] | None, step: int) -> None:
-        """Go back to `mark`. Without one this is a new run, and what an earlier one left is moved aside."""
-        if mark is None:
-            move_aside(self._files(), self._model_dir)
-            return
-        self._suffix, self._purge_step = mark["suffix"], step + 1  # The purge tells a running TensorBoard.
-        for path in self._files():
-            with writing(path):
-                if path.name not in mark["sizes"]:
-                    path.unlink()
-                elif path.stat().st_size > mark["sizes"][path.name]:
-                    os.truncate(path, mark["sizes"][path.name])
+    def start(self, run: LoggedRun) -> None:
+        """Go back to where `run.state` was saved, so that no point appears twice."""
+
+    def log_scalars(self, values: Mapping[str, float], step: int, epoch: int | None = None) -> None:
+        pass
+
+    def log_audio(self, tag: str, samples: np.ndarray, rate: int, step: int) -> None:
+        """`samples` is (N,), between -1 and 1."""
+
+    def log_image(self, tag: str, image: np.ndarray, step: int) -> None:
+        """`image` is (H, W, 3), in bytes."""
+
+    def log_text(self, tag: str, text: str, step: int) -> None:
+        pass
 
     def flush(self) -> None:
-        if self._writer is not None:
-            with writing(self._events):
-                self._writer.flush()
+        pass
 
-    def _files(self) -> list[Path]:
-        paths = [self._path, *self._events.glob(f"events.out.tfevents.*{self._suffix}")]
-        return [path for path in paths if path.exists()]
+    def end(self, state: str) -> None:
+        """The launch is over: `finished`, `stopped` or `failed`. Logging again opens the run again."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+
+class LoggerGroup:
+    """`executor.logger`: hands everything to the run's loggers. It is false on ranks that have none."""
+
+    def __init__(self, config: "ExecutorConfig", rank: int) -> None:
+        self.members: dict[str, Logger] = {}
+        self._stored: dict[str, Any] = {}
+        if config.model_dir is not None and rank == 0:
+            for settings in config.loggers:
+                module, name = LOGGERS[settings.name]
+                kind = getattr(importlib.import_module(f".{module}", __package__), name)
+                self.members[settings.name] = kind(config.model_dir, config, settings.args)
+
+    def __bool__(self) -> bool:
+        return bool(self.members)
+
+    def log_scalars(self, values: Mapping[str, float], step: int, epoch: int | None = None) -> None:
+        for logger in self.members.values():
+            logger.log_scalars({tag: float(value) for tag, value in values.items()}, step, epoch)
+
+    def log_audio(self, tag: str, samples: Any, rate: int, step: int) -> None:
+        """`samples` is a tensor or an array (N,). It is clipped to [-1, 1]."""
+        for logger in self.members.values():
+            logger.log_audio(tag, _array(samples, torch.float32).reshape(-1).clip(-1, 1), rate, step)
+
+    def log_image(self, tag: str, image: Any, step: int) -> None:
+        """`image` is a tensor or an array (H, W, 3) of bytes."""
+        for logger in self.members.values():
+            logger.log_image(tag, _array(image, torch.uint8), step)
+
+    def log_text(self, tag: str, text: str, step: int) -> None:
+        for logger in self.members.values():
+            logger.log_text(tag, text, step)
+
+    def start(self, run_id: str, step: int) -> None:
+        for name, logger in self.members.items():
+            logger.start(LoggedRun(run_id, step, self._stored.get(name)))
+
+    def flush(self) -> None:
+        for logger in self.members.values():
+            logger.flush()
+
+    def end(self, state: str) -> None:
+        for logger in self.members.values():
+            logger.end(state)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: logger.state_dict() for name, logger in self.members.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._stored = state
+
+
+def _array(values: Any, dtype: torch.dtype) -> np.ndarray:
+    tensor = (
+        values.detach() if isinstance(values, torch.Tensor) else torch.tensor(np.ascontiguousarray(values))
+    )
+    return tensor.to("cpu", dtype, copy=True).numpy()

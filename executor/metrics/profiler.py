@@ -11,7 +11,7 @@ from ..files import writing
 log = logging.getLogger("lockstep.executor")
 
 
-class Tracer:
+class StepProfiler:
     def __init__(self, steps: tuple[int, int] | None, folder: Path, ranks: Ranks) -> None:
         self._first, self._last = steps or (0, -1)
         self._ranks = ranks

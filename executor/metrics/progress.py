@@ -1,15 +1,12 @@
-"""What rank 0 tells people and monitors: the bar or log lines, status.json and the curves."""
+"""How rank 0 reports progress: a bar or log lines, the throughput, and the curves."""
 
-import json
 import logging
 import math
-import os
-import socket
 import sys
 import time
+from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from contextlib import ExitStack, contextmanager
 
 import torch
 from tqdm import tqdm
@@ -17,13 +14,14 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from ..config import ExecutorConfig
 from ..distributed.ranks import Ranks
-from ..files import PARTIAL, writing
-from .loggers import Curves
+from ..progress import Progress
+from .loggers import LoggerGroup
+from .status import StatusFile
+from .text_log import TextLog
 
 log = logging.getLogger("lockstep.executor")
 
-STATUS_VERSION = 1
-STATUS_SECONDS = 5.0
+RECENT_LOG_POINTS = 20  # The time left goes by these, with the CVs and saves between them.
 
 #: Dense 16-bit FLOP/s from NVIDIA's data sheets. The first name that is part of the device's counts.
 PEAK_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200 NVL": 835e12, "H200": 989e12}
@@ -43,53 +41,53 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-class Reports:
+class ProgressReporter:
     """On other ranks than 0 its methods do nothing."""
 
-    def __init__(self, config: ExecutorConfig, ranks: Ranks) -> None:
-        self._config, self._ranks = config, ranks
+    def __init__(self, config: ExecutorConfig, ranks: Ranks, progress: Progress) -> None:
+        self._config, self._ranks, self._progress = config, ranks, progress
         self._active = ranks.rank == 0
-        folder = config.model_dir if self._active else None
-        self.curves = None if folder is None else Curves(folder, config.tensorboard_dir)
-        self._status_path = None if folder is None else folder / "status.json"
-        self._status: dict[str, Any] = {"step": 0, "epoch": 0, "steps_per_second": None, "loss": None}
-        self._status_written = 0.0
+        self.logger = LoggerGroup(config, ranks.rank)
+        self.status = StatusFile(config.model_dir if self._active else None, ranks.world_size)
+        self.text_log = TextLog()
         self._bar: tqdm | None = None
         self._total: int | None = None
-        self.begin(0, 0)
+        self.begin()
 
-    def begin(self, step: int, epoch: int) -> None:
-        self._status |= {"step": step, "epoch": epoch}
-        self._began = self._window = time.perf_counter(), step
+    def begin(self) -> None:
+        self.status.fields |= {"step": self._progress.step, "epoch": self._progress.epoch}
+        self._window = time.perf_counter(), self._progress.step
+        #: Times and steps. The first is the end of the launch's first step, which holds the start-up.
+        self._recent: deque[tuple[float, int]] = deque(maxlen=RECENT_LOG_POINTS)
 
     @contextmanager
     def showing_progress(self) -> Iterator[None]:
         with ExitStack() as stack:
             if self._active and sys.stderr.isatty():
                 stack.enter_context(logging_redirect_tqdm())
-                bar = tqdm(initial=self._status["step"], unit="step", dynamic_ncols=True, smoothing=0.02)
+                bar = tqdm(initial=self._progress.step, unit="step", dynamic_ncols=True, smoothing=0.02)
                 self._bar = stack.enter_context(bar)
             try:
                 yield
             finally:
                 self._bar = None
 
-    def expect(self, total: int | None, epoch: int) -> None:
+    def expect(self, total: int | None) -> None:
         """Note the step at which the run should end."""
-        self._total = self._status["total_steps"] = total
+        self._total = self.status.fields["total_steps"] = total
         if self._bar is not None:
             self._bar.total = total
-            self._bar.set_description(f"epoch {epoch}")
+            self._bar.set_description(f"epoch {self._progress.epoch}")
 
-    def stepped(self, step: int, epoch: int) -> None:
-        self._status |= {"step": step, "epoch": epoch}
+    def stepped(self) -> None:
+        self.status.fields |= {"step": self._progress.step, "epoch": self._progress.epoch}
+        if not self._recent:
+            self._recent.append((time.perf_counter(), self._progress.step))
         if self._bar is not None:
             self._bar.update()
-        if time.monotonic() - self._status_written >= STATUS_SECONDS:
-            self._status["steps_per_second"] = (step - self._began[1]) / (
-                time.perf_counter() - self._began[0]
-            )
-            self.status("training")
+        if self.status.stale:
+            self.status.fields["steps_per_second"] = self._rate()
+            self.status.write("training")
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:
@@ -98,55 +96,42 @@ class Reports:
         yield
         self._window = self._window[0] + time.perf_counter() - started, self._window[1]
 
-    def train(self, step: int, epoch: int, means: dict[str, float], amounts: dict[str, float]) -> None:
+    def train(self, means: dict[str, float], amounts: dict[str, float]) -> None:
         if not self._active:
             return
-        now = time.perf_counter()
+        now, step, epoch = time.perf_counter(), self._progress.step, self._progress.epoch
         speed = self._speed(amounts, step - self._window[1], max(now - self._window[0], 1e-9))
+        loss, rate = means.get("loss", math.nan), self._rate()
         self._window = now, step
-        self._write("TRAIN", step, epoch, {**means, "epoch": epoch, **speed})
-        loss, rate = means.get("loss", math.nan), (step - self._began[1]) / (now - self._began[0])
-        self._status |= {"loss": loss if math.isfinite(loss) else None, "steps_per_second": rate}
-        if self._bar is not None:
-            self._bar.set_postfix_str(f"loss {loss:.4f}, lr {means['lr']:.2e}", refresh=False)
-            return
-        parts = [f"epoch {epoch} step {step}" + (f"/{self._total}" if self._total else "")]
-        parts.append(" ".join(f"{name} {value:.4g}" for name, value in means.items()))
-        parts.append(self._describe(speed))
+        self._recent.append(self._window)
+        self._log("TRAIN", {**means, "epoch": epoch, **speed})
+        self.status.fields["loss"] = loss if math.isfinite(loss) else None
+        self.status.fields["steps_per_second"] = rate or speed["steps_per_second"]
+        parts = [f"TRAIN epoch {epoch} step {step}" + (f"/{self._total}" if self._total else "")]
+        parts += [" ".join(f"{name} {value:.4g}" for name, value in means.items()), self._describe(speed)]
         if self._total and rate:
             parts.append(f"{tqdm.format_interval(max(self._total - step, 0) / rate)} left")
-        log.info("TRAIN %s", " | ".join(parts))
+        if self._bar is None:
+            log.info("%s", " | ".join(parts))
+        else:
+            self._bar.set_postfix_str(f"loss {loss:.4f}, lr {means['lr']:.2e}", refresh=False)
+            self.text_log.write(" | ".join(parts))
 
-    def evaluation(self, tag: str, step: int, epoch: int, losses: dict[str, float]) -> None:
+    def evaluation(self, tag: str, losses: dict[str, float]) -> None:
         if self._active and losses:
-            self._write(tag, step, epoch, losses)
-            log.info(
-                "%s epoch %d step %d | %s",
-                tag,
-                epoch,
-                step,
-                " ".join(f"{k} {v:.6f}" for k, v in losses.items()),
-            )
+            self._log(tag, losses)
+            figures = " ".join(f"{name} {value:.6f}" for name, value in losses.items())
+            log.info("%s epoch %d step %d | %s", tag, self._progress.epoch, self._progress.step, figures)
 
-    def status(self, state: str, reason: str | None = None) -> None:
-        self._status_written = time.monotonic()
-        if self._status_path is None:
-            return
-        status = {"format_version": STATUS_VERSION, "state": state, "reason": reason, **self._status}
-        status |= {"updated": time.time(), "world_size": self._ranks.world_size}
-        status |= {"host": socket.gethostname(), "pid": os.getpid()}
-        partial = self._status_path.with_name(f".status.json{PARTIAL}")
-        with writing(self._status_path):
-            partial.write_text(json.dumps(status, indent=1) + "\n")
-            os.replace(partial, self._status_path)
+    def _rate(self) -> float | None:
+        """Steps per second of late."""
+        if not self._recent or self._progress.step == self._recent[0][1]:
+            return None
+        return (self._progress.step - self._recent[0][1]) / (time.perf_counter() - self._recent[0][0])
 
-    def failed(self, cause: str) -> None:
-        with suppress(Exception):  # A full disk, most likely; `cause` matters more.
-            self.status("failed", cause)
-
-    def _write(self, tag: str, step: int, epoch: int, values: dict[str, float]) -> None:
-        if self.curves is not None:
-            self.curves.write(step, epoch, {f"{tag}/{name}": value for name, value in values.items()})
+    def _log(self, tag: str, values: dict[str, float]) -> None:
+        tagged = {f"{tag}/{name}": value for name, value in values.items()}
+        self.logger.log_scalars(tagged, self._progress.step, self._progress.epoch)
 
     def _speed(self, amounts: dict[str, float], steps: int, seconds: float) -> dict[str, float]:
         device, rank_seconds = self._ranks.device, seconds * self._ranks.world_size

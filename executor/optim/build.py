@@ -1,11 +1,12 @@
 """The optimizers and learning-rate schedules that a recipe can name."""
 
 import math
-from collections.abc import Iterable
-from typing import Annotated, Literal
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any
 
 import torch
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -14,11 +15,30 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
 )
+from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from ..errors import ExecutorError
+from ..model_parts import matching
+
+OPTIMIZERS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+SCHEDULES = ("warmuplr", "constantlr", "cosine")
+
+#: Calls the class that a recipe names: with its first argument, `args`, and what it takes of `offered`.
+Create = Callable[..., Any]
+
+
+def _built_in_or_path(choices: Iterable[str]) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in choices and not {":", "."} & set(name):
+            raise ValueError(f"{name!r} is none of {', '.join(choices)} or the import path of a class")
+        return name
+
+    return AfterValidator(check)
+
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+OptimizerName = Annotated[str, _built_in_or_path(OPTIMIZERS)]
 
 
 class _Strict(BaseModel):
@@ -34,6 +54,8 @@ class OptimConf(_Strict):
     #: Whether biases and the gains of norms decay too.
     decay_vectors: bool = True
     fused: bool = True
+    #: Further arguments of the class.
+    args: dict[str, Any] = {}
 
 
 class SchedulerConf(_Strict):
@@ -41,27 +63,100 @@ class SchedulerConf(_Strict):
     min_lr: NonNegativeFloat = 0.0
     #: Where the cosine reaches `min_lr`. None means the end of the run.
     total_steps: PositiveInt | None = None
+    #: The arguments of a class that is named by its path.
+    args: dict[str, Any] = {}
+
+
+class ParamGroup(_Strict):
+    """Parameters with settings of their own. Each belongs to the first group that it matches."""
+
+    parameters: list[str] = ["*"]
+    #: Only parameters with so many dimensions.
+    ndim: NonNegativeInt | None = None
+    lr: PositiveFloat | None = None
+    weight_decay: NonNegativeFloat | None = None
+    #: An optimizer of their own, which is given `args`. Without one, `args` are options of the group.
+    optim: OptimizerName | None = None
+    args: dict[str, Any] = {}
 
 
 class OptimSettings(_Strict):
-    optim: Literal["adam", "adamw"] = "adam"
+    optim: OptimizerName = "adam"
     optim_conf: OptimConf = OptimConf()
-    scheduler: Literal["warmuplr", "constantlr", "cosine"] = "constantlr"
+    param_groups: list[ParamGroup] = []
+    scheduler: Annotated[str, _built_in_or_path(SCHEDULES)] = "constantlr"
     scheduler_conf: SchedulerConf = SchedulerConf()
 
 
-def build_optimizer(
-    parameters: Iterable[torch.nn.Parameter], settings: OptimSettings
-) -> torch.optim.Optimizer:
-    conf = settings.optim_conf
-    kind, default_decay = (torch.optim.Adam, 0.0) if settings.optim == "adam" else (torch.optim.AdamW, 0.01)
-    decay = default_decay if conf.weight_decay is None else conf.weight_decay
+def build_optimizers(
+    parameters: Mapping[str, nn.Parameter], settings: OptimSettings, create: Create
+) -> list[Any]:
+    """The main optimizer, unless the groups leave it nothing, and one for each group that names its own."""
+    rest, conf = dict(parameters), settings.optim_conf
+    groups, others = [], []
+    for number, group in enumerate(settings.param_groups):
+        names = [name for name in matching(rest, group.parameters) if group.ndim in (None, rest[name].ndim)]
+        if not names:
+            raise ExecutorError(
+                f"param_groups.{number} ({', '.join(group.parameters)}) matches no parameter that an "
+                "earlier group has not taken. Correct it or remove it."
+            )
+        own = [parameter for name in names if (parameter := rest.pop(name)).requires_grad]
+        changes = group.model_dump(include={"lr", "weight_decay"}, exclude_none=True)
+        if group.optim is None:
+            groups += [
+                {**each, **group.args}
+                for each in _groups(own, settings.optim, conf, changes)
+                if each["params"]
+            ]
+        elif own:
+            own_conf = OptimConf(
+                **{"lr": conf.lr, "weight_decay": conf.weight_decay, **changes, "args": group.args}
+            )
+            others.append(_construct(group.optim, _groups(own, group.optim, own_conf, {}), own_conf, create))
+    left = [parameter for parameter in rest.values() if parameter.requires_grad]
+    groups = (_groups(left, settings.optim, conf, {}) if left else []) + groups
+    return [_construct(settings.optim, groups, conf, create), *others] if groups else others
+
+
+def build_optimizer(parameters: Iterable[nn.Parameter], settings: OptimSettings) -> torch.optim.Optimizer:
+    """Adam or AdamW over all of `parameters`."""
     trained = [parameter for parameter in parameters if parameter.requires_grad]
-    groups = [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": decay},
-        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": decay * conf.decay_vectors},
-    ]
-    return kind(groups, lr=conf.lr, betas=conf.betas, eps=conf.eps, fused=conf.fused or None)
+    return _adam(
+        settings.optim, _groups(trained, settings.optim, settings.optim_conf, {}), settings.optim_conf
+    )
+
+
+def _groups(
+    parameters: list[nn.Parameter], name: str, conf: OptimConf, changes: dict[str, Any]
+) -> list[dict[str, Any]]:
+    """Matrices, then vectors. A class by path gets one group if both decay alike, since some take no more."""
+    decay = {"adam": 0.0, "adamw": 0.01}.get(name) if conf.weight_decay is None else conf.weight_decay
+    options = ({} if decay is None else {"weight_decay": decay}) | changes
+    if name not in OPTIMIZERS and conf.decay_vectors:
+        return [{"params": parameters, **options}]
+    matrices = {"params": [p for p in parameters if p.ndim > 1], **options}
+    vectors = {"params": [p for p in parameters if p.ndim <= 1], **options}
+    return [matrices, vectors | ({} if conf.decay_vectors else {"weight_decay": 0.0})]
+
+
+def _construct(name: str, groups: list[dict[str, Any]], conf: OptimConf, create: Create) -> Any:
+    try:
+        if name in OPTIMIZERS:
+            return _adam(name, groups, conf)
+        offered = conf.model_dump(include={"lr", *({"betas", "eps", "fused"} & conf.model_fields_set)})
+        return create(name, [group for group in groups if group["params"]], args=conf.args, offered=offered)
+    except (ValueError, TypeError) as error:
+        raise ExecutorError(
+            f"The optimizer {name} cannot be built: {error}. Check its `args` and param_groups."
+        ) from error
+
+
+def _adam(name: str, groups: list[dict[str, Any]], conf: OptimConf) -> torch.optim.Optimizer:
+    # The fused kernel takes no complex parameter, and says so only at the first step.
+    fused = conf.fused and all(p.is_floating_point() for group in groups for p in group["params"])
+    arguments = {"lr": conf.lr, "betas": conf.betas, "eps": conf.eps, "fused": fused or None, **conf.args}
+    return OPTIMIZERS[name](groups, **arguments)
 
 
 def build_scheduler(

@@ -2,19 +2,41 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
 
-from ..distributed.fsdp import local_part
+from ..distributed.dtensor import cut_like, local_part
+from ..model_parts import unshipped
 
 
 class Ema:
     def __init__(self, model: nn.Module, decay: float) -> None:
         self._model, self._decay = model, decay
-        self._live = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.averages = {name: parameter.detach().clone() for name, parameter in self._live.items()}
+        self._live: dict[str, nn.Parameter] = {}
+        self.averages: dict[str, torch.Tensor] = {}
         self._update = torch.optim.swa_utils.get_ema_multi_avg_fn
+
+    def start(self) -> None:
+        """Begin at the present weights, unless a stored average has been loaded."""
+        if not self._live:
+            trained = {name: p for name, p in self._model.named_parameters() if p.requires_grad}
+            left_out = unshipped(self._model, trained)
+            self._live = {name: parameter for name, parameter in trained.items() if name not in left_out}
+            self.averages = {name: parameter.detach().clone() for name, parameter in self._live.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.averages)
+
+    def place(self, key: str, whole: torch.Tensor) -> torch.Tensor:
+        self.start()
+        return cut_like(whole, self.averages.get(key))
+
+    @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in self.averages.keys() & state.keys():
+            self.averages[name].copy_(state[name])
 
     @torch.no_grad()
     def update(self, step: int) -> None:

@@ -1,127 +1,151 @@
-"""Storing an optimizer and its scheduler so that a resumed run keeps their state but takes new settings."""
+"""Storing a phase's optimizers and schedulers. A resumed run keeps their state, but takes new settings."""
 
-from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
-from ..distributed.fsdp import cut_like
+from ..checkpoint.nested import plain_copy
+from ..distributed.dtensor import cut_like, is_sharded
+from ..distributed.ranks import Ranks
 from ..errors import ExecutorError
+from ..phase import Phase
 
 NOT_SETTINGS = ("params", "param_names")
 
 
-class OptimState:
-    """Build it before training: what the optimizer and scheduler hold then counts as their settings."""
+class OptimizerState:
+    """Build it before training: what the optimizers and schedulers hold then counts as their settings."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, scheduler: Any) -> None:
-        self._optimizer, self._scheduler = optimizer, scheduler
+    def __init__(self, phase: Phase, model: nn.Module, ranks: Ranks) -> None:
+        self._phase, self._rank = phase, ranks.rank
         names = {parameter: name for name, parameter in model.named_parameters()}
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        if any(parameter not in names for parameter in parameters):
-            raise ExecutorError(
-                "The optimizer holds a parameter that is not the model's, so its gradient would not be "
-                "reduced. Make it a part of the model, and build the optimizer after any sharding."
-            )
-        self._parameters = {names[parameter]: parameter for parameter in parameters}
-        self._declared = self._current()
+        self._names = [
+            [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
+            for optimizer in phase.optimizers
+        ]
+        self._sharded = {parameter.shape: parameter for parameter in names if is_sharded(parameter)}
+        self.declared = self._settings()
+        #: After loading: a line for each setting that differs from the stored one.
+        self.changes: list[str] = []
 
-    def tensors(self) -> dict[str, Any]:
-        if len(self._optimizer.param_groups) != len(self._declared["groups"]):
+    def state_dict(self) -> dict[str, Any]:
+        """All ranks take part."""
+        if len(self._phase.param_groups) != len(self.declared["groups"]):
             raise ExecutorError(
                 "The optimizer has gained a group, which could not be resumed. Add it at the start."
             )
+        states = [self._state_of(optimizer) for optimizer in self._phase.optimizers]
         return {
-            f"optimizer/{name}/{key}": value
-            for name, parameter in self._parameters.items()
-            for key, value in self._optimizer.state.get(parameter, {}).items()
+            "declared": self.declared,
+            "current": self._settings(),
+            "names": self._names,
+            "states": states,
         }
 
-    def meta(self) -> dict[str, Any]:
-        return {"declared": self._declared, "current": self._current()}
+    def place(self, key: str, whole: torch.Tensor) -> torch.Tensor:
+        """Under FSDP, what has the shape of a parameter is cut as that is."""
+        return cut_like(whole, self._sharded.get(whole.shape)).clone()
 
-    def load(self, tensors: Mapping[str, Any], meta: Mapping[str, Any]) -> list[str]:
-        """Restore the state, and return a line for each setting that differs from the stored one."""
-        before, now, stored = meta["declared"], self._declared, meta["current"]
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        before, now, stored = state["declared"], self.declared, state["current"]
         for part in ("optimizer_type", "scheduler_type"):
             if before[part] != now[part]:
                 raise _refusal(f"the {part.replace('_', ' ')} was {before[part]} and is now {now[part]}")
         if len(before["groups"]) != len(now["groups"]):
             raise _refusal(f"the optimizer had {len(before['groups'])} groups and has {len(now['groups'])}")
 
-        changes: list[str] = []
-        fresh = self._optimizer.state_dict()
-        for group, old, new, moved in zip(
-            fresh["param_groups"], before["groups"], now["groups"], stored["groups"], strict=True
-        ):
-            group.update(_merge_group(old, new, moved, changes))
-        self._optimizer.load_state_dict({**fresh, "state": self._moments(tensors)})
-        if self._scheduler is not None:
-            self._load_scheduler(before["scheduler"], now["scheduler"], stored["scheduler"], changes)
-        return list(dict.fromkeys(changes))
+        triples = zip(before["groups"], now["groups"], stored["groups"], strict=True)
+        groups = [_merge_group(*triple, self.changes) for triple in triples]
+        pending = iter(groups)
+        for number, optimizer in enumerate(self._phase.optimizers):
+            settings, own = [next(pending) for _ in optimizer.param_groups], state["states"][number]
+            if state.get("moments_only"):  # As format version 1 holds it.
+                fresh = self._state_of(optimizer)
+                own = {**fresh, **own} if _is_standard(fresh) else fresh
+            if _is_standard(own):
+                own = _renumbered(own, optimizer, settings, state["names"][number], self._names[number])
+            optimizer.load_state_dict(own)
+        for group, merged in zip(self._phase.param_groups, groups, strict=True):
+            group.update(merged)
+        for number, scheduler in enumerate(self._phase.schedulers):
+            self._load_scheduler(scheduler, *(each["schedulers"][number] for each in (before, now, stored)))
+        self.changes = [f"{self._phase.name} {line}".strip() for line in dict.fromkeys(self.changes)]
 
     def skip_to(self, step: int) -> None:
-        """Move a fresh scheduler on to `step`."""
-        if isinstance(self._scheduler, LambdaLR):
-            self._scheduler.last_epoch += step - 1
-            self._scheduler.step()
-        elif hasattr(self._scheduler, "set_step"):  # CosyVoice's
-            self._scheduler.set_step(step - 1)
-            self._scheduler.step()
-        elif self._scheduler is not None:
-            for _ in range(step):
-                self._scheduler.step()
+        """Move fresh schedulers on to `step`."""
+        for scheduler in self._phase.schedulers:
+            _advance(scheduler, step)
 
-    def _current(self) -> dict[str, Any]:
-        groups = [
-            {key: value for key, value in group.items() if key not in NOT_SETTINGS}
-            for group in self._optimizer.param_groups
-        ]
+    def _state_of(self, optimizer: Any) -> dict[str, Any]:
+        if hasattr(optimizer, "consolidate_state_dict"):  # ZeroRedundancyOptimizer
+            optimizer.consolidate_state_dict(0)
+            return optimizer.state_dict() if self._rank == 0 else {"state": {}, "param_groups": []}
+        return optimizer.state_dict()
+
+    def _settings(self) -> dict[str, Any]:
+        phase = self._phase
+        groups = [{k: v for k, v in group.items() if k not in NOT_SETTINGS} for group in phase.param_groups]
         return {
-            "optimizer_type": type(self._optimizer).__name__,
-            "scheduler_type": type(self._scheduler).__name__,
-            "groups": _plain(groups),
-            "scheduler": {} if self._scheduler is None else _plain(self._scheduler.state_dict()),
+            "optimizer_type": " and ".join(type(each).__name__ for each in phase.optimizers),
+            "scheduler_type": " and ".join(type(each).__name__ for each in phase.schedulers or [None]),
+            "groups": plain_copy(groups),
+            "schedulers": plain_copy([scheduler.state_dict() for scheduler in phase.schedulers]),
         }
 
-    def _moments(self, tensors: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
-        numbers = {name: number for number, name in enumerate(self._parameters)}
-        moments: dict[int, dict[str, Any]] = {}
-        for path in tensors:
-            name, _, key = path.rpartition("/")
-            if name in numbers:
-                value, parameter = tensors[path], self._parameters[name]
-                if isinstance(value, torch.Tensor):
-                    # Cloned, since the stored tensor is mapped from a file that will be deleted.
-                    value = (cut_like(value, parameter) if value.shape == parameter.shape else value).clone()
-                moments.setdefault(numbers[name], {})[key] = value
-        return moments
-
-    def _load_scheduler(self, before: dict, now: dict, stored: dict, changes: list[str]) -> None:
+    def _load_scheduler(self, scheduler: Any, before: dict, now: dict, stored: dict) -> None:
         changed = [key for key in now if key != "_last_lr" and not _same(before.get(key), now[key])]
-        changes += [
-            f"scheduler {key}: {before.get(key)} -> {now[key]}" for key in changed if key != "base_lrs"
-        ]
-        if not changed and not isinstance(self._scheduler, LambdaLR):
-            self._scheduler.load_state_dict(stored)
+        self.changes += [f"scheduler {k}: {before.get(k)} -> {now[k]}" for k in changed if k != "base_lrs"]
+        if isinstance(scheduler, ReduceLROnPlateau) or not changed and not isinstance(scheduler, LambdaLR):
+            scheduler.load_state_dict({**stored, **{key: now[key] for key in changed}})
             return
         # Many schedulers work each rate out from the last, so a new schedule has to be run from its start.
         if "last_epoch" not in stored:
             raise _refusal(f"the scheduler's {', '.join(changed)} has changed")
-        for group, declared in zip(self._optimizer.param_groups, self._declared["groups"], strict=True):
-            group.update(deepcopy(declared))
-        self.skip_to(stored["last_epoch"] - now["last_epoch"])
+        driven = {id(group) for group in getattr(scheduler, "optimizer", self._phase).param_groups}
+        for group, declared in zip(self._phase.param_groups, self.declared["groups"], strict=True):
+            if id(group) in driven:
+                group.update(deepcopy(declared))
+        _advance(scheduler, stored["last_epoch"] - now["last_epoch"])
+
+
+def _advance(scheduler: Any, steps: int) -> None:
+    if isinstance(scheduler, LambdaLR):
+        scheduler.last_epoch += steps - 1
+        scheduler.step()
+    elif hasattr(scheduler, "set_step"):  # CosyVoice's
+        scheduler.set_step(steps - 1)
+        scheduler.step()
+    elif not isinstance(scheduler, ReduceLROnPlateau):
+        for _ in range(steps):
+            scheduler.step()
+
+
+def _is_standard(state: dict[str, Any]) -> bool:
+    """Whether it has torch's layout, in which parameters go by their position in the groups."""
+    return "param_groups" in state and all(type(key) is int for key in state.get("state", [None]))
+
+
+def _renumbered(
+    state: dict[str, Any], optimizer: Any, settings: list[dict[str, Any]], before: list[str], now: list[str]
+) -> dict[str, Any]:
+    """For the present groups and settings. Another choice of frozen parts may have moved the parameters."""
+    numbers, positions = {name: number for number, name in enumerate(now)}, iter(range(len(now)))
+    groups = [
+        {**group, **merged, "params": [next(positions) for _ in group["params"]]}
+        for group, merged in zip(optimizer.param_groups, settings, strict=True)
+    ]
+    moments = {numbers[before[old]]: value for old, value in state["state"].items() if before[old] in numbers}
+    return {**state, "state": moments, "param_groups": groups}
 
 
 def _merge_group(before: dict, now: dict, stored: dict, changes: list[str]) -> dict[str, Any]:
     """The stored values, which a scheduler may have moved, except where the setting itself was changed."""
     if before.get("amsgrad") != now.get("amsgrad"):
         raise _refusal("the optimizer's amsgrad has changed")
-    merged = {key: stored.get(key, value) for key, value in now.items()}
+    merged = {**now, **stored}
     base = "initial_lr" if "initial_lr" in before and "initial_lr" in now else "lr"
     for key, value in now.items():
         if not _same(before.get(key), value) and (key != "lr" or base == "lr"):
@@ -134,15 +158,6 @@ def _merge_group(before: dict, now: dict, stored: dict, changes: list[str]) -> d
 
 def _same(first: Any, second: Any) -> bool:
     return repr(first) == repr(second)  # Unlike ==, this also copes with tensors and NaN.
-
-
-def _plain(value: Any) -> Any:
-    """A copy without NumPy scalars, which schedulers often hold and the safe loader refuses."""
-    if type(value) is dict:
-        return {key: _plain(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
-    return value.item() if type(value).__module__ == "numpy" and value.ndim == 0 else deepcopy(value)
 
 
 def _refusal(what: str) -> ExecutorError:

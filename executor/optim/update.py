@@ -1,91 +1,76 @@
 """From summed gradients to new weights: normalising, clipping, and skipping what is not finite."""
 
-import math
+import inspect
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch.optim import Adam, AdamW, Optimizer
+from torch import nn
+from torch.optim import Adam, AdamW
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from ..batches import Scalar
 from ..config import ExecutorConfig
-from ..distributed.fsdp import local_part
-from ..distributed.strategy import Replicas
+from ..distributed.dtensor import local_part
+from ..distributed.strategy import Reduced, Strategy
+from ..errors import ExecutorError
+from ..metrics.accumulator import BatchRecord, Outcome
+from ..phase import Phase
+from .loss_scale import LossScale
 
-
-class LossScale:
-    """Dynamic loss scaling for fp16, kept on the device.
-
-    It follows GradScaler's rule, but the loss here is a sum over frames or tokens and not a mean, so the
-    first scale has to come from the size of the batches.
-    """
-
-    GROWTH_INTERVAL = 2000
-
-    def __init__(self, device: torch.device) -> None:
-        self.started = False
-        self.value = torch.ones((), device=device)
-        self._streak = torch.zeros((), device=device)
-
-    def start(self, step_weight: float) -> None:
-        usable = math.isfinite(step_weight) and step_weight > 0
-        self.value.fill_(2.0 ** (15 - math.ceil(math.log2(step_weight if usable else 1))))
-        self.started = True
-
-    def update(self, finite: torch.Tensor) -> None:
-        self._streak = (self._streak + 1) * finite
-        grows = self._streak >= self.GROWTH_INTERVAL
-        self.value = self.value * torch.where(finite, grows + 1.0, 0.5)
-        self._streak = self._streak * ~grows
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"started": self.started, "value": self.value.item(), "streak": self._streak.item()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.started = state["started"]
-        self.value.fill_(state["value"])
-        self._streak.fill_(state["streak"])
-
-
-class Outcome(NamedTuple):
-    """Equal on all ranks. The tensors are scalars on the device."""
-
-    grad_norm: torch.Tensor
-    finite: torch.Tensor
-    lr: float | torch.Tensor
-    #: The factor that the mean loss was scaled by, under fp16.
-    loss_scale: torch.Tensor | None
+Backward = Callable[[], tuple[Reduced, list[BatchRecord]]]
 
 
 class Updater:
-    def __init__(
-        self, replicas: Replicas, optimizer: Optimizer, scheduler: Any, config: ExecutorConfig
-    ) -> None:
-        self._replicas, self._optimizer, self._scheduler = replicas, optimizer, scheduler
-        self._clip = config.grad_clip or None
-        self.scale = LossScale(replicas.ranks.device) if config.precision == "fp16" else None
-        self._parameters = list(replicas.model.parameters())
+    """The update of one phase. All ranks take part, and come to the same decision."""
+
+    def __init__(self, phase: Phase, strategy: Strategy, config: ExecutorConfig) -> None:
+        self.phase, self._sharded, self._ranks = phase, strategy.sharded, strategy.ranks
+        self._clip = (config.grad_clip if phase.grad_clip is None else phase.grad_clip) or None
+        self.scale = LossScale(strategy.ranks.device) if config.precision == "fp16" else None
+        self._parameters: list[nn.Parameter] = list(strategy.model.parameters())
+        self._optimizers = phase.optimizers
+        self._schedulers = [each for each in phase.schedulers if not isinstance(each, ReduceLROnPlateau)]
+        self._needs_closure = any(map(_needs_closure, self._optimizers))
+        if self._needs_closure and (strategy.sharded or len(self._optimizers) > 1):
+            raise ExecutorError(
+                "An optimizer that needs a closure, such as LBFGS, works neither under FSDP nor beside "
+                "another optimizer. Give it a phase of its own, under DDP."
+            )
         # A step that was skipped on purpose is no reason for torch to doubt the order of the calls.
         warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
 
-    @torch.no_grad()
-    def apply(self, weight: torch.Tensor) -> Outcome:
-        """Step on the mean gradient, given the total `weight` of the batches whose gradients were summed."""
-        gradients = [local_part(p.grad) for p in self._parameters if p.grad is not None]
-        loss_scale = None if self.scale is None else self.scale.value * weight.float()
-        divisor = (weight if loss_scale is None else loss_scale) / self._replicas.gradient_factor
-        empty = weight == 0
-        divisor = torch.where(empty, 1.0, divisor)
-        norm = self._norm(gradients) / divisor
-        finite = norm.isfinite() & divisor.isfinite()
-        if self._clip is not None:
-            divisor = divisor * ((norm + 1e-6) / self._clip).clamp(min=1.0)
+    def loss_factor(self, weight: Scalar, index: int | None, batches: int) -> Scalar:
+        """What to multiply the loss of batch `index` by, in a step of so many `batches` on all ranks."""
+        if self.scale is None:
+            return weight
+        if not self.scale.started:  # By the step's first batch, which is the same at any world size.
+            firsts = [each for each in self._ranks.all_gather((index, float(weight))) if each[0] is not None]
+            self.scale.start(min(firsts, default=(0, 0.0))[1] * batches)
+        return weight * self.scale.value
 
-        lr = self._optimizer.param_groups[0]["lr"]
+    @torch.no_grad()
+    def apply(self, reduced: Reduced, batches: list[BatchRecord], again: Backward) -> Outcome:
+        """Step on the mean gradient. `again` repeats the phase's backward, for an optimizer that asks to."""
+        loss_scale = None if self.scale is None else self.scale.value * reduced.weight.float()
+        gradients, divisor, norm = self._gradients(reduced)
+        finite = norm.isfinite() & divisor.isfinite()
+        lr = self._optimizers[0].param_groups[0]["lr"]
         lr = lr.clone() if isinstance(lr, torch.Tensor) else lr
-        self._step(gradients, divisor, skip=empty | ~finite)
+
+        skip = (reduced.weight == 0) | ~finite
+        if self._is_fused(gradients):
+            self._step_on_device(divisor, skip)
+        elif self._needs_closure and not skip:
+            self._optimizers[0].step(self._closure(reduced, batches, again))
+        elif not skip:
+            _divide(gradients, divisor)
+            for optimizer in self._optimizers:
+                optimizer.step()
         self.clear_gradients()
-        if self._scheduler is not None:
-            self._scheduler.step()
+        for scheduler in self._schedulers:
+            scheduler.step()
         if self.scale is not None:
             self.scale.update(finite)
         return Outcome(norm, finite, lr, loss_scale)
@@ -94,28 +79,59 @@ class Updater:
         for parameter in self._parameters:
             parameter.grad = None
 
+    def _gradients(self, reduced: Reduced) -> tuple[list[torch.Tensor], torch.Tensor, torch.Tensor]:
+        """The summed gradients, what to divide them by for the clipped mean, and the norm of the mean."""
+        gradients = [local_part(p.grad) for p in self._parameters if p.grad is not None]
+        weight = reduced.weight if self.scale is None else self.scale.value * reduced.weight.float()
+        divisor = torch.where(reduced.weight == 0, 1.0, weight / reduced.factor)
+        norm = self._norm(gradients) / divisor
+        if self._clip is not None:
+            divisor = divisor * ((norm + 1e-6) / self._clip).clamp(min=1.0)
+        return gradients, divisor, norm
+
     def _norm(self, gradients: list[torch.Tensor]) -> torch.Tensor:
-        ranks = self._replicas.ranks
         dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
-        norm = torch.nn.utils.get_total_norm(dense).to(ranks.device, torch.float64)
-        if not self._replicas.sharded:
+        norm = torch.nn.utils.get_total_norm(dense).to(self._ranks.device, torch.float64)
+        if not self._sharded:
             return norm
         squares = norm.square()
-        ranks.start_sum(squares)()
+        self._ranks.start_sum(squares)()
         return squares.sqrt()
 
-    def _step(self, gradients: list[torch.Tensor], divisor: torch.Tensor, skip: torch.Tensor) -> None:
-        optimizer: Any = self._optimizer
-        fused = type(optimizer) in (Adam, AdamW) and all(g.get("fused") for g in optimizer.param_groups)
-        if fused and all(gradient.dtype == torch.float32 for gradient in gradients):
-            # The kernel divides and skips by itself, as it does for GradScaler, so the host need not wait.
+    def _is_fused(self, gradients: list[torch.Tensor]) -> bool:
+        return all(
+            type(optimizer) in (Adam, AdamW) and all(group.get("fused") for group in optimizer.param_groups)
+            for optimizer in self._optimizers
+        ) and all(gradient.dtype == torch.float32 for gradient in gradients)
+
+    def _step_on_device(self, divisor: torch.Tensor, skip: torch.Tensor) -> None:
+        """The kernel divides and skips by itself, as it does for GradScaler, so the host need not wait."""
+        for optimizer in self._optimizers:
             optimizer.grad_scale, optimizer.found_inf = divisor.float(), skip.float()
             try:
                 optimizer.step()
             finally:
                 del optimizer.grad_scale, optimizer.found_inf
-        elif not skip:
-            factor = 1 / float(divisor)
-            for gradient in gradients:
-                gradient.mul_(factor)
-            optimizer.step()
+
+    def _closure(self, reduced: Reduced, batches: list[BatchRecord], again: Backward) -> Callable[[], Any]:
+        """Gives the mean loss and gradient of all ranks, so that their line searches agree."""
+        at_hand = [(reduced, batches)]
+
+        def closure() -> torch.Tensor:
+            reduced, batches = at_hand.pop() if at_hand else again()
+            _divide(*self._gradients(reduced)[:2])
+            own = sum(float(batch.weight) * float(batch.scalars["loss"]) for batch in batches)
+            return torch.tensor(sum(self._ranks.all_gather(own)) / float(reduced.weight), dtype=torch.float64)
+
+        return closure
+
+
+def _divide(gradients: Sequence[torch.Tensor], divisor: torch.Tensor) -> None:
+    factor = 1 / float(divisor)
+    for gradient in gradients:
+        gradient.mul_(factor)
+
+
+def _needs_closure(optimizer: Any) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty

@@ -24,6 +24,8 @@ class GPT(nn.Module):
     Targets of -100 are ignored, and so are those where an optional `attention_mask` is 0; pad on the right.
     """
 
+    growing_keys = ("head.weight",)
+
     def __init__(self, config: GPTConfig, *, vocab_size: int) -> None:
         super().__init__()
         self.config = config

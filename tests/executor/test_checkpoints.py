@@ -1,16 +1,21 @@
 """Checkpoints are whole, written in the background, and deleted only when asked."""
 
 import json
+import logging
 import os
+import re
 import resource
 import signal
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 
+from lockstep import Executor, ExecutorConfig
 from lockstep.executor import ExecutorError, Hook, files
+from lockstep.executor.checkpoint.weights_files import read_info
 from tests.executor import toy
 from tests.launch import launch
 
@@ -53,8 +58,8 @@ def test_with_every_state_damaged_the_run_does_not_start_over(tmp_path):
 def test_a_newer_format_is_refused(tmp_path):
     toy.train(tmp_path, max_epoch=1)
     manifest = tmp_path / "state/000001_step_11/part_0.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 2}))
-    with pytest.raises(ExecutorError, match="format version 2"):
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 3}))
+    with pytest.raises(ExecutorError, match="format version 3"):
         toy.train(tmp_path)
 
 
@@ -76,7 +81,7 @@ def test_training_goes_on_while_a_save_is_written(tmp_path, monkeypatch):
 def fill_the_disk(folder):
     def limit(executor):
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        executor._keeper.saver.wait()
+        executor._checkpoints.writer.wait()
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
     toy.train(folder, model={"width": 5000}, hooks=[toy.At(14, limit)])
@@ -147,3 +152,111 @@ def test_weights_that_are_not_finite_replace_nothing(tmp_path):
         toy.train(tmp_path, keep_last=1, keep_states=1, hooks=[toy.At(12, spoil)])
     assert states(tmp_path) == ["000001_step_11"]
     assert all(torch.load(path)["never.weight"].isfinite().all() for path in tmp_path.glob("*.pt"))
+
+
+def test_an_optimizer_state_that_would_not_open_fails_after_the_first_step(tmp_path):
+    executor = toy.build(tmp_path)
+    state = executor.optimizer.state[executor.model.never.weight]
+    executor.optimizer.register_step_post_hook(lambda *_: state.update(norm=np.float32(1), seen=np.ones(2)))
+    with pytest.raises(ExecutorError, match=r"optimizer holds a ndarray \(at states/0/state/\d+/seen"):
+        executor.fit(toy.Dealt(9))
+    assert executor.step == 1
+
+
+@pytest.mark.parametrize("patience", [3, 1000])
+def test_a_diverged_run_goes_on_from_its_last_healthy_state(tmp_path, patience, caplog):
+    """It ends by max_nonfinite, or reaches its last epoch with every step skipped."""
+
+    def train(lr, epochs):
+        torch.manual_seed(0)
+        model = toy.Net()
+        settings = {"precision": "fp16", "keep_last": 2, "max_nonfinite": patience, "device": "cpu"}
+        config = ExecutorConfig(model_dir=tmp_path, max_epoch=epochs, **settings)
+        Executor(model, torch.optim.SGD(model.parameters(), lr), None, config).fit(
+            toy.Dealt(5), toy.cv_batches()
+        )
+        return model
+
+    train(0.01, 2)
+    with pytest.raises(ExecutorError, match="last healthy state") if patience == 3 else nullcontext():
+        train(3e6, 8)
+    assert (tmp_path / "epoch_1_whole.pt").exists()
+    with caplog.at_level(logging.INFO):
+        model = train(0.01, 8)
+    assert "_step_10: step 10" in caplog.text
+    assert model(toy.make_batch(0), "cpu")["loss"] < 10 and len(toy.metrics(tmp_path, "CV/loss")) == 8
+    assert {path.stem for path in tmp_path.glob("epoch*")} == {"epoch_6_whole", "epoch_7_whole"}
+
+
+def test_a_single_state_is_replaced_only_once_the_next_has_proved_healthy(tmp_path):
+    def look(executor):
+        executor._checkpoints.writer._thread.submit(int).result()  # After what is under way.
+        kept.append(len(states(tmp_path)))
+
+    kept = []
+    toy.train(tmp_path, keep_states=1, hooks=[toy.At(23, look), toy.At(25, look)])
+    assert kept == [2, 1] and states(tmp_path) == ["000003_step_33"]
+
+
+def die_at(folder, name, call, options):
+    """Runs until `call`, os.replace or os.unlink, is made for the second time on a file that has `name`."""
+    original, seen = getattr(os, call), []
+
+    def dying(*paths, **more):
+        seen.extend([1] * bool(re.fullmatch(name, os.path.basename(paths[-1]))))
+        if len(seen) == 2:
+            os._exit(9)
+        return original(*paths, **more)
+
+    setattr(os, call, dying)
+    toy.train(folder, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("best.pt", "replace"),
+        *((rf"epoch_\d_whole{end}", "unlink") for end in ("_ema.pt", "_ema.yaml", ".pt", ".yaml")),
+    ],
+)
+def test_a_kill_between_two_renames_or_deletions_is_repaired(tmp_path, name, call):
+    options = {"keep_last": 1, "ema_decay": 0.9, "max_epoch": 4, "loggers": []}
+    assert launch(die_at, 1, tmp_path / "broken", name, call, options, check=False).codes == [9]
+    toy.build(tmp_path / "broken", **options).resume()
+    best, model = tmp_path / "broken/best.pt", toy.build()
+    model.model.load_state_dict(torch.load(best))
+    assert model.cv(toy.cv_batches()) == read_info(best)["loss_dict"]
+    for run in ("broken", "whole"):
+        toy.train(tmp_path / run, **options)
+    assert sorted(os.listdir(tmp_path / "broken")) == sorted(os.listdir(tmp_path / "whole"))
+
+
+def test_metadata_may_use_any_key(tmp_path):
+    options = {"keep_last": 1, "metadata": {"run_id": "mine", "format_version": 7}}
+    toy.train(tmp_path, max_epoch=2, **options)
+    toy.train(tmp_path, **options)
+    assert [path.name for path in tmp_path.glob("epoch*.pt")] == ["epoch_2_whole.pt"]
+    assert read_info(tmp_path / "best.pt")["run_id"] == "mine" and not (tmp_path / "earlier").exists()
+
+
+class WithReference(toy.Net):
+    unstored_keys = unshipped_keys = ("never",)
+
+    def __init__(self, seed):
+        torch.manual_seed(0)
+        super().__init__()
+        self.never.requires_grad_(False).weight.fill_(seed)
+
+
+def test_a_part_that_is_not_stored_has_to_be_built_alike(tmp_path):
+    toy.train(tmp_path, model=WithReference(1), max_steps=4)
+    stored = [
+        *torch.load(next(tmp_path.glob("state/*/part_0.pt")))["tensors"],
+        *torch.load(tmp_path / "best.pt"),
+    ]
+    assert "out.bias" in stored and not [key for key in stored if "never" in key]
+    with pytest.raises(ExecutorError, match="not stored have other weights"):
+        toy.train(tmp_path, model=WithReference(2))
+    toy.assert_identical(toy.train(tmp_path, model=WithReference(1)), toy.train(model=WithReference(1)))
+    with pytest.raises(ExecutorError, match="never.bias is trained, but"):
+        toy.train(model=WithReference(1).requires_grad_(True))

@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from lockstep.executor import Executor, ExecutorConfig, ExecutorError, Hook
 from lockstep.executor.distributed.ranks import choose_device
+from lockstep.executor.forward import tf32
 from lockstep.executor.optim.build import OptimSettings, build_optimizer, build_scheduler
 from tests.executor import toy
 from tests.launch import launch
@@ -241,9 +242,45 @@ def test_mistakes_get_a_message():
 
 def test_more_ranks_than_gpus_names_the_choices(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "init", lambda: None)
     monkeypatch.setenv("LOCAL_RANK", "1")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     assert choose_device("auto") == torch.device("cuda:1")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     with pytest.raises(ExecutorError, match="--nproc_per_node=2, or --device cpu"):
         choose_device("auto")
+
+
+def test_each_fit_has_its_start_and_its_end():
+    executor = toy.build(hooks=[diary := Diary(), toy.At(2, lambda executor: executor.request_stop())])
+    for reason in ("a hook", None):
+        executor.fit(toy.Dealt(3))
+        assert executor.stop_reason == reason
+    assert [event for event in diary.events if "fit" in event] == [
+        "fit_start 0",
+        "fit_end 2",
+        "fit_start 2",
+        "fit_end 9",
+    ]
+
+
+def test_a_misspelt_event_gets_a_warning(caplog):
+    class Late(Hook):
+        def on_epochs_end(self, executor):
+            pass
+
+    toy.build(hooks=[Late()])
+    assert "Late.on_epochs_end is no event" in caplog.text and "Did you mean on_epoch_end?" in caplog.text
+
+
+def switch_tf32():
+    matmul, found = torch.backends.cuda.matmul, []
+    matmul.fp32_precision = "tf32"
+    for allowed in (False, True):
+        with tf32(torch.device("cuda"), allowed):
+            found.append((matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision))
+    return found
+
+
+def test_evaluation_forbids_tf32_also_where_the_program_has_set_fp32_precision():
+    assert launch(switch_tf32, 1).results == [[("ieee", "ieee"), ("tf32", "tf32")]]

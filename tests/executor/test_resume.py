@@ -4,11 +4,14 @@ import logging
 import os
 import signal
 
+import numpy as np
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from torch.optim import lr_scheduler
 
 from lockstep.executor import Executor, ExecutorConfig, ExecutorError, Hook
+from lockstep.executor.checkpoint.weights_files import read_info
 from tests.executor import toy
 from tests.launch import launch
 
@@ -27,7 +30,7 @@ class Counter(Hook):
 
 
 def crash(executor):
-    executor._keeper.saver.wait()
+    executor._checkpoints.writer.wait()
     if executor.writer is not None:
         executor.writer.flush()
     os.kill(os.getpid(), signal.SIGKILL)
@@ -222,3 +225,63 @@ def test_bad_weights_files(tmp_path, flag):
     for name, message in messages.items():
         with pytest.raises(ExecutorError, match=message):
             toy.train(**{flag: tmp_path / f"{name}.pt"})
+
+
+def test_a_renamed_hook_does_not_lose_its_state_in_silence(tmp_path, caplog):
+    class Renamed(Counter):
+        pass
+
+    toy.train(tmp_path, hooks=[Counter()], max_steps=3)
+    with pytest.raises(ExecutorError, match='give it state_key = "Counter"'):
+        toy.train(tmp_path, hooks=[Renamed()])
+    Renamed.state_key = "Counter"
+    toy.train(tmp_path, hooks=[hook := Renamed()], max_steps=5)
+    assert hook.steps == 5
+    Renamed.state_key = None
+    toy.train(tmp_path, hooks=[hook := Renamed()], max_steps=6, allow_changed=["hooks"])
+    assert hook.steps == 1 and "Dropping the stored state of the hook Counter" in caplog.text
+
+
+SCHEDULERS = {
+    "plateau": lambda o: lr_scheduler.ReduceLROnPlateau(o, factor=0.5, patience=0, threshold=0.9),
+    "one cycle": lambda o: lr_scheduler.OneCycleLR(o, 0.1, total_steps=12),
+    "cyclic": lambda o: lr_scheduler.CyclicLR(o, 0.01, 0.1, step_size_up=2, mode="triangular2"),
+    "restarts": lambda o: lr_scheduler.CosineAnnealingWarmRestarts(o, 3, 2),
+    "milestones": lambda o: lr_scheduler.MultiStepLR(o, [2, 8]),
+    "multiplied": lambda o: lr_scheduler.MultiplicativeLR(o, lambda step: np.float64(0.9)),
+    "swa": lambda o: torch.optim.swa_utils.SWALR(o, 0.01, anneal_epochs=9),
+    "sequence": lambda o: lr_scheduler.SequentialLR(
+        o, [lr_scheduler.LinearLR(o), lr_scheduler.StepLR(o, 2)], [7]
+    ),
+    "two": lambda o: [lr_scheduler.LinearLR(o), lr_scheduler.ExponentialLR(o, 0.9)],
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_torchs_schedulers_resume(tmp_path, name):
+    def rates(folder, limit=None):
+        model = toy.Net()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        config = ExecutorConfig(
+            model_dir=folder, max_epoch=4, max_steps=limit, log_interval=1, loggers=["jsonl"], device="cpu"
+        )
+        Executor(model, optimizer, SCHEDULERS[name](optimizer), config).fit(toy.Dealt(3), toy.cv_batches())
+        return [rate for _, rate in toy.metrics(folder, "TRAIN/lr")]
+
+    rates(tmp_path / "broken", 6)
+    expected = rates(tmp_path / "whole")
+    assert rates(tmp_path / "broken") == expected and len(set(expected)) > 2
+    assert name != "plateau" or expected == [0.1] * 6 + [0.05] * 3 + [0.025] * 3
+
+
+def test_changed_cv_data_can_be_allowed_and_then_starts_the_comparison_anew(tmp_path):
+    def train(version, spoilt, **options):
+        executor = toy.build(tmp_path, identity={"cv_data": version}, early_stop_patience=1, **options)
+        executor.fit(toy.Dealt(11), [batch | {"y": batch["y"] + spoilt} for batch in toy.cv_batches()])
+        return executor
+
+    train(1, 0, max_epoch=1)
+    with pytest.raises(ExecutorError, match=r"cv_data: 1 -> 2.*allow_changed=\[cv_data\]"):
+        train(2, 5)
+    assert train(2, 5, max_epoch=2, allow_changed=["cv_data"]).stop_reason is None
+    assert read_info(tmp_path / "best.pt")["step"] == 22

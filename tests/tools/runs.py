@@ -94,7 +94,7 @@ class Kill(Hook):
 
     def on_step_end(self, executor):
         if str(executor.step) == os.environ.get("KILL_AT"):
-            executor._keeper.saver.finish()
+            executor._checkpoints.finish()
             if executor.rank == executor.world_size - 1:
                 os.kill(os.getpid(), signal.SIGKILL)
 

@@ -17,9 +17,9 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from lockstep.executor.checkpoint.manager import Keeper
+from lockstep.executor.checkpoint.manager import CheckpointManager
 from lockstep.executor.distributed.ranks import Ranks
-from lockstep.executor.evaluation import validate
+from lockstep.executor.evaluation import evaluate
 from lockstep.executor.optim.build import build_optimizer, build_scheduler
 from lockstep.frontend import Corpus, SpeakerEmbeddings, SpeechLoader
 
@@ -80,9 +80,9 @@ def lockstep(setting: Setting) -> dict[str, float]:
     timers = Timers()
     with (
         patch.object(SpeakerEmbeddings, "encode", timers("campplus")(SpeakerEmbeddings.encode)),
-        patch("lockstep.executor.core.validate", timers("cv")(validate)),
-        patch.object(Keeper, "save", timers("saving")(Keeper.save)),
-        patch.object(Keeper, "finish", timers("saving")(Keeper.finish)),
+        patch("lockstep.executor.validation.evaluate", timers("cv")(evaluate)),
+        patch.object(CheckpointManager, "save", timers("saving")(CheckpointManager.save)),
+        patch.object(CheckpointManager, "finish", timers("saving")(CheckpointManager.finish)),
     ):
         assemble(launch, load_recipe(setting.recipe, overrides), ranks).fit()
     return timers.result()

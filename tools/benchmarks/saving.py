@@ -27,7 +27,7 @@ class _Stalls(Hook):
         self.seconds: list[float] = []
 
     def on_step_end(self, executor: Executor) -> None:
-        executor._keeper.finish()  # Saves are minutes apart in a real run, so the last one is done by then.
+        executor._checkpoints.finish()  # In a real run, saves are minutes apart.
         self._since = time.perf_counter()
         if executor.step % 2 and executor.rank == 0:
             with open(self._path.with_suffix(f".{executor.step}"), "wb") as file:

@@ -10,8 +10,8 @@ from torch import nn
 
 from lockstep.conf.loader import Settings, parse_overrides
 from lockstep.conf.validation import validate
-from lockstep.executor.checkpoint.resume import differences
 from lockstep.executor.checkpoint.weights_files import load_weights, read_info, read_weights
+from lockstep.executor.differences import differences
 
 from ..errors import UsageError
 from ..training.networks import build_model

@@ -5,28 +5,35 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from lockstep.conf import RecipeError
+from lockstep.conf.validation import InvalidRecipe
 from lockstep.executor import Executor, ExecutorConfig, Hook
-from lockstep.executor.checkpoint.resume import Origin, differences, find_origin, refuse_changed_identity
+from lockstep.executor.checkpoint.manager import claim_model_dir
+from lockstep.executor.checkpoint.resume import refuse_changed_identity
+from lockstep.executor.checkpoint.start import StartPoint, find_start
 from lockstep.executor.checkpoint.state_files import StoredState
-from lockstep.executor.checkpoint.weights_files import read_info, read_weights
+from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.executor.config import LoopSettings
+from lockstep.executor.differences import differences
+from lockstep.executor.distributed.consistency import require_same
 from lockstep.executor.distributed.ranks import Ranks
-from lockstep.executor.files import claim
-from lockstep.executor.optim.build import build_optimizer, build_scheduler
+from lockstep.executor.errors import ChangedRun
+from lockstep.frontend import Corpus
 
 from ..errors import UsageError
 from ..inference.trained import inherited, refuse_other_inputs
 from . import plugins
 from .debugging import debug_loader, debug_options
 from .listening import listening_hooks
-from .networks import build_for_training, load_grown
+from .networks import build_for_training
+from .phases import build_phases
 from .recipe import Recipe, load_recipe, names_code
-from .tasks import Task, learnt_in, task_for
+from .tasks import SpeechTask, Task, learnt_in, task_for
 
 log = logging.getLogger("lockstep.tools")
 
@@ -67,8 +74,8 @@ def recipe_of(launch: Launch) -> Recipe:
     if source is None:
         try:
             return load_recipe(launch.config, launch.overrides)
-        except RecipeError as error:
-            if ": model is missing" not in str(error):
+        except InvalidRecipe as error:
+            if ("model",) not in error.missing:
                 raise
             raise RecipeError(f"{error}\nTo take it from a checkpoint, give that as --init_from.") from None
     # Once the run has checkpoints of its own, the source may be gone.
@@ -96,8 +103,8 @@ def share_threads(recipe: Recipe, device: torch.device) -> None:
 class _Start:
     """What a launch starts from."""
 
-    origin: Origin
-    #: A training state's `meta`, if it starts from one.
+    point: StartPoint
+    #: If that is a training state: its description of the run, with its `progress`.
     state: dict[str, Any] | None
     #: The metadata and the identity of the run that it continues or takes its weights from.
     stored: dict[str, Any]
@@ -106,7 +113,7 @@ class _Start:
 
     @property
     def continues(self) -> bool:
-        return self.origin.kind != "init" and "recipe" in self.stored
+        return self.point.kind != "init" and "recipe" in self.stored
 
 
 def assemble(launch: Launch, recipe: Recipe, ranks: Ranks) -> Run:
@@ -123,12 +130,7 @@ def assemble(launch: Launch, recipe: Recipe, ranks: Ranks) -> Run:
         run_steps = _run_steps(recipe, loaders[0], start.state["world_size"])
         loaders[0] = debug_loader(task, train, loaders[0], start.state)
 
-    model, origin = build_for_training(task, ranks), start.origin
-    if origin.kind == "init":
-        load_grown(model, read_weights(origin.path)[0], origin.path)
-        log.info("Starting from the weights in %s.", origin.path)
-        origin = Origin("fresh")
-    optimizer = build_optimizer(model.parameters(), conf)
+    model = build_for_training(task, ranks)
     config = ExecutorConfig(
         **start.settings,
         memory_advice=task.memory_advice,
@@ -137,8 +139,8 @@ def assemble(launch: Launch, recipe: Recipe, ranks: Ranks) -> Run:
         identity=identity,
     )
     hooks += listening_hooks(task, cv, model)
-    executor = Executor(model, optimizer, build_scheduler(optimizer, conf, run_steps), config, hooks=hooks)
-    executor.resume(origin=origin)
+    executor = Executor(model, *build_phases(model, conf, run_steps), config, hooks=hooks)
+    executor.resume(start=start.point)
     if start.continues and ranks.rank == 0:
         _log_changes(start.stored, config.metadata)
     step_size = config.step_size(ranks.world_size)
@@ -148,40 +150,78 @@ def assemble(launch: Launch, recipe: Recipe, ranks: Ranks) -> Run:
 
 def _find_start(launch: Launch, recipe: Recipe, ranks: Ranks) -> _Start:
     settings = recipe.train_conf.model_dump(include=set(LoopSettings.model_fields)) | launch.options
+    config = ExecutorConfig(**settings)
     if launch.debug_steps is None:
-        ranks.on_rank_zero(lambda: claim(settings["model_dir"]))
-    origin = ranks.on_rank_zero(lambda: find_origin(ExecutorConfig(**settings)))
-    state = StoredState(origin.path).meta if origin.kind in ("own_state", "state") else None
-    if state is not None:
+        claim_model_dir(config, ranks)
+    point, state = ranks.on_rank_zero(lambda: find_start(config)), None
+    if point.kind in ("own_state", "state"):
+        parts = StoredState(point.path)
+        state = {**parts.read("run"), "progress": parts.read("progress")}
         stored = {**state["metadata"], "identity": state["identity"]}
     else:
-        stored = {} if origin.kind == "fresh" else read_info(origin.path)
+        stored = {} if point.kind == "fresh" else read_info(point.path)
     if launch.debug_steps is not None:
-        origin, changes = debug_options(origin, state, stored, launch.debug_steps)
+        point, changes = debug_options(point, state, stored, launch.debug_steps)
         settings |= changes
-    return _Start(origin, state, stored, settings)
+    return _Start(point, state, stored, settings)
 
 
 def _read_data(launch: Launch, task: Task, start: _Start, ranks: Ranks) -> tuple[Any, Any, dict[str, Any]]:
     """The training data, the CV data or None, and the run's identity."""
     identity = {"model": _model_identity(task.recipe), **task.settings()}
-    before = start.stored["identity"] if start.continues else {}
-    refuse_changed_identity(before, identity, start.origin.path)  # Ahead of any slow work.
-    if start.origin.kind == "init":
-        refuse_other_inputs(start.stored, task, start.origin.path)
+    before, source = start.stored["identity"] if start.continues else {}, start.point.path
+    refuse_changed_identity(before, identity, source)  # Ahead of any slow work.
+    if start.point.kind == "init":
+        refuse_other_inputs(start.stored, task, source)
     train = task.read(launch.train_data, train=True, resuming=before.get("train_data"))
     if launch.cv_data:
         cv = task.read(launch.cv_data, train=False, resuming=before.get("cv_data"))
     else:
         train, cv = task.hold_out(train)
-    for name, data in (("train", train), ("cv", cv)):
-        if data is not None:
-            identity[f"{name}_data"] = task.identity(data)
-            if ranks.rank == 0:
-                task.report(data, name, start.settings["model_dir"])
+    data = {key: each for key, each in (("train_data", train), ("cv_data", cv)) if each is not None}
+    for key, each in data.items():
+        identity[key] = task.identity(each)
+        if ranks.rank == 0:
+            task.report(each, key.removesuffix("_data"), start.settings["model_dir"])
+    require_same(ranks, identity)
+    _compare_data(task, data, before, identity, source)
     if not start.continues:
         task.learn(train)
+    if start.point.kind in ("init", "checkpoint") and "recipe" not in start.stored and ranks.rank == 0:
+        _warn_of_relearning(task, source)
     return train, cv, identity
+
+
+def _compare_data(
+    task: Task, data: dict[str, Any], before: dict[str, Any], now: dict[str, Any], source: Path
+) -> None:
+    """Say which utterances have changed since the run began, and refuse that unless it is allowed."""
+    changed = {key: each for key, each in data.items() if differences(before.get(key, now[key]), now[key])}
+    lines = {
+        key: [
+            f"{key}: {line}" for line in (each.changes_since(before[key]) if isinstance(each, Corpus) else ())
+        ]
+        + differences(before[key], now[key], f".{key}")
+        for key, each in changed.items()
+    }
+    if refused := {key: own for key, own in lines.items() if key not in task.recipe.train_conf.allow_changed}:
+        raise ChangedRun(source, refused)
+    for key, each in changed.items():
+        log.warning("Going on with changed data. %s", lines[key][0])
+        if isinstance(each, Corpus) and isinstance(task, SpeechTask):
+            new = sorted(set(each.vocabulary().symbols) - set(task.vocabulary.symbols))
+            if new:
+                log.warning("The vocabulary stays as it was, so these count as unknown: %s", new)
+
+
+def _warn_of_relearning(task: Task, source: Path) -> None:
+    if task.recipe.text.tokenizer is None and {"vocabulary", "codec"} & task.learnt.keys():
+        log.warning(
+            "%s is missing or holds no recipe, so the vocabulary, the labels and the statistics are learnt "
+            "anew. Unless this data has the very symbols of that model's, their ids shift. Copy that file "
+            "from the run's folder to keep them.",
+            source.with_suffix(".yaml"),
+        )
 
 
 def _loaders(task: Task, train: Any, cv: Any, ranks: Ranks) -> list[Any]:
@@ -199,7 +239,7 @@ def _loaders(task: Task, train: Any, cv: Any, ranks: Ranks) -> list[Any]:
 def _own_hook(name: str, args: dict[str, Any]) -> Hook:
     hook = plugins.create(name, args=args)
     if not isinstance(hook, Hook):
-        raise RecipeError(f"{name} is listed under hooks, but does not derive from executor.Hook.")
+        raise RecipeError(f"{name} is listed under hooks, but does not derive from lockstep.Hook.")
     return hook
 
 

@@ -4,8 +4,10 @@ import os
 from typing import Any
 
 import torch
+import yaml
 
 from lockstep.executor.distributed.ranks import Ranks
+from lockstep.executor.metrics.text_log import keeping_text_log
 
 from ..errors import UsageError
 from .assembly import Launch, assemble, recipe_of
@@ -49,8 +51,12 @@ def train(args: Any) -> None:
     if args.use_amp and recipe.train_conf.precision == "fp32":
         launch.overrides = [*launch.overrides, "train_conf.precision=fp16"]
         recipe = recipe_of(launch)
-    ranks = Ranks(args.device, args.dist_backend)
+    if args.print_config:
+        return print(
+            yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True), end=""
+        )
+    ranks = Ranks(args.device, args.dist_backend, recipe.train_conf.timeout)
     # In fp16, overflows are how the loss scale is found.
     anomalies = torch.autograd.set_detect_anomaly(args.debug, check_nan=recipe.train_conf.precision != "fp16")
-    with ranks.watchdog.watching(None), anomalies:
+    with ranks.watchdog.watching(None), anomalies, keeping_text_log(ranks.rank == 0):
         assemble(launch, recipe, ranks).fit()

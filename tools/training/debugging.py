@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.executor.checkpoint.parts import stored_step_size
-from lockstep.executor.checkpoint.resume import Origin
+from lockstep.executor.checkpoint.start import StartPoint
 from lockstep.executor.checkpoint.weights_files import read_weights
 
 from .tasks import Task
@@ -19,8 +19,8 @@ CV_BATCHES = 4
 
 
 def debug_options(
-    origin: Origin, state: dict[str, Any] | None, info: dict[str, Any], steps: int
-) -> tuple[Origin, dict[str, Any]]:
+    point: StartPoint, state: dict[str, Any] | None, info: dict[str, Any], steps: int
+) -> tuple[StartPoint, dict[str, Any]]:
     """Where to start, and what to change in the executor's configuration. `model_dir` is only read."""
     scratch = Path(tempfile.mkdtemp(prefix="lockstep-debug-"))
     log.info("Debugging %d steps in %s.", steps, scratch)
@@ -28,6 +28,7 @@ def debug_options(
         "model_dir": scratch,
         "tensorboard_dir": None,
         "timeout": None,
+        "loggers": ["jsonl", "tensorboard"],  # A tracker would get a run of three steps.
         "log_interval": 1,
     }
     changes |= {
@@ -38,11 +39,11 @@ def debug_options(
     }
     start = 0
     if state is not None:
-        origin, start = Origin("state", origin.path), state["progress"]["step"]
+        point, start = StartPoint("state", point.path), state["progress"]["step"]
         changes |= {"accum_grad": None, "batches_per_step": stored_step_size(state)}
-    elif origin.kind == "checkpoint":
-        start = info.get("step") or read_weights(origin.path)[1].get("step", 0)
-    return origin, changes | {"max_steps": start + steps}
+    elif point.kind == "checkpoint":
+        start = info.get("step") or read_weights(point.path)[1].get("step", 0)
+    return point, changes | {"max_steps": start + steps}
 
 
 def debug_loader(task: Task, data: Any, loader: Any, state: dict[str, Any]) -> Any:

@@ -18,13 +18,11 @@ class ModelSpec:
     dataset: str
     #: Whether its batches need speaker embeddings.
     embeddings: bool = False
-    #: Modules besides embeddings that have a row per symbol, and so grow with the vocabulary.
-    growing: tuple[str, ...] = ()
 
 
 MODELS = {
     "flow_tts": ModelSpec(models.FlowConfig, models.FlowMatchingTTS, "speech", embeddings=True),
     "mel_regression": ModelSpec(models.MelRegressionConfig, models.MelRegression, "speech"),
-    "gpt": ModelSpec(models.GPTConfig, models.GPT, "text", growing=("head",)),
+    "gpt": ModelSpec(models.GPTConfig, models.GPT, "text"),
     "speech_lm": ModelSpec(models.SpeechLMConfig, models.SpeechTokenLM, "speech_tokens", embeddings=True),
 }

@@ -1,23 +1,19 @@
 """Building the model that a recipe names: seeded, sharded as it is made, frozen and compiled as asked."""
 
-import fnmatch
 import inspect
 import logging
 import os
-from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lockstep.conf.loader import RecipeError, nearest
-from lockstep.executor.checkpoint.weights_files import load_weights
-from lockstep.executor.distributed.fsdp import blocks_of, is_sharded, shard
+from lockstep.executor.distributed.fsdp import blocks_of, shard
 from lockstep.executor.distributed.ranks import Ranks
+from lockstep.executor.model_parts import matching
 from lockstep.executor.seeding import seed_all
 
 from . import plugins
@@ -60,21 +56,6 @@ def build_for_training(task: Task, ranks: Ranks) -> nn.Module:
     return model
 
 
-def load_grown(model: nn.Module, stored: Mapping[str, Any], source: Path) -> None:
-    """Load strictly, except that tables with a row per symbol or label may have gained rows."""
-    weights = dict(stored)
-    growing = [name for spec in MODELS.values() if isinstance(model, spec.model) for name in spec.growing]
-    for name, module in model.named_modules():
-        key = f"{name}.weight"
-        if key in weights and (isinstance(module, nn.Embedding) or name in growing):
-            own: Any = module.weight
-            old = weights[key]
-            if old.shape[1:] == own.shape[1:] and len(old) < len(own):
-                fresh = (own.full_tensor() if is_sharded(own) else own).detach().cpu()
-                weights[key] = torch.cat([old, fresh[len(old) :]])
-    load_weights(model, weights, source)
-
-
 def _construct(task: Task) -> nn.Module:
     config, sizes = task.recipe.model, task.sizes()
     seed_all(CPU, task.recipe.train_conf.seed, "model")
@@ -115,20 +96,22 @@ def _initialise(model: nn.Module, part: nn.Module, seed: int) -> None:
             module.to_empty(device=CPU, recurse=False).reset_parameters()
 
 
-def _freeze(model: nn.Module, patterns: list[str]) -> None:
+def chosen_parameters(model: nn.Module, patterns: list[str], key: str) -> dict[str, nn.Parameter]:
+    """The parameters that the recipe's `key` names, in the model's order."""
     parameters = dict(model.named_parameters())
     for pattern in patterns:
-        chosen = [
-            name for name in parameters if any(fnmatch.fnmatchcase(name, pattern + end) for end in ("", ".*"))
-        ]
-        if not chosen:
+        if not matching(parameters, [pattern]):
             guess = nearest(pattern, (name for name, _ in model.named_modules()))
             parts = ", ".join(name for name, _ in model.named_children())
             hint = f"Did you mean {guess}?" if guess else f"The model's parts are {parts}."
-            raise RecipeError(f"train_conf.freeze: '{pattern}' matches no parameter. {hint}")
-        for name in chosen:
-            parameters[name].requires_grad_(False)
-    if not any(parameter.requires_grad for parameter in parameters.values()):
+            raise RecipeError(f"{key}: '{pattern}' matches no parameter. {hint}")
+    return {name: parameters[name] for name in matching(parameters, patterns)}
+
+
+def _freeze(model: nn.Module, patterns: list[str]) -> None:
+    for parameter in chosen_parameters(model, patterns, "train_conf.freeze").values():
+        parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
         raise RecipeError("The model has nothing left to train. Check train_conf.freeze.")
 
 

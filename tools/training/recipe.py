@@ -70,6 +70,8 @@ class DatasetSection(Section):
     #: For token files.
     dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] = "uint16"
     vocab_size: PositiveInt | None = None
+    #: For an iterable class: whether each rank gets a share of its own from it. By default that is tried out.
+    splits_by_rank: bool | None = None
 
     @field_validator("name")
     @classmethod
@@ -85,7 +87,17 @@ class LoaderSection(Section):
     pin_memory: bool = True
 
 
+class PhaseSection(OptimSettings):
+    """What it leaves out comes from `train_conf`."""
+
+    parameters: Annotated[list[str], Field(min_length=1)]
+    grad_clip: Annotated[float, Field(ge=0)] | None = None
+
+
 class TrainConf(LoopSettings, OptimSettings):
+    #: In the order in which a step takes them.
+    phases: dict[str, PhaseSection] = {}
+    allow_changed: list[Literal["train_data", "cv_data", "hooks"]] = []  # type: ignore[assignment]
     parallel: Literal["ddp", "fsdp"] = "ddp"
     compile: bool = False
     threads: PositiveInt | None = None
@@ -97,9 +109,22 @@ class TrainConf(LoopSettings, OptimSettings):
     def _check_together(self) -> "TrainConf":
         if self.max_epoch is None and self.max_steps is None:
             raise ValueError("the run has no end; set max_epoch or max_steps")
-        if self.scheduler != "constantlr" and self.scheduler_conf.min_lr > self.optim_conf.lr:
-            raise ValueError("scheduler_conf.min_lr is above optim_conf.lr; lower it")
+        for settings in map(self.optim_settings, self.phases) if self.phases else [self]:
+            if settings.scheduler != "constantlr" and settings.scheduler_conf.min_lr > settings.optim_conf.lr:
+                raise ValueError("scheduler_conf.min_lr is above optim_conf.lr; lower it")
         return self
+
+    @property
+    def cv_turn(self) -> str:
+        """The phase whose losses CV reports."""
+        return next(reversed(self.phases), "")
+
+    def optim_settings(self, phase: str) -> OptimSettings:
+        keys = set(OptimSettings.model_fields)
+        shared = self.model_dump(include=keys - {"param_groups"}, exclude_unset=True)
+        own = self.phases[phase].model_dump(include=keys, exclude_unset=True)
+        confs = {key: shared.get(key, {}) | own.get(key, {}) for key in ("optim_conf", "scheduler_conf")}
+        return OptimSettings(**shared | own | confs)
 
 
 class Recipe(Section):
@@ -154,7 +179,17 @@ def _anchor_code_paths(settings: Settings) -> None:
             return f"{(settings.folders[key] / file).resolve()}:{attribute}"
         return entry
 
+    def within(entry: Any, key: Key) -> Any:
+        """The optimizers and schedules, at any depth of `train_conf`."""
+        if isinstance(entry, dict) and key[-1] != "args":
+            return {name: within(value, (*key, name)) for name, value in entry.items()}
+        if isinstance(entry, list):
+            return [within(value, (*key, str(number))) for number, value in enumerate(entry)]
+        return anchored(entry, key) if key[-1] in ("optim", "scheduler") else entry
+
     values = settings.values
+    if "train_conf" in values:
+        values["train_conf"] = within(values["train_conf"], ("train_conf",))
     values |= {
         section: anchored(values[section], (section,))
         for section in ("model", "dataset")

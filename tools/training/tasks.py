@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from lockstep.executor.seeding import seed_all
 from lockstep.frontend import Corpus, SpeakerEmbeddings, SpeakerEncoder, SpeechLoader, Vocabulary
 from lockstep.frontend.cache import digest
 from lockstep.frontend.loading.indexed import DealtStream, IndexedLoader
@@ -19,6 +20,7 @@ from ..errors import UsageError
 from . import plugins
 from .model_table import MODELS
 from .recipe import Recipe, names_code
+from .streams import splits_by_rank
 
 log = logging.getLogger("lockstep.tools")
 
@@ -242,22 +244,43 @@ class TextTask(Task):
 class OwnTask(Task):
     """A class of the user's: a dataset with a length and items, or any iterable of finished batches."""
 
+    def __init__(self, recipe: Recipe, device: torch.device, learnt: dict[str, Any] | None = None) -> None:
+        super().__init__(recipe, device, learnt)
+        #: By the id of each iterable: whether it gives every rank a share of its own.
+        self._split: dict[int, bool] = {}
+
     def read(self, sources: Sequence[str], *, train: bool, resuming: Any = None) -> Any:
-        dataset = self.recipe.dataset
-        return plugins.create(
-            self.recipe.dataset_name, list(sources), args=dataset.args, offered={"train": train}
-        )
+        dataset, seed = self.recipe.dataset, self.recipe.train_conf.seed
+
+        def create() -> Any:
+            seed_all(
+                self.device, seed, "dataset"
+            )  # One that shuffles as it is built must do so alike on all ranks.
+            return plugins.create(
+                self.recipe.dataset_name, list(sources), args=dataset.args, offered={"train": train}
+            )
+
+        data = create()
+        if _is_stream(data):
+            splits = dataset.splits_by_rank
+            self._split[id(data)] = splits_by_rank(create, seed, self.device) if splits is None else splits
+        return data
 
     def identity(self, data: Any) -> dict[str, Any]:
-        length = {"length": len(data)} if hasattr(data, "__len__") else {}
+        length = {"length": len(data)} if hasattr(data, "__len__") and not self._split.get(id(data)) else {}
         own = getattr(data, "identity", {})
         return {"class": type(data).__name__, "args": self.recipe.dataset.args, **length, **own}
 
     def loader(self, data: Any, *, train: bool, rank: int = 0, world_size: int = 1) -> Any:
-        if isinstance(data, torch.utils.data.IterableDataset) or not hasattr(data, "__getitem__"):
-            return DealtStream(data, rank, world_size, self.recipe.train_conf.seed)
+        if _is_stream(data):
+            share = (0, 1) if self._split[id(data)] else (rank, world_size)
+            return DealtStream(data, *share, self.recipe.train_conf.seed)
         options = {"train": train, "rank": rank, "world_size": world_size, **self._loader_options()}
         return IndexedLoader(data, self.recipe.dataset.batch_size, **options)
+
+
+def _is_stream(data: Any) -> bool:
+    return isinstance(data, torch.utils.data.IterableDataset) or not hasattr(data, "__getitem__")
 
 
 #: By `dataset.name`. Any other name is a class of the user's.

@@ -1,0 +1,77 @@
+"""Nested state dicts: taking their tensors out, putting them back, and making sure that they load safely."""
+
+import io
+import pickle
+from collections import OrderedDict
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import ExecutorError
+
+#: A stored tensor's place holds `{TENSOR: its key}`.
+TENSOR = "__tensor__"
+_SAFE = (type(None), bool, int, float, complex, str, bytes)
+
+
+def split(state: Any, name: str) -> tuple[Any, dict[str, torch.Tensor]]:
+    """A copy of the part `name` without its tensors, and those by key. Raises if it would not load again."""
+    tensors: dict[str, torch.Tensor] = {}
+
+    def take(value: Any, key: str) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return _checked(value, key, name)
+        tensors[key] = value
+        return {TENSOR: key}
+
+    return _map(state, take, name), tensors
+
+
+def join(outline: Any, tensor: Callable[[str], Any]) -> Any:
+    """The reverse of `split`."""
+    return _map(outline, lambda value, _: tensor(value[TENSOR]) if _is_place(value) else value, "")
+
+
+def storable_copy(state: Any, name: str) -> Any:
+    outline, tensors = split(state, name)
+    return join(outline, lambda key: tensors[key].clone())
+
+
+def plain_copy(state: Any) -> Any:
+    return _map(state, lambda value, _: deepcopy(_without_numpy(value)), "")
+
+
+def _map(value: Any, function: Callable[[Any, str], Any], key: str) -> Any:
+    if type(value) in (dict, OrderedDict) and not _is_place(value):
+        return type(value)((_without_numpy(k), _map(v, function, f"{key}/{k}")) for k, v in value.items())
+    if type(value) in (list, tuple):
+        return type(value)(_map(item, function, f"{key}/{number}") for number, item in enumerate(value))
+    return function(value, key)
+
+
+def _is_place(value: Any) -> bool:
+    return type(value) is dict and TENSOR in value
+
+
+def _without_numpy(value: Any) -> Any:
+    """Schedulers and hooks often hold NumPy scalars, which the safe loader refuses."""
+    return value.item() if isinstance(value, np.generic | np.ndarray) and value.ndim == 0 else value
+
+
+def _checked(value: Any, key: str, name: str) -> Any:
+    if type(value := _without_numpy(value)) in _SAFE:
+        return value
+    stream = io.BytesIO()
+    try:
+        torch.save(value, stream)
+        stream.seek(0)
+        return torch.load(stream, map_location="cpu", weights_only=True)
+    except (pickle.PickleError, TypeError, AttributeError):
+        raise ExecutorError(
+            f"The state of the {name} holds a {type(value).__name__} (at {key.removeprefix(name + '/')}), "
+            "which could not be loaded safely. Keep it to tensors, Python numbers, strings, lists and "
+            "dicts."
+        ) from None

@@ -1,0 +1,106 @@
+"""The weights files of one run: which is the best, and which are deleted. It touches no other run's."""
+
+import math
+import os
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..config import ExecutorConfig
+from ..errors import ExecutorError
+from ..files import PARTIAL, move_aside, writing
+from .weights_files import EMA_SUFFIX, NUMBERED, read_info, write_weights
+
+#: Holds the run's id in a YAML whose `run_id` is the program's own, from `metadata`.
+OWN_ID = "lockstep_run_id"
+
+
+def run_id_of(info: Mapping[str, Any]) -> str | None:
+    return info.get(OWN_ID, info.get("run_id"))
+
+
+class RunWeights:
+    def __init__(self, model_dir: Path, run_id: str, config: ExecutorConfig) -> None:
+        self._folder, self._run_id, self._config = model_dir, run_id, config
+        #: The YAML of each numbered file, by its name.
+        self._numbered: dict[str, dict[str, Any]] | None = None
+
+    def repair(self) -> None:
+        """Finish a write that was killed between its two renames, and clear away other half-written files."""
+        for staged in self._folder.glob(f".*.pt{PARTIAL}"):
+            name = staged.name[1:].removesuffix(f".pt{PARTIAL}")
+            # Both files are staged before the YAML is renamed. So if only this one is left, it is whole.
+            described = not staged.with_name(f".{name}.yaml{PARTIAL}").exists() and self._own_info(name)
+            with writing(staged):
+                if described and zipfile.is_zipfile(staged):
+                    os.replace(staged, self._folder / f"{name}.pt")
+                staged.unlink(missing_ok=True)
+        for leftover in self._folder.glob(f".*{PARTIAL}"):
+            leftover.unlink(missing_ok=True)
+
+    def score_of(self, name: str) -> float:
+        """Lower is better. It is infinite for a file that is absent."""
+        return self._score(self._own_info(name)) if (self._folder / f"{name}.pt").exists() else math.inf
+
+    def write(self, name: str, weights: Mapping[str, Any], info: Mapping[str, Any]) -> None:
+        path = self._folder / f"{name}.pt"
+        if path.exists() and not self._own_info(name):
+            move_aside([path, path.with_suffix(".yaml")], self._folder)
+        write_weights(path, weights, {OWN_ID if "run_id" in info else "run_id": self._run_id, **info})
+        if self._numbered is not None and NUMBERED.fullmatch(name):
+            self._numbered[name] = dict(info)
+
+    def prune(self, step: int, last_good_step: int) -> None:
+        """The newest file always stays; with `keep_best` alone, so do those without a score.
+
+        While steps are being skipped, so does the newest from before that. Files from beyond `step` are
+        left from before a resume, and will be written again.
+        """
+        keep_last, keep_best = self._config.keep_last, self._config.keep_best
+        if keep_last is None and keep_best is None:
+            return
+        infos = self._numbered = self._find_numbered() if self._numbered is None else self._numbered
+        by_age = sorted(
+            (name for name in infos if infos[name]["step"] <= step),
+            key=lambda name: (infos[name]["step"], infos[name]["epoch"], name),
+        )
+        scores = {name: score for name in by_age if (score := self._score(infos[name])) < math.inf}
+        healthy = [name for name in by_age if infos[name]["step"] < last_good_step < step]
+        kept = {*by_age[-(keep_last or 1) :], *sorted(scores, key=scores.__getitem__)[: keep_best or 0]}
+        for name in by_age if keep_last else scores:
+            if name not in (*kept, *healthy[-1:]):
+                del infos[name]
+                self._delete(name)
+
+    def _find_numbered(self) -> dict[str, dict[str, Any]]:
+        """A deletion that a kill cut short is completed here."""
+        found = {}
+        for name in {path.stem.removesuffix(EMA_SUFFIX) for path in self._folder.glob("epoch_*.yaml")}:
+            if NUMBERED.fullmatch(name) and (
+                info := self._own_info(name) or self._own_info(name + EMA_SUFFIX)
+            ):
+                if any((self._folder / f"{name}{suffix}.pt").exists() for suffix in ("", EMA_SUFFIX)):
+                    found[name] = info
+                else:
+                    self._delete(name)
+        return found
+
+    def _delete(self, name: str) -> None:
+        for each in (name + EMA_SUFFIX, name):
+            if self._own_info(each):
+                (self._folder / f"{each}.pt").unlink(missing_ok=True)
+                (self._folder / f"{each}.yaml").unlink(missing_ok=True)
+
+    def _score(self, info: Mapping[str, Any]) -> float:
+        """Scores on other CV data cannot be compared with today's."""
+        before, now = info.get("identity", {}).get("cv_data"), self._config.identity.get("cv_data")
+        changed = "cv_data" in self._config.allow_changed and before != now
+        return math.inf if changed else self._config.score(info.get("loss_dict", {}))
+
+    def _own_info(self, name: str) -> dict[str, Any]:
+        try:
+            info = read_info(self._folder / f"{name}.pt")
+        except ExecutorError:
+            return {}
+        return info if run_id_of(info) == self._run_id else {}

@@ -1,0 +1,89 @@
+"""Where a launch starts from: its own state, another run, weights alone, or nothing."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ..config import ExecutorConfig
+from ..errors import DamagedFile, ExecutorError
+from . import state_files
+from .retention import run_id_of
+from .weights_files import read_info
+
+log = logging.getLogger("lockstep.executor")
+
+
+@dataclass(frozen=True)
+class StartPoint:
+    """`own_state` is in `model_dir`; `state` and `checkpoint` continue a run; `init` is weights alone."""
+
+    kind: Literal["fresh", "own_state", "state", "checkpoint", "init"]
+    path: Path = Path()
+
+
+def find_start(config: ExecutorConfig) -> StartPoint:
+    """Reads and verifies, but changes nothing."""
+    if config.checkpoint and config.init_from:
+        raise ExecutorError(
+            "Give --checkpoint to continue a run or --init_from to start a new one, not both."
+        )
+    own = _newest_healthy(config.model_dir) if config.model_dir and config.keep_states else None
+    if own is not None:
+        for flag, path in (("checkpoint", config.checkpoint), ("init_from", config.init_from)):
+            if path is not None:
+                log.warning(
+                    "The state %s wins over --%s. To start from that, use a new model_dir.", own, flag
+                )
+        return StartPoint("own_state", own)
+    if config.model_dir and not config.keep_states and state_files.list_states(config.model_dir):
+        raise ExecutorError(
+            f"keep_states is 0, but {config.model_dir} has a state. Raise it to resume from there."
+        )
+    given = config.checkpoint or config.init_from
+    if given is None:
+        return StartPoint("fresh")
+    if not given.exists():
+        raise ExecutorError(f"There is no checkpoint {given}. Check the path.")
+    if config.init_from:
+        return StartPoint("init", given)
+    state = _state_in(given) if given.is_dir() else _state_saved_with(given)
+    return StartPoint("checkpoint", given) if state is None else StartPoint("state", state)
+
+
+def _newest_healthy(model_dir: Path) -> Path | None:
+    """The newest whole state, unless its run had diverged and an earlier one is left."""
+    newest = state_files.newest_whole(model_dir)
+    if newest is None:
+        return None
+    progress = state_files.StoredState(newest).read("progress")
+    good, skipped = progress["last_good_step"], progress["step"] - progress["last_good_step"]
+    earlier = state_files.newest_whole(model_dir, before_step=good) if skipped > 1 else None
+    if earlier is not None:
+        log.warning(
+            "Passing over %s: its last %d steps were skipped, so it may have diverged.", newest, skipped
+        )
+    return earlier or newest
+
+
+def _state_in(folder: Path) -> Path:
+    run = folder.parent if folder.name == "state" else folder
+    state = folder if state_files.verify(folder) else _newest_healthy(run)
+    if state is None:
+        raise ExecutorError(f"{folder} holds no whole state. Give a state, a run's folder or a weights file.")
+    return state
+
+
+def _state_saved_with(weights: Path) -> Path | None:
+    info = read_info(weights)
+    for state in state_files.list_states(weights.parent) if info and not info.get("ema") else []:
+        try:
+            if (
+                state.name.endswith(f"_step_{info['step']}")
+                and state_files.verify(state)
+                and state_files.StoredState(state).read("progress")["run_id"] == run_id_of(info)
+            ):
+                return state
+        except DamagedFile as error:
+            log.warning("Passing over a damaged state: %s.", error)
+    return None

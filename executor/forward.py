@@ -1,0 +1,115 @@
+"""What every forward pass goes through, in training, CV and scoring: upload, frontend, turn and precision."""
+
+import inspect
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+
+from .batches import Scalar, Uploader, count_examples, read_result, tensors_in
+from .config import ExecutorConfig
+from .distributed.strategy import Strategy
+from .errors import ExecutorError
+
+log = logging.getLogger("lockstep.executor")
+
+Frontend = Callable[..., Any]
+
+_SIZES_COMPARED = 100  # The first batches, whose sizes decide on a warning.
+
+
+class ForwardRunner:
+    def __init__(
+        self, strategy: Strategy, config: ExecutorConfig, frontend: Frontend | None = None, cv_turn: str = ""
+    ) -> None:
+        """`cv_turn` names the phase whose losses evaluation reports."""
+        self.strategy, self.config, self.cv_turn = strategy, config, cv_turn
+        self.device = strategy.ranks.device
+        self._upload = Uploader(self.device)
+        self._frontend = frontend
+        self._frontend_takes_device = frontend is not None and _takes_device(frontend)
+        self._sizes: list[tuple[int, float]] | None = [] if strategy.ranks.rank == 0 else None
+
+    def prepare(self, batch: Any) -> Any:
+        if batch is None:
+            return None
+        batch = self._upload(batch)
+        if self._frontend is None:
+            return batch
+        with torch.no_grad():
+            result = (
+                self._frontend(batch, self.device) if self._frontend_takes_device else self._frontend(batch)
+            )
+        return batch if result is None else result
+
+    def autocast(self, enabled: bool = True) -> AbstractContextManager[Any]:
+        precision = self.config.precision
+        dtype = torch.float16 if precision == "fp16" else torch.bfloat16
+        return torch.autocast(self.device.type, dtype, enabled=enabled and precision != "fp32")
+
+    def read(self, result: Any, batch: Any) -> tuple[Scalar, dict[str, Scalar]]:
+        """A training batch's weight in its step, and the scalars to log."""
+        read = read_result(result, batch, self.config.loss_weight)
+        if self._sizes is not None and self.config.loss_weight == "auto" and result.get("weight") is None:
+            self._compare_sizes(self._sizes, batch)
+        return read
+
+    def _compare_sizes(self, sizes: list[tuple[int, float]], batch: Any) -> None:
+        """Under a frame budget, few long examples and many short ones are the same amount of data."""
+        count = max(count_examples(batch), 1)
+        sizes.append((count, max((tensor.numel() for _, tensor in tensors_in(batch)), default=0) / count))
+        (fewest, long), (most, short) = min(sizes), max(sizes)
+        if most >= 2 * fewest and long >= 2 * short > 0:
+            log.warning(
+                "The model returns no `weight`, so a batch counts by its examples: one of %d long examples "
+                "counts less than one of %d short ones. If the loss is a mean over frames or tokens, return "
+                "their number as `weight`, or set loss_weight to the key of the batch's lengths.",
+                *(fewest, most),
+            )
+            self._sizes = None
+        elif len(sizes) == _SIZES_COMPARED:
+            self._sizes = None
+
+
+def with_turn(batch: Any, turn: str) -> Any:
+    """The batch as a phase's forward sees it. Each phase gets a dict of its own."""
+    if not turn or batch is None:
+        return batch
+    if not isinstance(batch, Mapping):
+        raise ExecutorError(
+            f"With phases a batch must be a dict, to take the key `turn`, not a {type(batch).__name__}. "
+            "Have the loader or the frontend return one."
+        )
+    return {**batch, "turn": turn}
+
+
+@contextmanager
+def tf32(device: torch.device, allowed: bool) -> Iterator[None]:
+    """Allow or forbid TF32 on a GPU. If the program has set `fp32_precision`, it is only ever forbidden."""
+    if device.type != "cuda":
+        yield
+        return
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    backends: list[Any] = [matmul, cudnn]
+    name, value = "allow_tf32", allowed
+    try:
+        before = [backend.allow_tf32 for backend in backends]
+    except RuntimeError:  # torch refuses to mix its two interfaces.
+        backends = [] if allowed else [matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
+        name, value = "fp32_precision", "ieee"  # type: ignore[assignment]
+        before = [backend.fp32_precision for backend in backends]
+    for backend in backends:
+        setattr(backend, name, value)
+    try:
+        yield
+    finally:
+        for backend, old in zip(backends, before, strict=True):
+            setattr(backend, name, old)
+
+
+def _takes_device(frontend: Frontend) -> bool:
+    signature = inspect.signature(frontend.forward if isinstance(frontend, torch.nn.Module) else frontend)
+    others = list(signature.parameters.values())[1:2]
+    return any(p.name == "device" or (p.default is p.empty and p.kind < p.VAR_POSITIONAL) for p in others)

@@ -1,0 +1,227 @@
+"""Reading any loader from a stored place on, and checking that it repeats what it gave before."""
+
+import logging
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader
+
+from .batches import tensors_in, utterances_in
+from .checkpoint.nested import storable_copy
+from .distributed.ranks import Ranks
+from .errors import ExecutorError
+from .progress import Position
+from .protocols import HasPlan, HasTotal, Loader, Seekable, SetsEpoch, Stateful, supports
+from .seeding import seed_all, seed_of
+
+log = logging.getLogger("lockstep.executor")
+
+END = object()
+_UNEVEN = "so in this epoch some examples come twice and some not at all."
+
+
+class _Seen(NamedTuple):
+    """Sums over the examples that were read, so neither their order nor their split into batches matters."""
+
+    batches: int = 0
+    examples: int = 0
+    checksum: int = 0
+
+    def plus(self, batch: Any) -> "_Seen":
+        marks = _example_checksums(batch)
+        return _Seen(self.batches + 1, self.examples + len(marks), self.checksum + sum(marks))
+
+
+def _example_checksums(batch: Any) -> list[int]:
+    """From the ids, or else from the first values of each row. Tensors on a GPU would make the host wait."""
+    if utts := utterances_in(batch):
+        return [zlib.crc32(repr(utt).encode()) for utt in utts]
+    marks: list[int] = []
+    for _, tensor in islice(tensors_in(batch), 4):
+        if tensor.ndim and tensor.numel() and tensor.is_cpu and tensor.layout == torch.strided:
+            heads = tensor.detach()[(slice(None), *[slice(16)] * (tensor.ndim - 1))].contiguous()
+            rows = heads.view(-1).view(torch.uint8).numpy().reshape(len(tensor), -1)
+            marks = marks or [0] * len(rows)
+            if len(rows) == len(marks):
+                marks = [zlib.crc32(row.data, mark) for row, mark in zip(rows, marks, strict=True)]
+    return marks
+
+
+def _parts_of(loader: Any) -> list[Any]:
+    """A DataLoader's samplers and dataset, each once."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    parts = [getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)]
+    return list({id(part): part for part in [*parts, getattr(loader, "dataset", None)]}.values())
+
+
+def set_epoch(loader: Any, epoch: int) -> None:
+    """Tell the loader of the epoch, or else the parts of a DataLoader that shuffle by it."""
+    for part in [loader] if supports(loader, SetsEpoch) else _parts_of(loader):
+        if supports(part, SetsEpoch):
+            part.set_epoch(epoch)
+
+
+class LoaderCursor:
+    """This rank's place in the training loader. All ranks take part in `open` and `state_dict`.
+
+    A loader that can seek is told what to leave out, and one with a state of its own gets that back.
+    Any other is read and dropped up to the stored place, which is right only if it repeats its order.
+    """
+
+    def __init__(self, seed: int, ranks: Ranks) -> None:
+        self._seed, self._ranks = seed, ranks
+        #: The batches of the open epoch over all ranks, where that is known.
+        self.total: int | None = None
+        self._loader: Any = None
+        self._first_seeds: dict[torch.Generator, int] = {}
+        self._loaded: dict[str, Any] | None = None
+        #: What was read and the loader's own state: after the last step, and after the last read.
+        self._trained: tuple[_Seen, Any] = (_Seen(), None)
+        self._marked: tuple[_Seen, Any] = self._trained
+
+    def open(self, loader: Loader, at: Position) -> Position:
+        """Get ready to read on from `at`. Returns that place as this launch's loader and ranks count it."""
+        stored = (self._loaded or self.state_dict()) if at.index else {}
+        self._loaded, self._trained = None, (_Seen(), None)
+        if loader is not self._loader and at.epoch:
+            self._start_persistent_workers(loader)
+        self._loader, self._epoch, self._seeks = loader, at.epoch, supports(loader, Seekable)
+        self._has_state = not self._seeks and supports(loader, Stateful)
+        set_epoch(loader, at.epoch)
+        self.total = self._count_batches(loader)
+        same_cut = at.total == self.total and len(stored.get("loaders", ())) == self._ranks.world_size
+        at = self._carried_over(at, loader.plan if supports(loader, HasPlan) else None)
+        if supports(loader, Seekable):
+            if at.index:
+                loader.skip(at.consumed)
+            self._restart()
+            return at
+        at = replace(at, base=0)  # Such a loader always deals from the start.
+        if self._has_state and same_cut and all(stored["loaders"]):
+            self._restore(stored)
+            return at
+        return self._replay(at, stored.get("seen"))
+
+    def read(self, index: int) -> Any:
+        """The next batch, which has the global `index`, or END."""
+        # A dataset that draws random numbers in this process must not see how the last step left them.
+        # A generator shuffles at its first read, and must do so alike on all ranks before it takes its share.
+        key = 0 if index < self._ranks.world_size and not self._seeks else index
+        seed_all(self._ranks.device, self._seed, self._epoch, key, "read")
+        batch = next(self._batches, END)
+        self._exhausted |= batch is END
+        self._ranks.watchdog.tick()
+        return batch
+
+    def mark(self, batches: list[Any]) -> None:
+        """Note the batches just read for a step. A save may still come before that step is taken."""
+        if not self._seeks:
+            seen = self._trained[0]
+            for batch in batches:
+                seen = seen.plus(batch)
+            self._marked = seen, self._own_state() if self._has_state else None
+
+    def commit(self) -> None:
+        """The marked batches have been trained on."""
+        self._trained = self._marked
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._loaded is not None:
+            return self._loaded
+        seen, loaders = zip(*self._ranks.all_gather(self._trained), strict=True)
+        return {"seen": [sum(column) for column in zip(*seen, strict=True)], "loaders": list(loaders)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._loaded = state
+
+    def _own_state(self) -> dict[str, Any] | None:
+        try:
+            return {"exhausted": self._exhausted, "state": storable_copy(self._loader.state_dict(), "loader")}
+        except ExecutorError as error:
+            log.warning("%s A resume will read and drop the batches instead.", error)
+            self._has_state = False
+            return None
+
+    def _restore(self, stored: dict[str, Any]) -> None:
+        own = stored["loaders"][self._ranks.rank]
+        self._trained = _Seen(*stored["seen"]) if self._ranks.rank == 0 else _Seen(), own
+        if own["exhausted"]:  # Given that state, the loader would begin its next epoch.
+            self._batches, self._exhausted = iter(()), True
+        else:
+            self._loader.load_state_dict(own["state"])
+            self._restart()
+
+    def _replay(self, at: Position, seen: list[int] | None) -> Position:
+        before, now = _Seen(*seen or ()), self._drop(at)
+        if not before.examples:
+            return at
+        if now.examples and now[1:] != before[1:] and not isinstance(self._loader, Iterator):
+            done = before.examples * now.batches // now.examples
+            if abs(done - before.batches) > 0.1 * before.batches:  # The batches have another size.
+                at = replace(at, index=done, consumed=[[done], [0] * self._ranks.world_size])
+                now = self._drop(at)
+        if now[1:] != before[1:] and self._ranks.rank == 0:
+            log.warning(
+                "The loader does not repeat the examples that epoch %d had taken before the resume, %s "
+                "docs/python-api.md says how to make a loader resume exactly.",
+                *(at.epoch, _UNEVEN),
+            )
+        return at
+
+    def _drop(self, at: Position) -> _Seen:
+        """Read up to `at`, as if the batches were dealt round robin. Returns what all ranks have read."""
+        rank, world_size = self._ranks.rank, self._ranks.world_size
+        *earlier, present = at.consumed
+        seen = _Seen()
+        self._restart()
+        for number in range(len(range(rank, sum(map(sum, earlier)), world_size)) + present[rank]):
+            if (batch := self.read(number * world_size + rank)) is END:
+                break
+            seen = seen if batch is None else seen.plus(batch)
+        self._trained = seen, None
+        return _Seen(*self._ranks.all_sum(list(seen))) if at.index else seen
+
+    def _restart(self) -> None:
+        # A generator of the loader's own would otherwise carry the earlier epochs of this launch along.
+        for part in (self._loader, *_parts_of(self._loader)):
+            generator = getattr(part, "generator", None)
+            if isinstance(generator, torch.Generator) and generator is not torch.default_generator:
+                first = self._first_seeds.setdefault(generator, generator.initial_seed())
+                generator.manual_seed(seed_of(first, self._epoch) if self._epoch else first)
+        seed_all(self._ranks.device, self._seed, self._epoch, "loader")
+        self._batches, self._exhausted = iter(self._loader), False
+
+    def _start_persistent_workers(self, loader: Any) -> None:
+        """Starting them draws a random number. An unbroken run has drawn it in epoch 0 alone."""
+        if isinstance(loader, DataLoader) and loader.persistent_workers:
+            set_epoch(loader, 0)
+            seed_all(self._ranks.device, self._seed, 0, "loader")
+            iter(loader)
+
+    def _count_batches(self, loader: Any) -> int | None:
+        if supports(loader, HasTotal) and loader.total_batches is not None:
+            return loader.total_batches
+        try:
+            length = len(loader)
+        except (TypeError, NotImplementedError):
+            length = None
+        lengths = self._ranks.all_gather(length)
+        return None if None in lengths else sum(length or 0 for length in lengths)
+
+    def _carried_over(self, at: Position, plan: str | None) -> Position:
+        if at.index and plan != at.plan and self.total and at.total:
+            done = min(self.total, round(self.total * sum(map(sum, at.consumed)) / at.total))
+            at = replace(at, index=done, base=0, consumed=[[done]])
+            if self._ranks.rank == 0:
+                log.warning(
+                    "Batches are cut differently than before. Epoch %d goes on from the same share of the "
+                    "new batches, %s",
+                    *(at.epoch, _UNEVEN),
+                )
+        if not at.consumed or len(at.consumed[-1]) != self._ranks.world_size:
+            at = replace(at, base=at.index, consumed=[*at.consumed, [0] * self._ranks.world_size])
+        return replace(at, plan=plan, total=self.total)

@@ -1,0 +1,44 @@
+"""status.json, for monitors."""
+
+import json
+import os
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..files import PARTIAL, writing
+
+FORMAT_VERSION = 1
+RENEW_SECONDS = 5.0
+
+
+class StatusFile:
+    """Without a folder it writes nothing."""
+
+    def __init__(self, folder: Path | None, world_size: int) -> None:
+        self._path, self._world_size = None if folder is None else folder / "status.json", world_size
+        #: The progress to write next time.
+        self.fields: dict[str, Any] = {"step": 0, "epoch": 0, "steps_per_second": None, "loss": None}
+        self._written = 0.0
+
+    @property
+    def stale(self) -> bool:
+        return time.monotonic() - self._written >= RENEW_SECONDS
+
+    def write(self, state: str, reason: str | None = None) -> None:
+        self._written = time.monotonic()
+        if self._path is None:
+            return
+        status = {"format_version": FORMAT_VERSION, "state": state, "reason": reason, **self.fields}
+        status |= {"updated": time.time(), "world_size": self._world_size}
+        status |= {"host": socket.gethostname(), "pid": os.getpid()}
+        partial = self._path.with_name(f".status.json{PARTIAL}")
+        with writing(self._path):
+            partial.write_text(json.dumps(status, indent=1) + "\n")
+            os.replace(partial, self._path)
+
+    def failed(self, cause: str) -> None:
+        with suppress(Exception):  # A full disk, most likely; `cause` matters more.
+            self.write("failed", cause)

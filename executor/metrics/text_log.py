@@ -1,0 +1,61 @@
+"""`train.log`: rank 0's messages, kept in the run's folder whatever the program's logging lets through."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_LOGGER = logging.getLogger("lockstep")
+
+
+class TextLog(logging.Handler):
+    """It holds messages back until `open`, since a launch that is refused must leave the folder as it is."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: list[str] = []
+        self._path: Path | None = None
+        #: From this level on, messages are handed to the program's handlers. None if they get them anyway.
+        self.passing: int | None = None
+
+    def open(self, path: Path) -> None:
+        self._path = path
+        self._append()
+
+    def write(self, text: str, level: str = "INFO") -> None:
+        """For what belongs in the file but not on the screen."""
+        self._lines.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {level} {text}\n")
+        self._append()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.write(self.format(record), record.levelname)
+        if self.passing is not None and record.levelno >= self.passing:
+            logging.getLogger().handle(record)
+
+    def _append(self) -> None:
+        if self._path is not None:
+            lines, self._lines = self._lines, []
+            # A full disk is reported by the checkpoint that it hits.
+            with suppress(OSError), open(self._path, "a", encoding="utf-8", errors="replace") as file:
+                file.writelines(lines)
+
+
+@contextmanager
+def keeping_text_log(active: bool) -> Iterator[TextLog]:
+    """Within another such context, this one gives the same log. One that is not `active` gets no messages."""
+    outer = [handler for handler in _LOGGER.handlers if isinstance(handler, TextLog)]
+    if outer or not active:
+        yield (outer or [TextLog()])[0]
+        return
+    handler, level, propagates = TextLog(), _LOGGER.level, _LOGGER.propagate
+    if propagates and not _LOGGER.handlers and not _LOGGER.isEnabledFor(logging.INFO):
+        handler.passing, _LOGGER.propagate = _LOGGER.getEffectiveLevel(), False
+        _LOGGER.setLevel(logging.INFO)
+    _LOGGER.addHandler(handler)
+    try:
+        yield handler
+    finally:
+        _LOGGER.removeHandler(handler)
+        _LOGGER.setLevel(level)
+        _LOGGER.propagate = propagates

@@ -1,0 +1,257 @@
+"""Weights & Biases and MLflow. Each runs on a thread, so that neither a fault nor a hang stops a run."""
+
+import atexit
+import importlib.util
+import json
+import logging
+import math
+import queue
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+
+from ..config import ExecutorConfig, LoopSettings
+from ..errors import ExecutorError
+from .loggers import LoggedRun, Logger
+
+log = logging.getLogger("lockstep.executor")
+
+FORMAT_VERSION = 1
+QUEUED_CALLS = 1000  # Beyond this many, a tracker that does not answer loses points.
+RETRY_SECONDS = 60.0  # between attempts to open the tracked run
+END_SECONDS = 20.0  # torchrun kills its workers 30 seconds after a signal.
+
+
+class Tracker(Logger):
+    """A service that cannot delete a point. What a resumed run repeats is therefore not sent again.
+
+    The file `.NAME.jsonl` in `model_dir` holds the id of the tracked run, and then lists what was sent.
+    """
+
+    package = ""
+
+    def __init__(self, model_dir: Path, config: ExecutorConfig, args: Mapping[str, Any]) -> None:
+        super().__init__(model_dir, config, args)
+        if importlib.util.find_spec(self.package) is None:
+            raise ExecutorError(
+                f'The logger {self.package} is not installed. Run: pip install "lockstep-tts[{self.package}]"'
+            )
+        self._record = model_dir / f".{self.package}.jsonl"
+        self._calls: queue.Queue[Callable[[], None]] = queue.Queue(QUEUED_CALLS)
+        self._sent: dict[tuple[int, str], float | None] = {}
+        self._is_open, self._next_attempt, self._warned = False, 0.0, False
+        self._header: dict[str, Any] = {}
+        threading.Thread(target=self._serve, name=self.package, daemon=True).start()
+        # A loop over `train_one_epoch` may end without saying so.
+        atexit.register(lambda: self.end("finished") if self._is_open else None)
+
+    def open(self, known_id: str | None) -> str:
+        """Continue the tracked run with this id, or begin one. Returns its id."""
+        raise NotImplementedError
+
+    def close(self, state: str) -> None:
+        raise NotImplementedError
+
+    def send(self, kind: str, tag: str, content: Any, step: int) -> None:
+        """`kind` is `scalars`, `audio`, `image` or `text`."""
+        raise NotImplementedError
+
+    def start(self, run: LoggedRun) -> None:
+        self._header = {
+            "format_version": FORMAT_VERSION,
+            "run_id": run.run_id,
+            "folder": str(self.model_dir.resolve()),
+        }
+        with suppress(OSError, ValueError):  # A kill may have cut the last line.
+            first, *lines = self._record.read_text(encoding="utf-8").splitlines()
+            header = json.loads(first)
+            # A copy beside its original is another run from here on. A moved run is still the same.
+            copied = (
+                header["folder"] != self._header["folder"]
+                and Path(header["folder"], self._record.name).exists()
+            )
+            if header["run_id"] == run.run_id and not copied:
+                self._header["id"] = header["id"]
+                for step, tag, value in map(json.loads, lines):
+                    if step >= run.step:
+                        self._sent[step, tag] = value
+
+    def log_scalars(self, values: Mapping[str, float], step: int, epoch: int | None = None) -> None:
+        if finite := {tag: value for tag, value in values.items() if math.isfinite(value)}:
+            tag, value = next(iter(finite.items()))
+            self._submit("scalars", tag, finite, step, value)
+
+    def log_audio(self, tag: str, samples: np.ndarray, rate: int, step: int) -> None:
+        self._submit("audio", tag, (samples, rate), step)
+
+    def log_image(self, tag: str, image: np.ndarray, step: int) -> None:
+        self._submit("image", tag, image, step)
+
+    def log_text(self, tag: str, text: str, step: int) -> None:
+        self._submit("text", tag, text, step)
+
+    def end(self, state: str) -> None:
+        done = threading.Event()
+        self._enqueue(partial(self._close, state))
+        self._enqueue(done.set)
+        if not done.wait(END_SECONDS):
+            log.warning(
+                "%s has not finished within %g s, so its last points may be missing.",
+                self.package,
+                END_SECONDS,
+            )
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What the tracker shows as the run's configuration."""
+        loop = {"train_conf": self.config.model_dump(mode="json", include=set(LoopSettings.model_fields))}
+        return self.config.metadata.get("recipe", loop)
+
+    def _submit(self, kind: str, tag: str, content: Any, step: int, value: float | None = None) -> None:
+        if (step, tag) in self._sent:
+            before = self._sent.pop((step, tag))
+            if before is None or value is None or math.isclose(before, value, rel_tol=1e-3):
+                return
+            self._sent.clear()  # The run takes another course than before, so all that follows is new.
+        self._enqueue(partial(self._send, kind, tag, content, step, value))
+
+    def _enqueue(self, call: Callable[[], None]) -> None:
+        try:
+            self._calls.put_nowait(call)
+        except queue.Full:
+            self._warn("it does not answer")
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self._calls.get()()
+            except BaseException as error:  # A client fails in many ways, by SystemExit too.
+                self._warn(f"{type(error).__name__}: {error}")
+
+    def _send(self, kind: str, tag: str, content: Any, step: int, value: float | None) -> None:
+        if not self._is_open:
+            if time.monotonic() < self._next_attempt:
+                return
+            self._next_attempt = time.monotonic() + RETRY_SECONDS
+            known, self._header["id"] = self._header.get("id"), self.open(self._header.get("id"))
+            self._is_open, self._next_attempt = True, 0.0
+            lines = [] if known is None else self._record.read_text(encoding="utf-8").split("\n")[1:-1]
+            self._record.write_text("\n".join([json.dumps(self._header), *lines, ""]), encoding="utf-8")
+        self.send(kind, tag, content, step)
+        with open(self._record, "a", encoding="utf-8") as file:
+            file.write(json.dumps([step, tag, value]) + "\n")
+
+    def _close(self, state: str) -> None:
+        if self._is_open:
+            self._is_open = False
+            self.close(state)
+
+    def _warn(self, cause: str) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                "%s has failed (%s). Training goes on, and it will miss some points.", self.package, cause
+            )
+
+
+class WandbLogger(Tracker):
+    """`args` go to `wandb.init`."""
+
+    package = "wandb"
+
+    def open(self, known_id: str | None) -> str:
+        import wandb
+
+        defaults = {
+            "project": "lockstep",
+            "name": self.model_dir.name,
+            "dir": self.model_dir,
+            "config": self.settings,
+        }
+        defaults |= {"reinit": "create_new", "settings": wandb.Settings(console="off")}
+        tracked_id = known_id or self.args.get("id") or uuid.uuid4().hex[:12]
+        self._run = wandb.init(**{**defaults, **self.args, "id": tracked_id, "resume": "allow"})
+        # W&B's own step may never go back, so the curves are drawn against ours.
+        self._run.define_metric("*", step_metric="step")
+        return tracked_id
+
+    def send(self, kind: str, tag: str, content: Any, step: int) -> None:
+        import wandb
+
+        if kind == "audio":
+            content = wandb.Audio(content[0], sample_rate=content[1])
+        elif kind == "image":
+            content = wandb.Image(content)
+        self._run.log({**(content if kind == "scalars" else {tag: content}), "step": step})
+
+    def close(self, state: str) -> None:
+        self._run.finish(exit_code=int(state == "failed"))
+
+
+class MlflowLogger(Tracker):
+    """`args` may hold `tracking_uri`, `experiment`, `run_name` and `tags`."""
+
+    package = "mlflow"
+    STATES = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
+
+    def open(self, known_id: str | None) -> str:
+        from mlflow import MlflowClient
+
+        client = self._client = MlflowClient(self.args.get("tracking_uri"))
+        if known_id is not None:
+            self._id = known_id
+            client.update_run(known_id, status="RUNNING")
+            return known_id
+        name = self.args.get("experiment", "lockstep")
+        found = client.get_experiment_by_name(name)
+        experiment = found.experiment_id if found else client.create_experiment(name)
+        run_name = self.args.get("run_name", self.model_dir.name)
+        self._id = client.create_run(experiment, tags=self.args.get("tags"), run_name=run_name).info.run_id
+        try:
+            self._send_settings()
+        except Exception as error:  # The run exists by now, so a second attempt would make another.
+            self._warn(f"{type(error).__name__}: {error}")
+        return self._id
+
+    def send(self, kind: str, tag: str, content: Any, step: int) -> None:
+        from mlflow.entities import Metric
+
+        if kind == "scalars":
+            now = int(time.time() * 1000)
+            self._client.log_batch(
+                self._id, [Metric(name, value, now, step) for name, value in content.items()]
+            )
+            return
+        # A tag may hold an utterance's id, which must not lead out of the run's folder.
+        folder = "/".join(quote(part, safe="").strip(".") or "_" for part in tag.split("/"))
+        if kind == "image":
+            self._client.log_image(self._id, content, f"{folder}/step_{step}.png")
+        elif kind == "text":
+            self._client.log_text(self._id, content, f"{folder}/step_{step}.txt")
+        else:
+            import soundfile
+
+            with tempfile.TemporaryDirectory() as scratch:
+                soundfile.write(path := f"{scratch}/step_{step}.wav", *content)
+                self._client.log_artifact(self._id, path, folder)
+
+    def close(self, state: str) -> None:
+        self._client.set_terminated(self._id, self.STATES[state])
+
+    def _send_settings(self) -> None:
+        from mlflow.entities import Param
+
+        for section, values in self.settings.items():
+            pairs = values.items() if isinstance(values, dict) else [("", values)]
+            self._client.log_batch(
+                self._id, params=[Param(f"{section}.{k}".strip("."), str(v)[:500]) for k, v in pairs]
+            )

@@ -1,0 +1,110 @@
+"""Checks before the first step, for what would otherwise go wrong in silence or hours later."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from .batches import explaining_memory
+from .config import ExecutorConfig, LoopSettings
+from .distributed.consistency import require_same
+from .distributed.dtensor import local_part
+from .distributed.ranks import Ranks
+from .errors import ExecutorError
+from .forward import ForwardRunner, with_turn
+from .optim.state import OptimizerState
+from .phase import Phase, parameters_of
+from .protocols import HasLargestBatch, HasPlan, Loader, supports
+from .seeding import kept_random_state
+
+log = logging.getLogger("lockstep.executor")
+
+#: Settings that only rank 0 acts on, or that concern a rank alone.
+_MAY_DIFFER = {"timeout", "max_hours", "state_minutes", "loggers"}
+
+
+def refuse_lazy_modules(model: nn.Module, config: ExecutorConfig, ranks: Ranks) -> None:
+    """Only a single process without EMA can leave the shapes to the first batch."""
+    waiting = [name for name, buffer in model.named_buffers() if nn.parameter.is_lazy(buffer)]
+    if ranks.world_size > 1 or config.ema_decay:
+        waiting += [name for name, parameter in model.named_parameters() if nn.parameter.is_lazy(parameter)]
+    if waiting:
+        raise ExecutorError(
+            f"{waiting[0]} belongs to a lazy module and has no shape yet. Call the model on one batch first."
+        )
+
+
+def compare_settings(config: ExecutorConfig, optimizers: Mapping[str, OptimizerState], ranks: Ranks) -> None:
+    """All ranks take part."""
+    settings = config.model_dump(include=set(LoopSettings.model_fields) - _MAY_DIFFER)
+    settings["has a model_dir"] = config.model_dir is not None
+    declared = {name: _printable(optimizer.declared) for name, optimizer in optimizers.items()}
+    require_same(ranks, {**settings, **_printable(config.identity), **declared})
+
+
+def compare_work(model: nn.Module, loader: Loader, has_cv: bool, step: int, epoch: int, ranks: Ranks) -> None:
+    """All ranks take part."""
+    if ranks.world_size > 1:
+        shapes = {
+            name: f"{tuple(p.shape)} {p.dtype}" + " frozen" * (not p.requires_grad)
+            for name, p in model.named_parameters()
+        }
+        plan = loader.plan if supports(loader, HasPlan) else None
+        work = {"model": shapes, "the loader's plan": _printable(plan), "has a CV loader": has_cv}
+        require_same(ranks, {**work, "step": step, "epoch": epoch})
+
+
+def _printable(value: Any) -> Any:
+    """With the members of lists named one by one, and tensors without their device."""
+    if isinstance(value, Mapping | list | tuple):
+        pairs = value.items() if isinstance(value, Mapping) else enumerate(value)
+        return {str(key): _printable(item) for key, item in pairs}
+    if isinstance(value, torch.Tensor):
+        return repr(value.tolist())
+    return repr(value) if isinstance(value, bool | int | float | str | None) else type(value).__name__
+
+
+def warn_of_idle_ranks(config: ExecutorConfig, ranks: Ranks) -> None:
+    if (size := config.step_size(ranks.world_size)) < ranks.world_size and ranks.rank == 0:
+        log.warning(
+            "A step takes %d batches, so %d of the %d ranks have none and stand idle. Raise "
+            "batches_per_step to %d, with smaller batches if the step is to keep its size, or use fewer "
+            "ranks.",
+            *(size, ranks.world_size - size, ranks.world_size, ranks.world_size),
+        )
+
+
+def probe_memory(runner: ForwardRunner, phases: list[Phase], loader: Loader) -> None:
+    """Try the largest batch now rather than hours into the run. It leaves no trace. All ranks take part."""
+    config, model = runner.config, runner.strategy.model
+    wanted = runner.device.type == "cuda" if config.probe_memory is None else config.probe_memory
+    if not wanted or not supports(loader, HasLargestBatch):
+        return
+    if (batch := runner.strategy.ranks.on_rank_zero(loader.largest_batch)) is None:
+        return
+    trained = [
+        p for phase in phases for p in parameters_of(phase, model).values() if not nn.parameter.is_lazy(p)
+    ]
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    with kept_random_state(runner.device), explaining_memory(batch, config.memory_advice):
+        # Room for what does not exist yet: Adam's moments, and the gradients of earlier batches of a step.
+        copies = 1 if getattr(phases[0].optimizers[0], "state", None) else 3
+        ballast = [torch.empty_like(local_part(p.detach())) for p in trained for _ in range(copies)]
+        batch = runner.prepare(batch)
+        for phase in phases:
+            with runner.autocast():
+                loss = runner.strategy.call(with_turn(batch, phase.name))["loss"]
+            if loss.requires_grad:
+                loss.backward()
+        del ballast
+    model.zero_grad()
+    with torch.no_grad():
+        for name, buffer in model.named_buffers():
+            if (
+                name in buffers
+                and buffer.shape == buffers[name].shape
+                and not torch.equal(buffer, buffers[name])
+            ):
+                buffer.copy_(buffers[name])

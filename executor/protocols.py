@@ -1,0 +1,85 @@
+"""What the executor asks of models and loaders. Only `Model` and iterating are required of them."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeGuard, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+#: Any iterable of one rank's batches. A batch of None keeps its place and counts for nothing.
+Loader = Iterable[Any]
+
+
+class Model(Protocol):
+    def __call__(self, batch: Any, device: torch.device) -> Mapping[str, Any]:
+        """A scalar tensor `loss`, other scalars to log, and optionally `weight`, the loss's denominator."""
+
+
+class DerivesMetrics(Protocol):
+    def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+        """Figures such as a perplexity, which come from the means and cannot be averaged themselves."""
+
+
+class CountsFlops(Protocol):
+    def flops(self, batch: Any) -> float:
+        """The operations of one forward and backward, for the utilisation in the log."""
+
+
+class HasUnstoredKeys(Protocol):
+    #: Frozen parts that every launch builds alike, such as a DPO reference. The state leaves them out.
+    unstored_keys: Sequence[str]
+
+
+class HasUnshippedKeys(Protocol):
+    #: Parts that only training needs, such as a discriminator. Weights files leave them out.
+    unshipped_keys: Sequence[str]
+
+
+class HasGrowingKeys(Protocol):
+    #: Tensors besides embedding tables that have a row per symbol, and may have gained rows in `init_from`.
+    growing_keys: Sequence[str]
+
+
+class SetsEpoch(Protocol):
+    def set_epoch(self, epoch: int) -> None:
+        """Called before each epoch."""
+
+
+class Seekable(Protocol):
+    def skip(self, consumed: Sequence[Sequence[int]]) -> None:
+        """Leave out, in the next iteration, the batches that each rank took at each world size so far."""
+
+
+class HasTotal(Protocol):
+    #: The epoch's batches over all ranks.
+    total_batches: int | None
+
+
+class HasPlan(Protocol):
+    #: Changes when the batches are cut differently.
+    plan: str | None
+
+
+class HasLargestBatch(Protocol):
+    def largest_batch(self) -> Any:
+        """The batch that needs the most memory. On a GPU it is tried before the first step."""
+
+
+class Stateful(Protocol):
+    """A part of the training state, or a loader that can store its own place."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+def supports(value: object, protocol: type[T]) -> TypeGuard[T]:
+    """Whether `value` has the protocol's members. Unlike `isinstance`, this sees through `__getattr__`."""
+    return all(hasattr(value, member) for member in _members(protocol))  # type: ignore[arg-type]
+
+
+@functools.cache
+def _members(protocol: type) -> list[str]:
+    return [name for name in (*vars(protocol), *protocol.__annotations__) if not name.startswith("_")]
