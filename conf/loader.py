@@ -15,11 +15,9 @@ logger = logging.getLogger("lockstep.conf")
 FOLDER = Path(__file__).resolve().parent
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 20
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 # A recipe has too few words to tell the code pages of other alphabets from the Western one.
-_ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp1252", "gb18030", "big5hkscs", "cp932", "cp949"),
-)
+_ENCODINGS = (*_UNICODE, "cp1252", "gb18030", "big5hkscs", "cp932", "cp949")
 
 Key = tuple[str, ...]
 
@@ -138,7 +136,7 @@ def _text_of(path: Path) -> str:
         text = data.decode(encoding)
     except UnicodeError:
         raise RecipeError(f"{path} is not text in a known encoding. Save it as UTF-8.") from None
-    if not encoding.startswith("utf"):
+    if encoding not in _UNICODE:
         logger.warning("%s is not Unicode; reading it as %s. Save it as UTF-8 to be sure.", path, encoding)
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a\0")
     # YAML forbids tabs in most places where editors put them.

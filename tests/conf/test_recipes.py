@@ -125,3 +125,20 @@ def test_overrides_read_like_the_same_file(tmp_path):
         )
         overrides = [f"{section}.{key}={value}" for (section, key), value in chosen.items()]
         assert parse_overrides(overrides).values == read_recipe(tmp_path / "r.yaml").values
+
+
+@pytest.mark.parametrize(
+    ("folder", "encoding", "named"),
+    [
+        ("cache", "ascii", None),
+        ("语音缓存", "utf-8", None),
+        ("语音缓存", "utf-16", None),
+        ("语音缓存", "gbk", "gb18030"),
+        ("音声のデータ", "shift_jis", "cp932"),
+        ("données", "cp1252", "cp1252"),
+    ],
+)
+def test_only_an_encoding_other_than_unicode_is_named(tmp_path, caplog, folder, encoding, named):
+    (tmp_path / "a.yaml").write_bytes(f"extends: demo\ndata:\n  cache_dir: /data/{folder}\n".encode(encoding))
+    assert load_recipe(tmp_path / "a.yaml").data.cache_dir == f"/data/{folder}"
+    assert [f"reading it as {named}" in message for message in caplog.messages] == [True] * bool(named)
