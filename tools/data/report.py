@@ -91,11 +91,11 @@ def _write_rows(corpus: Corpus, path: Path) -> None:
 def _check_as_training_does(corpus: Corpus, recipe: Recipe, vocabulary: Vocabulary) -> None:
     """The loader and the stored embeddings refuse, as they are set up, a corpus that lacks what they need."""
     corpus.check()
-    if size := getattr(recipe.model, "speech_vocab_size", None):
-        corpus.check_speech_tokens(size, "model.speech_vocab_size")
+    task = SpeechTask(recipe, torch.device("cpu"))
+    task.check_speech_tokens(corpus)
     if recipe.dataset_name == "speech_tokens":
         SpeechLoader(corpus, vocabulary, train=False, speech_tokens=True)
-    if recipe.speaker_encoder.stored and SpeechTask(recipe, torch.device("cpu")).uses_embeddings:
+    if recipe.speaker_encoder.stored and task.uses_embeddings:
         SpeakerEmbeddings(corpus, None, recipe.speaker_encoder)
 
 

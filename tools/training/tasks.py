@@ -124,7 +124,13 @@ class SpeechTask(Task):
         # A checkpoint carries its tokenizer, and the file that the recipe names may be gone.
         gone = recipe.text.tokenizer is not None and "vocabulary" in self.learnt
         text = self.vocabulary if gone else recipe.text
-        return Corpus.load(sources, recipe.data, recipe.mel, text, resuming=resuming)
+        corpus = Corpus.load(sources, recipe.data, recipe.mel, text, resuming=resuming, train=train)
+        self.check_speech_tokens(corpus)
+        return corpus
+
+    def check_speech_tokens(self, corpus: Corpus) -> None:
+        if size := getattr(self.recipe.model, "speech_vocab_size", None):
+            corpus.check_speech_tokens(size, "model.speech_vocab_size")
 
     def identity(self, data: Corpus) -> dict[str, Any]:
         return data.identity
