@@ -10,6 +10,7 @@ from . import values
 from .values import mostly
 
 _DECIMAL = re.compile(r"\d+[.,]\d+")
+_IPA = re.compile("[\u0250-\u02ff]")
 
 
 class Columns:
@@ -34,7 +35,7 @@ class Columns:
             texts = [at for at in texts if could_be_text(at)] or texts
         if len(texts) != 1 or not self._is_surely_text(texts[0]):
             raise self.refusal("its rows do not show which column is the text")
-        labels = self._labels(texts[0])
+        labels = self._labels(texts[0], surely=True)
         if unknown := [at for at in rest if at != texts[0] and at not in labels]:
             if self._likeliest_text() != texts[0]:
                 raise self.refusal("its rows do not show which column is the text")
@@ -46,7 +47,7 @@ class Columns:
         if not self._rest:
             return DataError(f"{self._path} has no column of text beside its audio files or ids")
         text = self._likeliest_text()
-        likely = {text: "text", **self._labels(text)}
+        likely = {text: "text", **self._labels(text, surely=False)}
         if text + 1 in self._rest and self._same_words(text, text + 1):
             likely[text + 1] = "normalized_text"
         names = self._names(likely)
@@ -90,22 +91,24 @@ class Columns:
         if not others or not mostly(own, values.is_name):
             return True
         is_repeated = 2 * len(set(own)) <= len(own)
-        return not (is_repeated and mostly(own, str.istitle)) and not any(
+        is_person = mostly(own, values.is_titled) and (is_repeated or values.mean_words(own) >= 2)
+        return not is_person and not any(
             values.mean_words(other) > values.mean_words(own)
             or (is_repeated and mostly(other, values.UNSPACED.search))
             for other in others
         )
 
     def _likeliest_text(self) -> int:
-        def likeness(at: int) -> tuple[bool, bool, float]:
+        def likeness(at: int) -> tuple[bool, bool, float, int]:
             column = self._cells[at]
             has_words = not mostly(column, values.is_path) and not mostly(column, values.NUMBER.fullmatch)
             is_prose = mostly(column, values.is_punctuated, 0.5)
-            return has_words, is_prose, min(values.mean_words(column), 3) - mostly(column, str.istitle) / 2
+            words = 0.5 if mostly(column, values.is_titled) else min(values.mean_words(column), 3)
+            return has_words, is_prose, words, len(set(column)) if words < 2 else 0
 
         return max(self._rest, key=likeness)
 
-    def _labels(self, text: int) -> dict[int, str]:
+    def _labels(self, text: int, surely: bool) -> dict[int, str]:
         """The other columns whose values look like a speaker, a language or an emotion."""
         cells, labels = self._cells, dict[int, str]()
         left = [at for at in self._rest if at != text]
@@ -114,15 +117,20 @@ class Columns:
         emotions = [at for at in left if values.are_emotions(cells[at])]
         for name, found in (("language", languages[-1:]), ("emotion", emotions[:1])):
             labels |= dict.fromkeys(found, name)
-        speakers = [at for at in left if at not in labels and self._is_speaker(at, text)]
-        speakers.sort(key=lambda at: mostly(cells[at], lambda value: value.lower() in values.GENDERS))
+        speakers = [at for at in left if at not in labels and self._is_speaker(at, text, surely)]
+        speakers.sort(
+            key=lambda at: (
+                not surely and not self._is_speaker(at, text, surely=True),
+                mostly(cells[at], lambda value: value.lower() in values.GENDERS),
+            )
+        )
         return labels | dict.fromkeys(speakers[:1], "speaker")
 
-    def _is_speaker(self, at: int, text: int) -> bool:
+    def _is_speaker(self, at: int, text: int, surely: bool) -> bool:
         (files,) = [self._cells[n] for n, name in self._known.items() if name == self._file_column]
         rows = [row for row in zip(self._cells[at], files, self._cells[text], strict=True) if row[0]]
         names, files, texts = map(list, zip(*rows, strict=True))
-        return values.are_speakers(names, files, texts, self._seconds_of)
+        return values.are_speakers(names, files, texts, self._seconds_of, surely)
 
     @property
     def _file_column(self) -> str:
@@ -131,9 +139,13 @@ class Columns:
     def _same_words(self, one: int, other: int) -> bool:
         both = zip(self._cells[one], self._cells[other], strict=True)
         pairs = [(a.lower()[:200], b.lower()[:200]) for a, b in both if a and b][:200]
-        return (
-            2 * sum(a == b or SequenceMatcher(None, a, b).ratio() > 0.6 for a, b in pairs) >= len(pairs) > 0
+        alike = (
+            a == b
+            or bool(_IPA.search(a)) == bool(_IPA.search(b))
+            and SequenceMatcher(None, a, b).ratio() > 0.6
+            for a, b in pairs
         )
+        return 2 * sum(alike) >= len(pairs) > 0
 
 
 def is_another_layout(pieces: Sequence[str]) -> bool:

@@ -15,11 +15,16 @@ UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u34
 NUMBER = re.compile(r"[-+]?\d[\d.,:/ T-]*(e[-+]?\d+)?")  # times and dates too
 GENDERS = {"m", "f", "male", "female", "man", "woman", "男", "女"}
 _PUNCTUATED = re.compile(r"[。！？，；!?…।؟]|\w{3}\.[\"'”’)]*$")
+_CODE_OR_NAME = re.compile(r"[^\d/\\]+|[A-Z]+[-_]?\d+")
 _FEATURES = ("npy", "npz", "pt", "pth", "pkl", "bin", "h5", "mel", "f0", "lab", "txt", "json", "textgrid")
 _PATH = re.compile(
-    rf"\S*[/\\]\S*\.[a-z]\w*|.*\.({'|'.join([*_FEATURES, *(each[1:] for each in AUDIO_SUFFIXES)])}|ark:\d+)"
+    rf"\S*[/\\]\S*\.[a-z]\w*|\w+://\S+"
+    rf"|.*\.({'|'.join([*_FEATURES, *(each[1:] for each in AUDIO_SUFFIXES)])}|ark:\d+)"
 )
-_SAMPLE_RATES = {"8000", "16000", "22050", "24000", "32000", "44100", "48000"}
+_NO_NAMES = {
+    *("8000", "16000", "22050", "24000", "32000", "44100", "48000"),
+    *("true", "false", "none", "null", "nan", "n/a", "-", "?"),
+}
 # Codes that are also people's names, such as li and he, are left to the rare ones.
 _LANGUAGES = {
     *("ar", "cs", "de", "el", "en", "es", "fa", "fi", "fr", "hi", "it", "ja", "ko", "nl", "pl", "pt", "ru"),
@@ -62,8 +67,19 @@ def is_path(value: str) -> bool:
     return bool(_PATH.fullmatch(value.lower()))
 
 
+def is_titled(value: str) -> bool:
+    """As Ann and Mary Ann de Vries are."""
+    parts = value.split()
+    return (
+        0 < len(parts) < 6
+        and parts[0].istitle()
+        and parts[-1].istitle()
+        and 2 * sum(map(str.istitle, parts)) > len(parts)
+    )
+
+
 def is_name(value: str) -> bool:
-    is_short = len(value.split()) < 4 and len(UNSPACED.findall(value)) <= 10
+    is_short = (len(value.split()) < 4 or is_titled(value)) and len(UNSPACED.findall(value)) <= 10
     is_number = NUMBER.fullmatch(value) and not re.fullmatch(r"\d+(-\d+)?", value)
     return is_short and not (is_number or is_punctuated(value) or is_path(value) or value[:1] in "[{")
 
@@ -91,11 +107,14 @@ def are_emotions(values: Sequence[str]) -> bool:
 
 
 def are_speakers(
-    names: list[str], files: list[str], texts: list[str], seconds_of: Callable[[str], float]
+    names: list[str], files: list[str], texts: list[str], seconds_of: Callable[[str], float], surely: bool
 ) -> bool:
-    """The three lists hold the same rows. Speakers have short names that come again or go with the files."""
+    """The three lists hold the same rows. Speakers have short names that come again or go with the files.
+
+    Without `surely`, it is enough that they may be speakers.
+    """
     distinct = {name.lower() for name in names}
-    if not mostly(names, is_name) or distinct <= {"true", "false"} or distinct <= _SAMPLE_RATES:
+    if not mostly(names, is_name) or distinct <= _NO_NAMES:
         return False
     if all(split_kind(name) for name in distinct) and distinct not in ({"val"}, {"dev"}, {"test"}):
         return False
@@ -108,6 +127,10 @@ def are_speakers(
         return not 1 < len(distinct) == len(set(texts)) == len(set(zip(names, texts, strict=True)))
     # Nearly every row has a value of its own, so only the values' form can tell.
     if mostly(names, re.compile(r"(?i)(spk|speaker|voice|[ps])[-_ ]?\d+").fullmatch):
+        return True
+    if not surely and (
+        len(distinct) < len(names) or len(names) < 20 and mostly(names, _CODE_OR_NAME.fullmatch)
+    ):
         return True
     if any(re.search(r"\d", name) for name in names):
         return len(names) < 5 and all(len(name) < 3 for name in names)
@@ -138,6 +161,8 @@ def _are_counts(
     rows = np.unique(np.linspace(0, len(numbers) - 1, 20).astype(int))
     counts, seconds = np.array(numbers)[rows], np.array([seconds_of(files[row]) for row in rows])
     counts, seconds = counts[seconds > 0], seconds[seconds > 0]
+    if len(set(counts)) > 2 and (abs(counts - seconds) < 1).all():
+        return True
     if len(counts) >= 3 and counts.min() >= 20:
         per_second = counts / seconds
         is_function = len(set(zip(seconds, counts, strict=True))) == len(set(seconds))
