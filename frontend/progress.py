@@ -1,4 +1,4 @@
-"""Progress of slow first-time work: a bar on a terminal, a log line now and then elsewhere."""
+"""Progress of slow work: a bar on a terminal, a log line now and then elsewhere."""
 
 import logging
 import sys
@@ -10,23 +10,25 @@ from tqdm import tqdm
 
 logger = logging.getLogger("lockstep.frontend")
 
-_LOG_SECONDS = 15
+_FIRST_SECONDS, _LOG_SECONDS = 2, 15
 
 
 @contextmanager
-def progress(work: str, total: int) -> Iterator[Callable[[int], object]]:
-    """Yields a function to call with the number of clips just finished."""
+def progress(work: str, total: int, unit: str = "clip") -> Iterator[Callable[[int], object]]:
+    """Yields a function to call with the number of items just finished. Quick work stays silent."""
     if sys.stderr is not None and sys.stderr.isatty():
-        with tqdm(desc=work, total=total, unit="clip", delay=1, leave=False) as bar:
+        with tqdm(desc=work, total=total, unit=unit, delay=1, leave=False) as bar:
             yield bar.update
         return
-    done, last = 0, time.monotonic()
+    done, start = 0, time.monotonic()
+    due = start + _FIRST_SECONDS
 
     def advance(count: int) -> None:
-        nonlocal done, last
-        done += count
-        if time.monotonic() - last > _LOG_SECONDS:
-            last = time.monotonic()
-            logger.info("%s: %d of %d clips", work, done, total)
+        nonlocal done, due
+        done, now = done + count, time.monotonic()
+        if now >= due and 0 < done < total:
+            due = now + _LOG_SECONDS
+            left = tqdm.format_interval((now - start) * (total - done) / done)
+            logger.info("%s: %d of %d %ss, %s left", work, done, total, unit, left)
 
     yield advance

@@ -9,12 +9,27 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lockstep.executor import Executor, ExecutorConfig, ExecutorError, Hook, Phase
     from lockstep.frontend import SpeakerEncoder
+    from lockstep.tools.inference.onnx_voice import OnnxVoice
+    from lockstep.tools.inference.voice import Voice
 
 __version__ = "0.2.0"
-__all__ = ["Executor", "ExecutorConfig", "ExecutorError", "Hook", "Phase", "SpeakerEncoder"]
+__all__ = [
+    "Executor",
+    "ExecutorConfig",
+    "ExecutorError",
+    "Hook",
+    "OnnxVoice",
+    "Phase",
+    "SpeakerEncoder",
+    "Voice",
+]
 
 #: Where a name is defined, unless that is `executor`.
-_HOMES = {"SpeakerEncoder": "frontend"}
+_HOMES = {
+    "OnnxVoice": "tools.inference.onnx_voice",
+    "SpeakerEncoder": "frontend",
+    "Voice": "tools.inference.voice",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 
 class _Settings(BaseModel):
@@ -54,6 +54,7 @@ class FlowConfig(AcousticConfig):
     name: Literal["flow_tts"] = "flow_tts"
     condition_dropout: float = Field(default=0.1, ge=0, lt=1, description="Share of examples to blank.")
     embedding_noise: float = Field(default=0.0, ge=0, description="Added to the standardised embedding.")
+    time_power: float = Field(default=1.0, gt=0, description="Above 1 favours flow times near the noise.")
     cv_draws: int = Field(default=4, ge=1, le=256, description="Flow times per utterance in CV.")
 
 
@@ -61,6 +62,23 @@ class MelRegressionConfig(AcousticConfig):
     """Settings of `MelRegression`."""
 
     name: Literal["mel_regression"] = "mel_regression"
+
+
+class VocoderConfig(_Settings):
+    """Settings of `VocosGAN`. The default sizes are those of the published Vocos."""
+
+    name: Literal["vocoder"] = "vocoder"
+    width: int = Field(default=512, ge=1)
+    hidden: int = Field(default=1536, ge=1, description="Inner width of a block.")
+    layers: int = Field(default=8, ge=1)
+    pretrained: str | None = Field(default=None, description="`vocos`, a folder or a Hugging Face id.")
+    periods: tuple[PositiveInt, ...] = Field(default=(2, 3, 5, 7, 11), description="One discriminator each.")
+    period_channels: int = Field(default=32, ge=1, description="Of their first layer; the last has 32 times.")
+    spectrum_channels: int = Field(default=64, ge=1, description="Of the three spectrogram discriminators.")
+    judged_share: float = Field(default=1.0, gt=0, le=1, description="Of a batch, for the discriminators.")
+    mel_weight: float = Field(default=45.0, gt=0)
+    feature_weight: float = Field(default=1.0, ge=0)
+    adversarial_weight: float = Field(default=1.0, ge=0)
 
 
 class CausalConfig(StackConfig):

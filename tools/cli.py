@@ -21,6 +21,7 @@ TOOLS = {
     "train": "train a recipe, alone or under torchrun",
     "score": "score checkpoints on CV data",
     "synthesize": "turn text into speech with a checkpoint",
+    "export": "write a checkpoint as one folder that speaks anywhere",
     "generate": "continue a text with a language model",
     "average": "average the weights of several checkpoints",
     "check_data": "report what a corpus holds and what is skipped",

@@ -1,5 +1,6 @@
 """Turn text into speech with a checkpoint: one text, or a JSONL file of requests."""
 
+import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,24 +9,24 @@ from typing import Any
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from lockstep.tools.arguments import Parser, positive
+from lockstep.tools.arguments import Parser
 from lockstep.tools.cli import run
-from lockstep.tools.inference.flags import LABELS, add_settings
+from lockstep.tools.inference.flags import add_settings
 
 
 def parse(argv: Sequence[str]) -> Any:
     parser = Parser("synthesize", __doc__)
     add = parser.add_argument
-    add("--checkpoint", required=True, type=Path)
+    add("--checkpoint", required=True, type=Path, help="a weights file, a run's folder or an exported one")
     add("--text")
     add("--prompt", type=Path, metavar="WAV", help="a recording of the voice to speak in")
     add("--out", type=Path, metavar="WAV")
-    add("--requests", type=Path, metavar="JSONL", help="rows with utt, text and prompt")
+    add("--requests", type=Path, metavar="JSONL", help="rows with utt, text, and prompt or speaker")
     add("--out_dir", type=Path, help="takes UTT.wav for each request")
-    for label in LABELS:
-        add(f"--{label}", metavar="NAME", help="for a model that was trained on labels")
+    add("--speaker", metavar="NAME", help="a speaker of the training data, in place of a prompt")
+    add("--language", metavar="NAME", help="of the text; by default the speaker's")
+    add("--emotion", metavar="NAME", help="for a model that was trained on labels")
     add_settings(parser)
-    add("--max_characters", type=positive, metavar="N", help="cut longer sentences")
     add("--config", help="a recipe to lay over the stored one; a model of your own needs it")
     parser.add_device()
     args = parser.parse(argv)
@@ -37,6 +38,7 @@ def parse(argv: Sequence[str]) -> Any:
 
 def main(argv: Sequence[str]) -> None:
     args = parse(argv)
+    logging.getLogger("lockstep.tools").info("Loading PyTorch and %s.", args.checkpoint)
     from lockstep.tools.inference.requests import speak_requests
 
     speak_requests(args)

@@ -25,6 +25,7 @@ class CollateJob:
     embeddings: np.ndarray | None  # (n, D), valid where `to_encode` is false
     to_encode: np.ndarray  # (n,) bool
     readings: list[str] | None = None  # where the index has them
+    seed: tuple[int, ...] = ()  # the run's seed and the epoch; empty in CV
 
     def __str__(self) -> str:
         return ", ".join(clip.utt for clip in self.clips[:8]) + (" and more" if len(self.clips) > 8 else "")

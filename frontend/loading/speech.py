@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -86,7 +86,8 @@ class SpeechLoader:
         self._buffer = ShardBuffer(self._columns)
         same_reader = corpus.vocabulary().reader == vocabulary.reader
         self._has_readings = same_reader and "reading" in corpus.table.column_names
-        self._planner = _planner(corpus, speech_tokens)
+        self._collate: Callable[[CollateJob], Collated] = self._collator
+        self._planner = planner_for(corpus, _usable_rows(corpus, speech_tokens), corpus.column("frames"))
         self._workers: Workers | None = None
         self._epoch = 0
         self._planned: tuple[int, Plan] | None = None
@@ -166,7 +167,7 @@ class SpeechLoader:
     def _pool(self) -> Workers:
         if self._workers is None:
             finish = partial(_to_tensors, self._pin_device)
-            self._workers = Workers(self._collator, self._num_workers, finish=finish)
+            self._workers = Workers(self._collate, self._num_workers, finish=finish)
         return self._workers
 
     def _batches(self, plan: Plan, numbers: np.ndarray) -> Iterator[Batch | None]:
@@ -206,10 +207,11 @@ class SpeechLoader:
         clips = clips_of(self.corpus.table, rows)
         buffer.fill(clips)
         readings = self.corpus.table["reading"].take(rows).to_pylist() if self._has_readings else None
+        seed = (self.seed, self._epoch) if self.train else ()
         if self._embeddings is None:
-            return CollateJob(rows, clips, None, np.zeros(len(rows), bool), readings)
+            return CollateJob(rows, clips, None, np.zeros(len(rows), bool), readings, seed)
         vectors, found = self._embeddings.look_up(rows)
-        return CollateJob(rows, clips, vectors, ~found, readings)
+        return CollateJob(rows, clips, vectors, ~found, readings, seed)
 
     def _finish(self, result: Collated) -> Batch | None:
         if result.to_encode and self._embeddings is not None:
@@ -225,7 +227,7 @@ class SpeechLoader:
             logger.warning("Dropped %s from its batch: %s%s", utt, cause, last)
 
 
-def _planner(corpus: Corpus, speech_tokens: bool) -> Planner:
+def _usable_rows(corpus: Corpus, speech_tokens: bool) -> np.ndarray:
     rows = np.arange(len(corpus))
     if speech_tokens:
         rows = np.flatnonzero(corpus.column("token_count") > 0)
@@ -237,10 +239,15 @@ def _planner(corpus: Corpus, speech_tokens: bool) -> Planner:
             )
         if lacking:
             logger.warning("Leaving out %d utterances that have no speech_token", lacking)
+    return rows
+
+
+def planner_for(corpus: Corpus, rows: np.ndarray, frames: np.ndarray) -> Planner:
+    """Plans batches of `rows`. `frames` (N,) says what each utterance of the corpus takes of a batch."""
     data = corpus.data
     groups, sizes = (corpus.groups, corpus.group_bytes) if corpus.streams else (None, None)
     window = data.shard_buffer_mb * 2**20
-    return Planner(rows, corpus.column("frames"), data.max_frames, data.max_batch_size, groups, sizes, window)
+    return Planner(rows, frames, data.max_frames, data.max_batch_size, groups, sizes, window)
 
 
 def _to_tensors(pin_device: int | None, result: Collated) -> Collated:

@@ -1,7 +1,8 @@
-"""The training speakers' mean embeddings, in the form that a checkpoint's YAML holds them."""
+"""What a checkpoint's YAML holds about the training speakers: their mean embeddings and their languages."""
 
 import base64
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -24,3 +25,13 @@ def unpack_voice(packed: str) -> np.ndarray:
         return np.frombuffer(base64.b64decode(packed, validate=True), "<f4").astype(np.float32)
     except (TypeError, ValueError):
         raise DataError("a stored voice is damaged; copy the checkpoint's YAML again") from None
+
+
+def usual_languages(speakers: Sequence[str], languages: Sequence[str]) -> dict[str, str]:
+    """From the rows' labels: the commonest language under "", and each speaker's where it is another."""
+    overall = Counter(languages).most_common(1)[0][0]
+    own = {
+        speaker: language
+        for (speaker, language), _ in Counter(zip(speakers, languages, strict=True)).most_common()[::-1]
+    }
+    return {"": overall} | {name: own[name] for name in sorted(own) if name and own[name] != overall}

@@ -31,15 +31,25 @@ class Reader(BaseModel):
 
     def read(self, text: str, language: str = "") -> str:
         """`language` is a row's label, if it has one. A text with nothing to say gives an empty string."""
-        language = self.languages.get(language, language) or self.language
-        if self.phonemes:
-            language = voice_for(language)
+        return self.sounded(self.spelt(text, language), language)
+
+    def spelt(self, text: str, language: str = "") -> str:
+        """The first half of `read`: figures and abbreviations as words."""
+        if not self.normalize:
+            return text
+        code = self.code_of(language)
         # Where there is no table of words, espeak-ng reads figures better than num2words alone.
-        if self.normalize and (not self.phonemes or language.partition("-")[0] in LANGUAGES):
-            text = spell_out(text, language)
+        return text if self.phonemes and code.partition("-")[0] not in LANGUAGES else spell_out(text, code)
+
+    def sounded(self, text: str, language: str = "") -> str:
+        """The second half of `read`: phonemes, and the symbols at the edges."""
         if self.phonemes:
-            text = phonemize(text, language)
+            text = phonemize(text, self.code_of(language))
         return f"{START}{text}{END}" if self.edges and text else text
+
+    def code_of(self, language: str) -> str:
+        code = self.languages.get(language, language) or self.language
+        return voice_for(code) if self.phonemes else code
 
     def versions(self) -> dict[str, Any]:
         """Of what decides a reading besides these settings."""

@@ -53,7 +53,7 @@ def _goes_on(before: str, rest: str) -> bool:
     )
 
 
-def split_sentences(text: str, longest: int = LONGEST) -> list[str]:
+def split_sentences(text: str, longest: float = LONGEST) -> list[str]:
     """The sentences of `text`. Nothing but white space is lost, and no piece is empty."""
     pieces, start = [], 0
     for end in _END.finditer(text):
@@ -65,10 +65,10 @@ def split_sentences(text: str, longest: int = LONGEST) -> list[str]:
     rest = text[start:]
     if pieces and not any(character.isalnum() for character in rest):
         rest = pieces.pop() + rest
-    return [part for piece in [*pieces, rest] for part in _shorten(" ".join(piece.split()), longest) if part]
+    return [part for piece in [*pieces, rest] for part in shorten(" ".join(piece.split()), longest) if part]
 
 
-def _shorten(sentence: str, longest: int) -> list[str]:
+def shorten(sentence: str, longest: float) -> list[str]:
     """Cut at the comma nearest the middle, else at such a space, else in the middle."""
     if len(sentence) <= longest:
         return [sentence]
@@ -77,4 +77,4 @@ def _shorten(sentence: str, longest: int) -> list[str]:
         if places := [found.end() for found in pause.finditer(sentence, middle // 4, middle * 7 // 4)]:
             cut = min(places, key=lambda place: abs(place - middle))
             break
-    return _shorten(sentence[:cut].strip(), longest) + _shorten(sentence[cut:].strip(), longest)
+    return shorten(sentence[:cut].strip(), longest) + shorten(sentence[cut:].strip(), longest)

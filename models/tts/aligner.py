@@ -55,7 +55,7 @@ class Aligner(nn.Module):
         with torch.autocast("cuda" if mel.is_cuda else "cpu", enabled=False):
             scores = self._scores(means.detach(), text_lengths, mel, mel_lengths)
             durations = search_durations(scores, text_lengths, mel_lengths)
-            layout = _lay_out(hidden, means, durations, mel.shape[1])
+            layout = lay_out(hidden, means, durations, mel.shape[1])
             # Poisson deviance. Its optimum is the mean duration; squared error on logarithms would give
             # the geometric mean, and so hurried speech.
             target = durations.clamp(min=1).float()
@@ -73,10 +73,7 @@ class Aligner(nn.Module):
             )
         if not 0 < speed < math.inf:
             raise ModelError(f"speed must be above 0, not {speed}")
-        text = text.to(voice.device)[None]
-        hidden, means, log_durations = self._encode(text, torch.ones_like(text, dtype=torch.bool), voice)
-        # Rounding the ends, not the durations, keeps the errors from adding up.
-        ends = ((log_durations.exp() / speed).clamp(min=1).double().cumsum(1) + 0.5).floor()
+        hidden, means, ends = self.predict_ends(text.to(voice.device)[None], voice, speed)
         frames = float(ends[0, -1])
         if math.isnan(frames):
             raise ModelError("the predicted durations are not numbers; check the weights and the prompt")
@@ -85,7 +82,15 @@ class Aligner(nn.Module):
                 f"the speech would take {frames:.0f} frames, over the limit of {MAX_FRAMES}; "
                 "split the text or raise the speed"
             )
-        return _lay_out(hidden, means, F.pad(ends.long(), (1, 0)).diff(), int(frames))
+        return lay_out(hidden, means, F.pad(ends.long(), (1, 0)).diff(), int(frames))
+
+    def predict_ends(
+        self, text: Tensor, voice: Tensor, speed: float | Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """One text (1, L) -> its states, its means, and (1, L) the frame before which each token ends."""
+        hidden, means, log_durations = self._encode(text, torch.ones_like(text, dtype=torch.bool), voice)
+        # Rounding the ends, not the durations, keeps the errors from adding up.
+        return hidden, means, ((log_durations.exp() / speed).clamp(min=1).double().cumsum(1) + 0.5).floor()
 
     def flops(self, examples: int, tokens: int, frames: int) -> float:
         """Forward and backward operations, the search itself left out."""
@@ -112,7 +117,8 @@ def squared_error(predicted: Tensor, target: Tensor, mask: Tensor) -> Tensor:
     return ((predicted.float() - target).square().mean(2) * mask).sum(1)
 
 
-def _lay_out(hidden: Tensor, means: Tensor, durations: Tensor, frames: int) -> Layout:
+def lay_out(hidden: Tensor, means: Tensor, durations: Tensor, frames: int) -> Layout:
+    """Give each token of states (B, L, width) and means (B, L, n_mels) its `durations` (B, L) of `frames`."""
     ends = durations.cumsum(1)
     frame = torch.arange(frames, device=ends.device)
     inside = (frame[:, None] >= (ends - durations)[:, None]) & (frame[:, None] < ends[:, None])

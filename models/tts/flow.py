@@ -47,10 +47,11 @@ class FlowMatchingTTS(AcousticModel):
             ]
             flow = torch.stack(errors).mean(0)
         else:
-            # Each time is uniform, and a batch's times are evenly spaced, which steadies the gradient.
+            # Each draw is uniform, and a batch's draws are evenly spaced, which steadies the gradient.
             time = (
                 torch.rand(1, device=mel.device) + torch.arange(examples, device=mel.device) / examples
             ) % 1
+            time = time**self.config.time_power
             if self.training and self.config.condition_dropout:
                 keep = torch.rand(examples, device=mel.device) >= self.config.condition_dropout
                 layout, voice = _keep_condition(layout, voice, keep)
@@ -89,13 +90,22 @@ class FlowMatchingTTS(AcousticModel):
         layout = self.aligner.predict(text, voice, speed)
         x = temperature * torch.randn(layout.prior.shape, generator=_generator(seed)).to(device)
         if guidance:
-            pair = Layout(*(torch.cat([part, part]) for part in layout))
-            layout, voice = _keep_condition(pair, voice, torch.tensor([True, False], device=device))
+            layout, voice = self.with_blank(layout, voice)
         for step in range(steps):
-            time = x.new_full((len(voice),), step / steps)
-            velocity = self._velocity(x.expand_as(layout.prior), time, layout, voice)
-            x = x + (velocity[:1] + guidance * (velocity[:1] - velocity[-1:])) / steps
+            x = x + self.guided_velocity(x, step / steps, layout, voice, guidance) / steps
         return self._synthesis(x, layout)
+
+    def with_blank(self, layout: Layout, voice: Tensor) -> tuple[Layout, Tensor]:
+        """One example -> a batch of two: itself, and itself with the condition dropped."""
+        pair = Layout(*(torch.cat([part, part]) for part in layout))
+        return _keep_condition(pair, voice, torch.tensor([True, False], device=voice.device))
+
+    def guided_velocity(
+        self, x: Tensor, time: float | Tensor, layout: Layout, voice: Tensor, guidance: float | Tensor
+    ) -> Tensor:
+        """(1, T, n_mels) at one time -> the same. Guidance needs the layout and voice of `with_blank`."""
+        velocity = self._velocity(x.expand_as(layout.prior), x.new_zeros(len(voice)) + time, layout, voice)
+        return velocity[:1] + guidance * (velocity[:1] - velocity[-1:])
 
     def _voice(self, batch: Batch, device: Device) -> Tensor:
         embedding = self._standard_embedding(batch["embedding"].to(device, non_blocking=True))

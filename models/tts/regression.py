@@ -8,7 +8,7 @@ from ..errors import ModelError
 from .acoustic import AcousticModel, Batch, Device, Synthesis
 from .aligner import Layout, squared_error
 
-_LABELS = ("speaker", "language", "emotion")
+LABELS = ("speaker", "language", "emotion")
 
 
 class MelRegression(AcousticModel):
@@ -43,7 +43,7 @@ class MelRegression(AcousticModel):
     ) -> Synthesis:
         """Speak text (L,) with the given label ids. Call it in eval mode."""
         labels = {}
-        for name, label in zip(_LABELS, (speaker, language, emotion), strict=True):
+        for name, label in zip(LABELS, (speaker, language, emotion), strict=True):
             known = getattr(self, name).num_embeddings - 1
             if not 0 <= label <= known:
                 raise ModelError(f"{name} id {label} is outside 0..{known}, the ids that this model knows")
@@ -53,7 +53,7 @@ class MelRegression(AcousticModel):
         return self._synthesis(self._decode(layout, voice), layout)
 
     def _voice(self, batch: Batch, device: Device) -> Tensor:
-        speaker, language, emotion = (batch[f"{name}_id"].to(device, non_blocking=True) for name in _LABELS)
+        speaker, language, emotion = (batch[f"{name}_id"].to(device, non_blocking=True) for name in LABELS)
         return 0.5 * (self.speaker(speaker) + self.language(language) + self.emotion(emotion))
 
     def _decode(self, layout: Layout, voice: Tensor) -> Tensor:

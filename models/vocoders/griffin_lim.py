@@ -49,7 +49,7 @@ class GriffinLim:
             )
         if mel.isnan().any():
             raise ModelError("the mel holds values that are not numbers; check the model's weights")
-        magnitude = self._magnitude(mel.float().clamp(max=_LOUDEST_LOG_MEL).exp())
+        magnitude = self.magnitude(mel)
         window = torch.hann_window(self.n_fft, device=mel.device)
         coverage = self._overlap_add(window.square().expand(len(mel), -1)).clamp(min=1e-2)
 
@@ -67,11 +67,11 @@ class GriffinLim:
         samples = len(mel) * self.hop_length - (self.hop_length // 2 if self.center else 0)
         return waveform(estimate)[start : start + samples]
 
-    def _magnitude(self, mel: Tensor) -> Tensor:
-        """A non-negative spectrum (T, bins) with this mel, by Richardson-Lucy steps from a flat one."""
-        filters = self.filters.to(mel.device)
+    def magnitude(self, mel: Tensor) -> Tensor:
+        """A non-negative spectrum (T, bins) with this log-mel, by Richardson-Lucy steps from a flat one."""
+        mel, filters = mel.float().clamp(max=_LOUDEST_LOG_MEL).exp(), self.filters.to(mel.device)
         shares = filters / filters.sum(0).clamp(min=1e-12)
-        magnitude = mel.new_ones(len(mel), filters.shape[1])
+        magnitude = mel.new_ones(mel.shape[0], filters.shape[1])
         for _ in range(_INVERSION_STEPS):
             magnitude = magnitude * ((mel / (magnitude @ filters.T).clamp(min=1e-12)) @ shares)
         return magnitude

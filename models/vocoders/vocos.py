@@ -1,8 +1,9 @@
-"""Vocos (Siuzdak, 2023) for inference: ConvNeXt blocks predict a spectrum, and an inverse STFT follows.
+"""Vocos (Siuzdak, 2023): ConvNeXt blocks predict a spectrum, and an inverse STFT follows.
 
 It reads the files of the `vocos` package. Their class names are only compared, never imported.
 """
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -32,17 +33,25 @@ _LARGEST_MAGNITUDE = 100.0
 
 
 class _Block(nn.Module):
-    def __init__(self, width: int, hidden: int) -> None:
+    def __init__(self, width: int, hidden: int, scale: float) -> None:
         super().__init__()
         self.dwconv = nn.Conv1d(width, width, 7, padding=3, groups=width)
         self.norm = nn.LayerNorm(width, eps=1e-6)
         self.pwconv1 = nn.Linear(width, hidden)
         self.pwconv2 = nn.Linear(hidden, width)
-        self.gamma = nn.Parameter(torch.ones(width))
+        self.gamma = nn.Parameter(torch.empty(width))
+        self.scale = scale
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.constant_(self.gamma, self.scale)
 
     def forward(self, x: Tensor) -> Tensor:
-        """(T, width) -> the same."""
-        return x + self.gamma * self.pwconv2(F.gelu(self.pwconv1(self.norm(self.dwconv(x.T).T))))
+        """(B, T, width) -> the same."""
+        # Seen as (B, width, 1, T) the input is already channels-last, which is several times quicker.
+        weight, image = self.dwconv.weight[:, :, None], x.mT[:, :, None]
+        mixed = F.conv2d(image, weight, self.dwconv.bias, padding=(0, 3), groups=len(weight))[:, :, 0].mT
+        return x + self.gamma * self.pwconv2(F.gelu(self.pwconv1(self.norm(mixed))))
 
 
 class Vocos(nn.Module):
@@ -52,38 +61,49 @@ class Vocos(nn.Module):
         self, n_mels: int, width: int, hidden: int, layers: int, n_fft: int, hop_length: int, center: bool
     ) -> None:
         super().__init__()
+        if not 0 < hop_length < n_fft:
+            raise ModelError(f"frames must overlap, but hop_length is {hop_length} and n_fft {n_fft}")
         self.n_fft, self.hop_length, self.center = n_fft, hop_length, center
+        self.sizes = {"width": width, "hidden": hidden, "layers": layers}
         self.embed = nn.Conv1d(n_mels, width, 7, padding=3)
         self.norm = nn.LayerNorm(width, eps=1e-6)
-        self.convnext = nn.Sequential(*(_Block(width, hidden) for _ in range(layers)))
+        self.convnext = nn.Sequential(*(_Block(width, hidden, 1 / layers) for _ in range(layers)))
         self.final_layer_norm = nn.LayerNorm(width, eps=1e-6)
-        self.out = nn.Linear(width, n_fft + 2)
+        self.out = nn.Linear(width, 2 * (n_fft // 2 + 1))
+
+    @classmethod
+    def with_weights(cls, weights: Mapping[str, Tensor], mel: Mapping[str, Any]) -> "Vocos":
+        """In eval mode, with the sizes that `weights` have. Bad ones raise KeyError or RuntimeError."""
+        hidden, width = weights["convnext.0.pwconv1.weight"].shape
+        layers = sum(name.endswith(".gamma") for name in weights)
+        with torch.device("meta"):
+            model = cls(mel["n_mels"], width, hidden, layers, mel["n_fft"], mel["hop_length"], mel["center"])
+        model.load_state_dict({name: value.float() for name, value in weights.items()}, assign=True)
+        return model.eval()
 
     @classmethod
     def load(cls, source: str, mel: Mapping[str, Any]) -> "Vocos":
         """From a folder, a Hugging Face id, or `vocos`. Its features must have the settings in `mel`."""
         features, backbone, head = _read_config(_fetch(source, _FILES[0]))
-        _check_mel(source, features, mel)
+        check_mel(source, _mel_of(features), mel)
         path = _fetch(source, _FILES[1])
         try:
-            sizes = [backbone[key] for key in ("input_channels", "dim", "intermediate_dim", "num_layers")]
             stored = torch.load(path, map_location="cpu", weights_only=True)
-            if head["hop_length"] != mel["hop_length"] or not 0 < sizes[3] < len(stored):
-                raise ValueError("the head's hop_length or num_layers is wrong")
-            with torch.device("meta"):
-                model = cls(*sizes, head["n_fft"], head["hop_length"], head.get("padding") == "center")  # type: ignore[call-arg]
+            parts = ("backbone.", "head.out.")
             weights = {
-                name.partition(".")[2]: value.float()
-                for name, value in stored.items()
-                if name.startswith(("backbone.", "head.out."))
+                name.partition(".")[2]: value for name, value in stored.items() if name.startswith(parts)
             }
-            model.load_state_dict(weights, assign=True)
+            framing = {"n_fft": head["n_fft"], "center": head.get("padding") == "center"}
+            model = cls.with_weights(weights, {**mel, **framing})
+            sizes = [backbone[key] for key in ("dim", "intermediate_dim", "num_layers")]
+            if head["hop_length"] != mel["hop_length"] or sizes != list(model.sizes.values()):
+                raise ValueError("the head's hop_length or the backbone's sizes are wrong")
         except Exception as error:  # A damaged archive fails in many ways.
             cause = " ".join(str(error).split())[:300]
             raise ModelError(
                 f"{path} is damaged or does not fit its config.yaml ({cause}); fetch both again"
             ) from None
-        return model.eval()
+        return model
 
     @torch.no_grad()
     def forward(self, mel: Tensor) -> Tensor:
@@ -94,19 +114,33 @@ class Vocos(nn.Module):
             )
         if not mel.isfinite().all():
             raise ModelError("the mel holds values that are not numbers; check the model's weights")
-        x = self.convnext(self.norm(self.embed(mel.float().T).T))
-        log_magnitude, phase = self.out(self.final_layer_norm(x)).chunk(2, dim=1)
-        spectrum = torch.polar(log_magnitude.exp().clamp(max=_LARGEST_MAGNITUDE), phase)
+        return self.generate(mel.float()[None])[0]
 
-        window = torch.hann_window(self.n_fft, device=mel.device)
-        frames = torch.stack(
-            [torch.fft.irfft(spectrum, self.n_fft) * window, window.square().expand(len(mel), -1)]
-        )
-        size = (len(mel) - 1) * self.hop_length + self.n_fft
-        wav, coverage = F.fold(frames.mT, (1, size), (1, self.n_fft), stride=(1, self.hop_length)).flatten(1)
+    def spectrum(self, mel: Tensor) -> tuple[Tensor, Tensor]:
+        """Log-mels (B, T, n_mels) -> the real and imaginary parts (B, T, n_fft // 2 + 1), in fp32."""
+        x = self.final_layer_norm(self.convnext(self.norm(self.embed(mel.mT).mT)))
+        with torch.autocast("cuda" if mel.is_cuda else "cpu", enabled=False):  # A phase needs all its bits.
+            log_magnitude, phase = self.out(x.float()).chunk(2, dim=2)
+            magnitude = log_magnitude.clamp(max=math.log(_LARGEST_MAGNITUDE)).exp()
+            return magnitude * phase.cos(), magnitude * phase.sin()
+
+    def generate(self, mel: Tensor) -> Tensor:
+        """Log-mels (B, T, n_mels) -> waveforms (B, N), with gradients."""
+        window, count = torch.hann_window(self.n_fft, device=mel.device), mel.shape[1]
+        frames = torch.fft.irfft(torch.complex(*self.spectrum(mel)), self.n_fft) * window
+        frames = torch.cat([frames, window.square().expand(1, count, -1)])
+        sums, size = _overlap_add(frames, self.hop_length), (count - 1) * self.hop_length + self.n_fft
         start = (self.n_fft if self.center else self.n_fft - self.hop_length) // 2
-        kept = slice(start, max(size - start, start + self.hop_length))
-        return wav[kept] / coverage[kept].clamp(min=1e-11)
+        samples = min(max(size - 2 * start, self.hop_length), count * self.hop_length)
+        sums = sums[:, start : start + samples]
+        return sums[:-1] / sums[-1].clamp(min=1e-11)
+
+
+def _overlap_add(frames: Tensor, hop: int) -> Tensor:
+    """(B, T, window) -> (B, N) and perhaps some zeros. It is quicker than `F.fold`."""
+    parts = F.pad(frames, (0, -frames.shape[2] % hop)).unflatten(2, (-1, hop)).unbind(2)
+    shifted = [F.pad(part, (0, 0, n, len(parts) - 1 - n)) for n, part in enumerate(parts)]
+    return sum(shifted[1:], shifted[0]).flatten(1)
 
 
 def _fetch(source: str, name: str) -> Path:
@@ -118,7 +152,7 @@ def _fetch(source: str, name: str) -> Path:
     repo = PUBLISHED if source == "vocos" else source
     if repo.count("/") != 1 or repo.startswith(("/", ".", "~")):
         raise ModelError(
-            f"synthesis.vocoder: '{source}' is not griffin_lim, vocos, a folder or a Hugging Face id"
+            f"the vocoder '{source}' is not griffin_lim, vocos, a checkpoint, a folder or a Hugging Face id"
         )
     try:
         from huggingface_hub import hf_hub_download
@@ -130,7 +164,7 @@ def _fetch(source: str, name: str) -> Path:
         cause = str(error).strip().partition("\n")[0]
         raise ModelError(
             f"{repo} is no folder, and its {name} cannot be downloaded ({cause}); put its "
-            f"{' and '.join(_FILES)} into a folder and give that as synthesis.vocoder"
+            f"{' and '.join(_FILES)} into a folder and give that in its place"
         ) from error
 
 
@@ -148,15 +182,24 @@ def _read_config(path: Path) -> tuple[dict[str, Any], ...]:
     return _FEATURE_DEFAULTS | features, backbone, head
 
 
-def _check_mel(source: str, features: dict[str, Any], mel: Mapping[str, Any]) -> None:
+def _mel_of(features: dict[str, Any]) -> dict[str, Any]:
+    """The feature extractor's arguments as mel settings."""
     given = {key: value for key, value in features.items() if key != "padding"}
-    fixed = {"f_min": 0, "f_max": mel["sample_rate"] / 2, "mel_scale": "htk", "floor": 1e-7}
-    if isinstance(given["sample_rate"], int):
-        fixed["f_max"] = given["sample_rate"] / 2
-    needed = fixed | given | {"center": features["padding"] == "center"}
+    rate = given["sample_rate"]
+    fixed = {
+        "f_min": 0,
+        "f_max": rate / 2 if isinstance(rate, int) else None,
+        "mel_scale": "htk",
+        "floor": 1e-7,
+    }
+    return fixed | given | {"center": features["padding"] == "center"}
+
+
+def check_mel(source: str, needed: Mapping[str, Any], mel: Mapping[str, Any]) -> None:
+    """Refuse a vocoder that was made for the mel settings `needed`, unless `mel` has them."""
     wrong = [f"{key} {value}, not {mel.get(key)}" for key, value in needed.items() if mel.get(key) != value]
     if wrong:
         raise ModelError(
             f"the vocoder {source} takes other mels than this model makes: it needs {'; '.join(wrong)}. "
-            "Use griffin_lim, or train with those settings (mel.preset: vocos for the published model)"
+            "Use griffin_lim, or train both with the same settings (mel.preset: vocos for the published one)"
         )

@@ -70,6 +70,19 @@ def test_requests_find_prompts_beside_the_file_and_then_here(speech_run, tmp_pat
     assert all(np.array_equal(soundfile.read(f"out/{utt}.wav")[0], alone) for utt in "1b")
 
 
+def test_a_request_has_its_own_settings_and_speaker(speech_run, tmp_path):
+    own = {"slow": {"speed": 0.5}, "seeded": {"seed": 3}, "named": {"speaker": "bass"}, "plain": {}}
+    rows = [json.dumps({"utt": utt, "text": "good morning", **more}) for utt, more in own.items()]
+    (tmp_path / "r.jsonl").write_text("\n".join(rows))
+    words = ["--checkpoint", speech_run.folder / "best.pt", "--prompt", speech_run.prompt, "--device=cpu"]
+    synthesize.main(list(map(str, [*words, "--requests", tmp_path / "r.jsonl", "--out_dir", tmp_path])))
+    wavs = {utt: soundfile.read(tmp_path / f"{utt}.wav")[0] for utt in own}
+    assert len({wav.tobytes() for wav in wavs.values()}) == len(own)
+    for utt, more in own.items():
+        flags = [f"--{key}={value}" for key, value in more.items()]
+        assert np.array_equal(wavs[utt], speak(speech_run, tmp_path / "a.wav", *flags, prompt=utt != "named"))
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -81,13 +94,17 @@ def test_requests_find_prompts_beside_the_file_and_then_here(speech_run, tmp_pat
         ('{"utt": "b", "text": "good", "prompt": "gone.wav"}', "no prompt gone.wav"),
         ('{"utt": "b", "text": "good", "prompt": "r.jsonl"}', "cannot be read as audio"),
         ('{"utt": "b", "text": " "}', "empty"),
+        ('{"utt": "b", "text": "good", "speed": 0}', "speed"),
+        ('{"utt": "b", "text": "good", "seed": "soon"}', "seed"),
+        ('{"utt": "b", "text": "good", "vocoder": "vocos"}', "chosen once"),
+        ('{"utt": "b", "text": "good", "speaker": "altoo"}', "Did you mean alto"),
         ('{"utt": "b", "text": "你好 世界"}', "knows no symbol"),
     ],
 )
 def test_a_bad_request_is_named_before_anything_is_written(speech_run, tmp_path, line, message):
     (tmp_path / "r.jsonl").write_text('{"utt": "a", "text": "good"}\n' + line)
     words = ["--checkpoint", speech_run.folder / "best.pt", "--prompt", speech_run.prompt]
-    with pytest.raises(UsageError, match=f"r.jsonl:2: .*{message}"):
+    with pytest.raises(UsageError, match=f"(?s)r.jsonl:2: .*{message}"):
         synthesize.main(
             list(map(str, [*words, "--requests", tmp_path / "r.jsonl", "--out_dir", tmp_path / "out"]))
         )
@@ -96,7 +113,7 @@ def test_a_bad_request_is_named_before_anything_is_written(speech_run, tmp_path,
 
 def test_mistakes(speech_run, tmp_path):
     out = tmp_path / "a.wav"
-    with pytest.raises(UsageError, match="Give a prompt"):
+    with pytest.raises(UsageError, match="Give a prompt, or name a speaker: alto, bass"):
         speak(speech_run, out, prompt=False)
     with pytest.raises(UsageError, match="either --text and --out"):
         speak(speech_run, out, "--out_dir", tmp_path)

@@ -1,4 +1,4 @@
-"""The flags that `synthesize` and `score` share. Importing this does not import torch."""
+"""The flags that `synthesize`, `score` and `export` share. Importing this does not import torch."""
 
 import json
 from typing import Any
@@ -12,7 +12,8 @@ SETTINGS = {
     "temperature": (float, "the scale of the starting noise"),
     "speed": (float, "1.25 is a quarter faster"),
     "seed": (int, "the same seed gives the same speech"),
-    "vocoder": (str, "griffin_lim, vocos, or the folder or Hugging Face id of a Vocos model"),
+    "max_characters": (int, "cut longer sentences"),
+    "vocoder": (str, "griffin_lim, a vocoder's checkpoint or run folder, vocos, or another Vocos model"),
 }
 
 

@@ -2,42 +2,39 @@
 
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from lockstep.conf import RecipeError
 from lockstep.executor.distributed.ranks import choose_device
-from lockstep.frontend import DataError, write_audio
-from lockstep.frontend.audio import MAX_SECONDS, decode_speech, resample
+from lockstep.frontend import DataError
 from lockstep.frontend.corpus.formats.lines import read_lines
 from lockstep.frontend.progress import progress
-from lockstep.frontend.speaker.encoder import RATE
-from lockstep.frontend.text.sentences import LONGEST
 from lockstep.models import ModelError
 
 from ..errors import UsageError
-from .flags import overrides_of
-from .synthesizer import LABELS, Conditioning, Synthesizer
+from .flags import LABELS, SETTINGS, overrides_of
+from .scripts import ScriptWriter
 from .trained import Trained
 
 log = logging.getLogger("lockstep.tools")
-
-PROMPT_SECONDS = 30  # More tells nothing new about a voice, and costs memory.
 
 
 @dataclass
 class SpeechRequest:
     text: str
     prompt: Path | None
-    labels: dict[str, str | None]
+    #: Labels, and the synthesis settings that it sets for itself.
+    options: dict[str, Any]
     out: Path
     where: str = ""  # The start of a message about it.
 
 
-def read_requests(path: Path, out_dir: Path, default: SpeechRequest) -> list[SpeechRequest]:
-    """What a row leaves out comes from `default`."""
+def read_requests(path: Path, out_dir: Path, default: SpeechRequest, by_name: bool) -> list[SpeechRequest]:
+    """What a row leaves out comes from `default`. With `by_name`, its speaker beats the default prompt."""
     requests: dict[str, SpeechRequest] = {}
     for number, line in read_lines(str(path)):
         where = f"{path}:{number}: "
@@ -49,21 +46,21 @@ def read_requests(path: Path, out_dir: Path, default: SpeechRequest) -> list[Spe
             )
         if utt in requests:
             raise UsageError(f"{where}the utt {utt!r} is there twice. Give each row its own.")
-        prompt = default.prompt
+        prompt = None if by_name and row.get("speaker") else default.prompt
         if row.get("prompt"):
             places = [folder / Path(row["prompt"]).expanduser() for folder in (path.parent, Path())]
             if (prompt := next((place for place in places if place.is_file()), None)) is None:
                 raise UsageError(
                     f"{where}there is no prompt {row['prompt']}, in that folder or the working one."
                 )
-        labels = {label: row.get(label, default.labels[label]) for label in LABELS}
-        requests[utt] = SpeechRequest(row["text"], prompt, labels, out_dir / f"{utt}.wav", where)
+        options = default.options | {key: row[key] for key in (*LABELS, *SETTINGS) if row.get(key, "") != ""}
+        requests[utt] = SpeechRequest(row["text"], prompt, options, out_dir / f"{utt}.wav", where)
     if not requests:
         raise UsageError(f"{path} holds no request.")
     return list(requests.values())
 
 
-def _read_row(line: str, where: str) -> dict[str, str]:
+def _read_row(line: str, where: str) -> dict[str, Any]:
     example = 'A row looks like {"utt": "a", "text": "hello", "prompt": "voice.wav"}.'
     try:
         row = json.loads(line)
@@ -75,77 +72,47 @@ def _read_row(line: str, where: str) -> dict[str, str]:
     fields = {key: row[key] for key in ("utt", "text", "prompt", *LABELS) if row.get(key) is not None}
     if wrong := [key for key, value in fields.items() if type(value) not in (str, int)]:
         raise UsageError(f"{where}{wrong[0]} must be a string. {example}")
-    return {key: str(value) for key, value in fields.items()}
+    settings = {key: row[key] for key in SETTINGS if row.get(key) is not None}
+    return {key: str(value) for key, value in fields.items()} | settings
 
 
-def _read_prompt(path: Path, rate: int) -> torch.Tensor:
-    samples, own_rate = decode_speech(str(path), str(path), 0.0, -1.0, MAX_SECONDS)
-    return resample(torch.from_numpy(samples[: PROMPT_SECONDS * own_rate]), own_rate, rate)
-
-
-def _voice(synthesizer: Synthesizer, model: Any, request: SpeechRequest) -> Conditioning:
-    if synthesizer.takes_embedding:
-        if request.prompt is None:
-            raise UsageError("This model takes its voice from a recording, not from labels. Give a prompt.")
-        return synthesizer.voice_of(_read_prompt(request.prompt, RATE))
-    voice = synthesizer.voice_named(request.labels)
-    speakers = synthesizer.task.learnt["labels"]["speaker"]
-    if voice["speaker"] or not speakers:
-        return voice
-    if request.prompt is None:
-        raise UsageError(f"Name a speaker, such as --speaker {speakers[0]}, or give a prompt.")
-    name = synthesizer.nearest_speaker(model, _read_prompt(request.prompt, synthesizer.rate), voice)
-    log.info("This model cannot copy a voice. %s is nearest in spectrum to %s.", name, request.prompt)
-    return synthesizer.voice_named({**request.labels, "speaker": name})
-
-
-def _check_text(synthesizer: Synthesizer, request: SpeechRequest) -> None:
-    text, vocabulary = synthesizer.respelt(request.text), synthesizer.vocabulary
-    unknown = vocabulary.unknown(text)
-    if not text.strip():
-        raise UsageError("The text is empty.")
-    if set(synthesizer.ids_of(text).tolist()) <= set(vocabulary.encode("a a")[1:-1]):  # Spaces at most.
-        known = f" It knows: {' '.join(vocabulary.symbols[:200])}" if vocabulary.symbols else ""
-        raise UsageError(f"The model knows no symbol of {request.text!r}.{known}")
-    if unknown:
-        listed = ", ".join(map(repr, unknown))
-        log.warning("%sLeaving out what is unknown to the model: %s", request.where, listed)
+@contextmanager
+def _naming(request: SpeechRequest) -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, DataError, ModelError, RecipeError) as error:
+        raise UsageError(f"{request.where}{error}") from error
 
 
 def speak_requests(args: Any) -> None:
+    writer = ScriptWriter(
+        Trained.open(args.checkpoint, choose_device(args.device), args.config, overrides_of(args))
+    )
     requests = [
         SpeechRequest(args.text, args.prompt, {label: getattr(args, label) for label in LABELS}, args.out)
     ]
     if args.requests is not None:
-        requests = read_requests(args.requests, args.out_dir, requests[0])
-    trained = Trained.open(args.checkpoint, choose_device(args.device), args.config, overrides_of(args))
-    model = trained.model()
-    synthesizer = Synthesizer(trained.task, model)
-    _ = synthesizer.vocoder
-    if synthesizer.takes_embedding:
-        _ = synthesizer.task.encoder
-        if trained.task.recipe.speaker_encoder.stored:
-            log.warning(
-                "The model was trained on stored embeddings: speaker_encoder.weights must be their maker."
-            )
-
+        requests = read_requests(args.requests, args.out_dir, requests[0], bool(writer.synthesizer.speakers))
     prompts = {request.prompt.resolve() for request in requests if request.prompt}
-    voices: dict[Any, Conditioning] = {}
-    keys = [(request.prompt, *request.labels.values()) for request in requests]
-    seconds = 0.0
-    try:
-        for request, key in zip(requests, keys, strict=True):  # Find every fault before the long work.
-            if request.out.resolve() in prompts:
-                raise UsageError(f"{request.out} is a prompt, and would be overwritten. Write elsewhere.")
-            _check_text(synthesizer, request)
-            if key not in voices:
-                voices[key] = _voice(synthesizer, model, request)
-        with progress("Synthesising", len(requests)) as advance:
-            for request, key in zip(requests, keys, strict=True):
-                wav = synthesizer.speak(model, request.text, voices[key], args.max_characters or LONGEST).wav
-                write_audio(request.out, wav, synthesizer.rate)
-                seconds += len(wav) / synthesizer.rate
-                advance(1)
-    except (UsageError, DataError, ModelError) as error:
-        raise UsageError(f"{request.where}{error}") from error
+    scripts = []
+    with progress("Checking the requests", len(requests), "request") as advance:
+        for request in requests:  # Find every fault before the long work.
+            with _naming(request):
+                if request.out.resolve() in prompts:
+                    raise UsageError(f"{request.out} is a prompt, and would be overwritten. Write elsewhere.")
+                scripts.append(
+                    writer.write(request.text, request.where, prompt=request.prompt, **request.options)
+                )
+            advance(1)
+    seconds, count = 0.0, sum(bool(piece.ids) for script in scripts for piece in script.pieces)
+    with progress("Synthesising", count, "sentence") as advance:
+        for request, script in zip(requests, scripts, strict=True):
+            with _naming(request):
+                sentences = []
+                for sentence in script.sentences():
+                    sentences.append(sentence)
+                    advance(1)
+                speech = script.joined(sentences)
+                speech.save(request.out)
+            seconds += speech.seconds
     log.info("Wrote %.1f seconds of speech to %s.", seconds, args.out or args.out_dir)

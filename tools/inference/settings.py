@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from lockstep.conf.validation import Section
+from lockstep.frontend.text.sentences import LONGEST
 
 
 class SynthesisSection(Section):
@@ -13,12 +14,14 @@ class SynthesisSection(Section):
     temperature: Annotated[float, Field(ge=0)] = 0.7
     speed: Annotated[float, Field(ge=0.1, le=10)] = 1.0
     seed: NonNegativeInt = 0
-    #: `griffin_lim`, `vocos`, or the folder or Hugging Face id of another Vocos model.
+    #: A longer sentence is cut at a comma or a space.
+    max_characters: PositiveInt = LONGEST
+    #: `griffin_lim`, a trained vocoder's weights or folder, `vocos`, or another Vocos's folder or hub id.
     vocoder: Annotated[str, Field(min_length=1)] = "griffin_lim"
 
 
 class ListeningSection(Section):
-    """What is spoken into TensorBoard at each CV: some CV utterances, and sentences in their voices."""
+    """What is spoken into the trackers at each CV: some CV utterances, and sentences in their voices."""
 
     utterances: NonNegativeInt = 2
     sentences: list[str] = []

@@ -2,9 +2,8 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,19 +11,20 @@ import torch
 from torch import Tensor
 
 from lockstep.conf.loader import nearest
-from lockstep.frontend import Corpus, MelSpectrogram
+from lockstep.frontend import Corpus
 from lockstep.frontend.speaker.embeddings import stored_embedding
 from lockstep.frontend.speaker.encoder import RATE
-from lockstep.frontend.text.sentences import LONGEST, split_sentences
-from lockstep.models import GriffinLim
+from lockstep.frontend.speaker.voices import unpack_voice
+from lockstep.frontend.text.speaking import PAUSE_SECONDS, Piece, pieces_of
 
 from ..errors import UsageError
 from ..training.tasks import SpeechTask, Task
 from .flags import LABELS
+from .settings import SynthesisSection
+from .vocoders import Vocoding
 
 log = logging.getLogger("lockstep.tools")
 
-PAUSE_SECONDS = 0.2  # Between sentences.
 PROBE_SYMBOLS = 64
 
 #: The arguments of a model's `synthesize` that say who speaks: an `embedding`, or label ids.
@@ -38,62 +38,70 @@ class Spoken:
     wav: Tensor  # (N,)
     mel: Tensor  # (T, n_mels), without the pauses
     durations: Tensor  # (L,) frames per token; empty if the model does not tell
+    ids: list[int]  # the L tokens
 
 
-class Synthesizer:
+class Synthesizer(Vocoding):
     """Speaks with any model of `task`, by the recipe's `synthesis` section."""
 
     def __init__(self, task: Task, model: Any) -> None:
         if not isinstance(task, SpeechTask) or task.speech_tokens or not hasattr(model, "synthesize"):
             hint = "Use `lockstep generate`." if hasattr(model, "generate") else "See docs/synthesis.md."
             raise UsageError(f"The model {task.recipe.model.name} does not turn text into a mel. {hint}")
-        self.task, self.vocabulary, self.rate = task, task.vocabulary, task.recipe.mel.sample_rate
-        self.spectrogram = MelSpectrogram(task.recipe.mel)
-        self._accepted = inspect.signature(model.synthesize).parameters
-        self.takes_embedding = "embedding" in self._accepted
+        super().__init__(task)
+        self.vocabulary = task.vocabulary
+        self.accepted = inspect.signature(model.synthesize).parameters
+        self.takes_embedding = "embedding" in self.accepted
         self._spectra: dict[tuple[int, ...], Tensor] = {}
 
-    @cached_property
-    def vocoder(self) -> Callable[[Tensor], Tensor]:
-        """Log-mel (T, n_mels) to samples (N,), on the task's device."""
-        mel, name = self.task.recipe.mel, self.task.recipe.synthesis.vocoder
-        if name == "griffin_lim":
-            return GriffinLim(self.spectrogram.filters, mel.n_fft, mel.hop_length, mel.center)
-        from lockstep.models.vocoders.vocos import Vocos
+    def pieces(self, text: str, language: str = "", longest: int | None = None) -> list[Piece]:
+        """What `text` is spoken as: sentences of at most `longest` characters, or by default one piece."""
+        if not text.strip():
+            raise UsageError("The text is empty.")
+        pieces = pieces_of(self.vocabulary, text, language, longest)
+        if not any(piece.ids for piece in pieces):
+            symbols = self.vocabulary.symbols
+            known = f" It knows: {' '.join(symbols[:200])}" if symbols else ""
+            raise UsageError(f"The model knows no symbol of {text!r}.{known}")
+        return pieces
 
-        return Vocos.load(name, mel.model_dump(exclude={"preset"})).to(self.task.device)
+    def mels(
+        self, model: Any, pieces: Sequence[Piece], voice: Conditioning, settings: SynthesisSection
+    ) -> Iterator[tuple[Piece, Tensor, Tensor]]:
+        """Each piece that can be spoken, with its mel and durations. The model must be in eval mode."""
+        for number, piece in enumerate(piece for piece in pieces if piece.ids):
+            own = settings.model_copy(update={"seed": settings.seed + number})
+            yield piece, *self.synthesize(model, torch.tensor(piece.ids), voice, own)
 
-    def vocode(self, mel: Tensor) -> Tensor:
-        """(T, n_mels) to (N,) on the CPU. What would clip is turned down instead."""
-        wav = self.vocoder(mel.to(self.task.device)).cpu()
-        return wav / (wav.abs().max() / 0.99).clamp(min=1)
+    def speak(
+        self, model: Any, text: str, voice: Conditioning, language: str = "", *, whole: bool = False
+    ) -> Spoken:
+        """By the recipe's settings: sentence by sentence, unless `whole`."""
+        settings = self.task.recipe.synthesis
+        pieces = self.pieces(text, language, None if whole else settings.max_characters)
+        spoken, mels, durations = zip(*self.mels(model, pieces, voice, settings), strict=True)
+        wavs = [part for mel in mels for part in (self.pause, self.vocode(mel))][1:]
+        ids = [index for piece in spoken for index in piece.ids]
+        return Spoken(torch.cat(wavs), torch.cat(mels).cpu(), torch.cat(durations).cpu(), ids)
 
-    def speak(self, model: Any, text: str, voice: Conditioning, longest: int | None = LONGEST) -> Spoken:
-        """Sentence by sentence, or all at once if `longest` is None. The model must be in eval mode."""
-        whole = longest is None or (self.vocabulary.kind == "tokens" and len(text.split()) <= longest)
-        pieces = [text] if longest is None or whole else split_sentences(text, longest)
-        rows = [ids for ids in map(self.ids_of, pieces) if len(ids)]
-        if not rows:
-            raise UsageError(f"The model knows no symbol of {text!r}.")
-        results = [self._synthesize(model, ids, voice, number) for number, ids in enumerate(rows)]
-        pause = torch.zeros(round(PAUSE_SECONDS * self.rate))
-        wavs = [part for mel, _ in results for part in (pause, self.vocode(mel))][1:]
-        mels, durations = zip(*results, strict=True)
-        return Spoken(torch.cat(wavs), torch.cat(mels).cpu(), torch.cat(durations).cpu())
+    @property
+    def pause(self) -> Tensor:
+        return torch.zeros(round(PAUSE_SECONDS * self.rate))
 
-    def ids_of(self, text: str) -> Tensor:
-        """(L,). Unknown symbols are left out, since training has never seen their id."""
-        return torch.tensor(
-            [i for i in self.vocabulary.encode(self.respelt(text)) if i > 1], dtype=torch.long
-        )
+    @property
+    def speakers(self) -> list[str]:
+        """Those that can be asked for by name."""
+        learnt = self.task.learnt
+        return list(learnt.get("voices", ()) if self.takes_embedding else learnt["labels"].get("speaker", ()))
 
-    def respelt(self, text: str) -> str:
-        """With unknown letters in the other case, where the model knows that."""
-        if self.vocabulary.kind != "characters":
-            return text
-        unknown = self.vocabulary.unknown
-        swaps = {ord(c): c.swapcase() for c in unknown(text) if not unknown(c.swapcase())}
-        return text.translate(swaps)
+    def usual_language(self, speaker: str | None = None) -> str:
+        """The label that most training rows of `speaker` had, or most of all rows."""
+        languages = self.task.learnt.get("languages", {})
+        return str(languages.get(speaker, languages.get("", "")))
+
+    def stored_voice(self, name: str) -> Conditioning:
+        _check_name("speaker", name, self.speakers)
+        return {"embedding": torch.from_numpy(unpack_voice(self.task.learnt["voices"][name]))}
 
     def voice_of(self, wav_16k: Tensor) -> Conditioning:
         return {"embedding": self.task.encoder.embed(wav_16k)[0]}
@@ -103,12 +111,8 @@ class Synthesizer:
         voice = {}
         for label in LABELS:
             known, name = self.task.learnt["labels"].get(label, []), names.get(label)
-            if name and name not in known:
-                guess = nearest(name, known)
-                listed = f"It knows {', '.join(known[:20]) or 'none'}{', ...' * (len(known) > 20)}."
-                raise UsageError(
-                    f"The model has no {label} '{name}'. {f'Did you mean {guess}?' if guess else listed}"
-                )
+            if name:
+                _check_name(label, name, known)
             voice[label] = known.index(name) + 1 if name else int(len(known) == 1)
         return voice
 
@@ -131,24 +135,36 @@ class Synthesizer:
         keys = [(number, voice["language"], voice["emotion"]) for number in range(1, len(names) + 1)]
         for key in keys:
             if key not in self._spectra:
-                mel, _ = self._synthesize(model, probe, dict(zip(LABELS, key, strict=True)), 0)
+                mel, _ = self.synthesize(
+                    model, probe, dict(zip(LABELS, key, strict=True)), self.task.recipe.synthesis
+                )
                 self._spectra[key] = _average_spectrum(mel.cpu())
         spectra = torch.stack([self._spectra[key] for key in keys])
         return names[int((spectra - _average_spectrum(self.spectrogram(wav))).norm(dim=1).argmin())]
 
     @torch.no_grad()
-    def _synthesize(self, model: Any, ids: Tensor, voice: Conditioning, number: int) -> tuple[Tensor, Tensor]:
-        recipe = self.task.recipe
-        offered = {**recipe.synthesis.model_dump(exclude={"vocoder"}), **voice}
-        offered["seed"] += number
-        if getattr(recipe.model, "condition_dropout", None) == 0 and offered["guidance"] == 1:
+    def synthesize(
+        self, model: Any, ids: Tensor, voice: Conditioning, settings: SynthesisSection
+    ) -> tuple[Tensor, Tensor]:
+        """ids (L,) -> the mel and the durations, on the model's device."""
+        offered = {**settings.model_dump(exclude={"vocoder", "max_characters"}), **voice}
+        if getattr(self.task.recipe.model, "condition_dropout", None) == 0 and offered["guidance"] == 1:
             offered["guidance"] = 0.0  # The default must not fail on a model that cannot be guided.
         device = next(model.parameters()).device
         if "embedding" in offered:
             offered["embedding"] = offered["embedding"].to(device)
-        arguments = {name: value for name, value in offered.items() if name in self._accepted}
+        arguments = {name: value for name, value in offered.items() if name in self.accepted}
         result = model.synthesize(ids.to(device), **arguments)
         return getattr(result, "mel", result), getattr(result, "durations", ids[:0])
+
+
+def _check_name(label: str, name: str, known: Sequence[str]) -> None:
+    if name not in known:
+        guess = nearest(name, known)
+        listed = f"It knows {', '.join(known[:20]) or 'none'}{', ...' * (len(known) > 20)}."
+        raise UsageError(
+            f"The model has no {label} '{name}'. {f'Did you mean {guess}?' if guess else listed}"
+        )
 
 
 def _average_spectrum(mel: Tensor) -> Tensor:
@@ -179,3 +195,12 @@ def sample_of(corpus: Corpus, count: int) -> list[tuple[int, int]]:
             (row, next((other for other in others if texts[other] != texts[row]), [*others, row][0]))
         )
     return pairs
+
+
+def prompts_for(corpus: Corpus, rows: Sequence[int]) -> dict[int, int]:
+    """For each row the first other row of its speaker, or itself if there is none."""
+    speakers, prompts = corpus.table["speaker"].to_numpy(), {}
+    for row in rows:
+        others = np.flatnonzero(speakers == speakers[row])[:2].tolist() if speakers[row] else []
+        prompts[row] = next((other for other in others if other != row), row)
+    return prompts

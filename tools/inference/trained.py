@@ -1,5 +1,6 @@
-"""Opening a checkpoint: its recipe, what was learnt from the data, and the model with its weights."""
+"""Opening a checkpoint or an export: its recipe, what was learnt from the data, and the model."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,15 +12,19 @@ from torch import nn
 from lockstep.conf.loader import Settings, parse_overrides
 from lockstep.conf.validation import validate
 from lockstep.executor.checkpoint.weights_files import load_weights, read_info, read_weights
+from lockstep.executor.config import LoopSettings
 from lockstep.executor.differences import differences
 
 from ..errors import UsageError
 from ..training.networks import build_model
 from ..training.recipe import Recipe, load_recipe, names_code
 from ..training.tasks import Task, learnt_in, task_for
+from . import exported
 
-#: The sections that say what a model is and what its inputs mean.
-MODEL_SECTIONS = ("model", "mel", "text", "speaker_encoder")
+log = logging.getLogger("lockstep.tools")
+
+#: The sections that say what a model is, what its inputs mean, and how it speaks best.
+MODEL_SECTIONS = ("model", "mel", "text", "speaker_encoder", "synthesis")
 
 
 @dataclass
@@ -37,8 +42,9 @@ class Trained:
         overrides: Sequence[str] = (),
         info: dict[str, Any] | None = None,
     ) -> "Trained":
-        """Read the YAML beside `path`. A recipe in `config` and `overrides` are laid over the stored one."""
-        info = info or describe(path)
+        """A weights file, a run's folder or an export. `config` and `overrides` are laid over its recipe."""
+        path = resolved(path)
+        info = info or (exported.as_checkpoint(path) if path.is_dir() else describe(path))
         stored = stored_settings(info, path)
         if config is not None:
             recipe = load_recipe(config, overrides, base=stored)
@@ -58,8 +64,49 @@ class Trained:
     def model(self) -> nn.Module:
         """In eval mode, on the task's device."""
         model = build_model(self.task)
-        load_weights(model, read_weights(self.path)[0], self.path)
+        load_weights(model, self.weights(), self.path)
         return model.to(self.task.device).eval()
+
+    def weights(self) -> dict[str, Any]:
+        return read_tensors(self.path / exported.MODEL) if self.path.is_dir() else read_weights(self.path)[0]
+
+
+def read_tensors(path: Path) -> dict[str, torch.Tensor]:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise UsageError(f"Cannot read {path} ({error}). Copy the exported folder again, whole.") from None
+
+
+def resolved(path: Path) -> Path:
+    """A run's folder stands for its best weights. A file or an export stands for itself."""
+    return _best_in(path) if path.is_dir() and not exported.is_export(path) else path
+
+
+def _best_in(run: Path) -> Path:
+    """Of best.pt and best_ema.pt the one that did better in CV. In a run without CV, the latest weights."""
+    scored = [path for path in (run / "best.pt", run / "best_ema.pt") if path.is_file()]
+    infos = {path: read_info(path) for path in scored or sorted(run.glob("epoch_*.pt"))}
+    if not infos:
+        raise UsageError(
+            f"{run} holds no checkpoint. Give a weights file, a run's folder or an exported one."
+        )
+    if scored:
+        path = min(infos, key=lambda each: _cv_score(infos[each]))
+    else:
+        path = max(infos, key=lambda each: (infos[each].get("step", 0), not infos[each].get("ema")))
+    log.info("Taking %s, from step %s.", path, infos[path].get("step"))
+    return path
+
+
+def _cv_score(info: dict[str, Any]) -> float:
+    """By the figure that the run monitored. Lower is better."""
+    conf = info.get("recipe", {}).get("train_conf", {})
+    monitoring = {key: conf[key] for key in ("monitor", "monitor_mode") if key in conf}
+    return LoopSettings(**monitoring).score(info.get("loss_dict", {}))
 
 
 def describe(path: Path) -> dict[str, Any]:
@@ -77,7 +124,9 @@ def describe(path: Path) -> dict[str, Any]:
 
 def stored_settings(info: dict[str, Any], path: Path) -> Settings:
     values = {key: value for key, value in info["recipe"].items() if key != "hooks"}
-    return Settings(values, {(): str(path.with_suffix(".yaml"))})
+    return Settings(
+        values, {(): str(path / exported.SETTINGS if path.is_dir() else path.with_suffix(".yaml"))}
+    )
 
 
 def inherited(info: dict[str, Any], path: Path) -> Settings:

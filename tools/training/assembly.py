@@ -131,6 +131,8 @@ def assemble(launch: Launch, recipe: Recipe, ranks: Ranks) -> Run:
         loaders[0] = debug_loader(task, train, loaders[0], start.state)
 
     model = build_for_training(task, ranks)
+    if start.point.kind == "fresh":
+        task.prepare_model(model)
     config = ExecutorConfig(
         **start.settings,
         memory_advice=task.memory_advice,
@@ -208,7 +210,7 @@ def _compare_data(
         raise ChangedRun(source, refused)
     for key, each in changed.items():
         log.warning("Going on with changed data. %s", lines[key][0])
-        if isinstance(each, Corpus) and isinstance(task, SpeechTask):
+        if isinstance(each, Corpus) and isinstance(task, SpeechTask) and "vocabulary" in task.learnt:
             new = sorted(set(each.vocabulary().symbols) - set(task.vocabulary.symbols))
             if new:
                 log.warning("The vocabulary stays as it was, so these count as unknown: %s", new)

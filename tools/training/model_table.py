@@ -6,6 +6,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from lockstep import models
+from lockstep.models.config import VocoderConfig
+from lockstep.models.vocoders.gan import VocosGAN
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class ModelSpec:
 MODELS = {
     "flow_tts": ModelSpec(models.FlowConfig, models.FlowMatchingTTS, "speech", embeddings=True),
     "mel_regression": ModelSpec(models.MelRegressionConfig, models.MelRegression, "speech"),
+    "vocoder": ModelSpec(VocoderConfig, VocosGAN, "crops"),
     "gpt": ModelSpec(models.GPTConfig, models.GPT, "text"),
     "speech_lm": ModelSpec(models.SpeechLMConfig, models.SpeechTokenLM, "speech_tokens", embeddings=True),
 }

@@ -67,6 +67,8 @@ class DatasetSection(Section):
     #: For text: tokens in a row (by default the model's context), and the tail that serves as CV data.
     block_size: PositiveInt | None = None
     holdout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    #: For a vocoder: the frames that a batch takes of each clip.
+    crop_frames: Annotated[int, Field(ge=8)] = 32
     #: For token files.
     dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] = "uint16"
     vocab_size: PositiveInt | None = None

@@ -9,12 +9,15 @@ from typing import Any
 
 import torch
 
+from lockstep.executor.checkpoint.weights_files import load_weights
 from lockstep.executor.seeding import seed_all
 from lockstep.frontend import Corpus, SpeakerEmbeddings, SpeakerEncoder, SpeechLoader, Vocabulary
 from lockstep.frontend.cache import digest
+from lockstep.frontend.loading.crops import CropLoader
 from lockstep.frontend.loading.indexed import DealtStream, IndexedLoader
-from lockstep.frontend.speaker.voices import pack_voices
+from lockstep.frontend.speaker.voices import pack_voices, usual_languages
 from lockstep.frontend.text.token_stream import TokenCodec, TokenStream
+from lockstep.models.config import VocoderConfig
 
 from ..errors import UsageError
 from . import plugins
@@ -60,6 +63,9 @@ class Task(ABC):
     def statistics(self) -> dict[str, Any]:
         """The arguments of a model's `set_statistics`."""
         return {}
+
+    def prepare_model(self, model: Any) -> None:  # noqa: B027
+        """Load published weights into the model of a run that starts from no checkpoint."""
 
     def hold_out(self, data: Any) -> tuple[Any, Any]:
         """Training and CV data, where no CV data was given."""
@@ -167,6 +173,9 @@ class SpeechTask(Task):
         learnt["labels"] = {
             k: list(dict.fromkeys([*old.get(k, []), *new])) for k, new in data.labels().items()
         }
+        if data.labels()["language"]:
+            columns = (data.table[name].to_pylist() for name in ("speaker", "language"))
+            learnt["languages"] = usual_languages(*columns)
         if not self.speech_tokens and "mel_statistics" not in learnt:
             learnt["mel_statistics"] = dict(zip(("mean", "std"), data.mel_statistics(), strict=True))
         if self.uses_embeddings and "speaker_encoder" not in learnt:
@@ -202,6 +211,39 @@ class SpeechTask(Task):
         if data.skipped and folder is not None:
             data.write_report(folder / f"skipped_{name}.tsv")
             log.info("The skipped rows are listed in %s.", folder / f"skipped_{name}.tsv")
+
+
+class CropTask(SpeechTask):
+    """For a vocoder: seeded crops of a speech corpus's samples, with their mels. It learns no text."""
+
+    memory_advice = "Lower data.max_frames, and raise train_conf.batches_per_step to keep the step's size."
+
+    def __init__(self, recipe: Recipe, device: torch.device, learnt: dict[str, Any] | None = None) -> None:
+        super().__init__(recipe, device, learnt)
+        self.uses_embeddings, self.weight_unit = False, "crops"
+
+    def read(self, sources: Sequence[str], *, train: bool, resuming: Any = None) -> Corpus:
+        return Corpus.load(sources, self.recipe.data, self.recipe.mel, resuming=resuming, train=train)
+
+    def loader(self, data: Corpus, *, train: bool, rank: int = 0, world_size: int = 1) -> CropLoader:
+        options = {"train": train, "rank": rank, "world_size": world_size, **self._loader_options()}
+        return CropLoader(data, self.recipe.dataset.crop_frames, **options)
+
+    def learn(self, data: Corpus) -> None:
+        pass
+
+    def settings(self) -> dict[str, Any]:
+        return {"mel": self.recipe.mel.model_dump(exclude={"preset"})}
+
+    def sizes(self) -> dict[str, int]:
+        return self.recipe.mel.model_dump(include={"sample_rate", "n_mels", "n_fft", "hop_length", "center"})
+
+    def prepare_model(self, model: Any) -> None:
+        config = self.recipe.model
+        if isinstance(config, VocoderConfig) and config.pretrained is not None:
+            weights = model.published_weights(self.settings()["mel"])
+            load_weights(model.generator, weights, Path(config.pretrained))
+            log.info("The generator starts from %s.", config.pretrained)
 
 
 class TextTask(Task):
@@ -290,7 +332,12 @@ def _is_stream(data: Any) -> bool:
 
 
 #: By `dataset.name`. Any other name is a class of the user's.
-TASKS: dict[str, type[Task]] = {"speech": SpeechTask, "speech_tokens": SpeechTask, "text": TextTask}
+TASKS: dict[str, type[Task]] = {
+    "speech": SpeechTask,
+    "speech_tokens": SpeechTask,
+    "crops": CropTask,
+    "text": TextTask,
+}
 
 
 def task_for(recipe: Recipe, device: torch.device, learnt: dict[str, Any] | None = None) -> Task:
@@ -298,7 +345,7 @@ def task_for(recipe: Recipe, device: torch.device, learnt: dict[str, Any] | None
 
 
 #: The keys of a checkpoint's YAML that belong to `Task.learnt`.
-LEARNT_KEYS = ("vocabulary", "codec", "labels", "mel_statistics", "speaker_encoder", "voices")
+LEARNT_KEYS = ("vocabulary", "codec", "labels", "languages", "mel_statistics", "speaker_encoder", "voices")
 
 
 def learnt_in(metadata: dict[str, Any]) -> dict[str, Any]:

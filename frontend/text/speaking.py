@@ -1,0 +1,36 @@
+"""Preparing a text for synthesis: its sentences, each as the ids that a model knows."""
+
+import math
+from typing import NamedTuple
+
+from .reading import END, START
+from .sentences import LONGEST, shorten, split_sentences
+from .vocabulary import UNKNOWN, Vocabulary, normalize
+
+#: Of silence between two sentences.
+PAUSE_SECONDS = 0.2
+
+
+class Piece(NamedTuple):
+    text: str
+    #: Without unknown symbols, since training has never seen their id. Empty if nothing else is left.
+    ids: list[int]
+    unknown: list[str]
+
+
+def pieces_of(
+    vocabulary: Vocabulary, text: str, language: str = "", longest: int | None = LONGEST
+) -> list[Piece]:
+    """A piece for each sentence, or for each part of one with over `longest` characters. None: one piece."""
+    reader = vocabulary.reader
+    whole = longest is None or (vocabulary.kind == "tokens" and len(text.split()) <= longest)
+    limit = math.inf if whole or longest is None else longest
+    pieces = []
+    for sentence in [text] if whole else split_sentences(text, math.inf):
+        # Spelt out first, so that a cut goes by what is said, and never through a time or a date.
+        for part in shorten(reader.spelt(normalize(sentence), language), limit):
+            reading = vocabulary.adapted(reader.sounded(part, language))
+            ids = [index for index in vocabulary.encode_reading(reading) if index > UNKNOWN]
+            audible = any(vocabulary.symbol(index).strip(f" ▁Ġ{START}{END}") for index in ids)
+            pieces.append(Piece(part, ids if audible else [], vocabulary.unknown_in_reading(reading)))
+    return pieces

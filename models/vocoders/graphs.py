@@ -1,0 +1,77 @@
+"""The vocoders as modules that can be exported. Their Fourier transforms are products with a fixed basis."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .griffin_lim import GriffinLim
+from .vocos import Vocos
+
+
+class _Fourier(nn.Module):
+    """A spectrum is (T, 2 * bins): the real parts, then the imaginary ones."""
+
+    analysis: Tensor
+    synthesis: Tensor
+    squared_window: Tensor
+
+    def __init__(self, n_fft: int, hop_length: int) -> None:
+        super().__init__()
+        self.hop_length = hop_length
+        window, bins = torch.hann_window(n_fft).double(), torch.arange(n_fft // 2 + 1)
+        angles = torch.outer(bins, torch.arange(n_fft)).double() * (2 * math.pi / n_fft)
+        basis = torch.cat([angles.cos(), -angles.sin()]) * window
+        # These bins stand for their mirror images too.
+        mirrored = ((bins > 0) & (2 * bins < n_fft)).repeat(2)
+        self.register_buffer("analysis", basis.float()[:, None])
+        self.register_buffer("synthesis", (basis * (1 + mirrored[:, None]) / n_fft).float()[:, None])
+        self.register_buffer("squared_window", window.square().float()[None, None])
+
+    def transform(self, wav: Tensor) -> Tensor:
+        return F.conv1d(wav[None, None], self.analysis, stride=self.hop_length)[0].T
+
+    def overlap_add(self, spectrum: Tensor) -> Tensor:
+        return F.conv_transpose1d(spectrum.T[None], self.synthesis, stride=self.hop_length)[0, 0]
+
+    def coverage(self, mel: Tensor) -> Tensor:
+        ones = torch.ones_like(mel[None, None, :, 0])
+        return F.conv_transpose1d(ones, self.squared_window, stride=self.hop_length)[0, 0]
+
+
+class VocoderGraph(nn.Module):
+    """A log-mel (T, n_mels) with T of 2 or more -> samples (N,), turned down where they would clip."""
+
+    def __init__(self, vocoder: Vocos | GriffinLim) -> None:
+        super().__init__()
+        self.vocoder, self.fourier = vocoder, _Fourier(vocoder.n_fft, vocoder.hop_length)
+
+    def forward(self, mel: Tensor) -> Tensor:
+        vocoder, coverage = self.vocoder, self.fourier.coverage(mel)
+        start = (vocoder.n_fft if vocoder.center else vocoder.n_fft - vocoder.hop_length) // 2
+        if isinstance(vocoder, Vocos):
+            spectrum = torch.cat(vocoder.spectrum(mel[None]), 2)[0]
+            wav = self.fourier.overlap_add(spectrum) / coverage.clamp(min=1e-11)
+        else:
+            wav = self._search_phase(vocoder, mel, coverage.clamp(min=1e-2))
+        wav = F.pad(wav, (-start, -start))
+        return wav / (wav.abs().amax(0) / 0.99).clamp(min=1)
+
+    def _search_phase(self, vocoder: GriffinLim, mel: Tensor, coverage: Tensor) -> Tensor:
+        """As `GriffinLim`, from another fixed phase. So it sounds alike, but has other samples."""
+        magnitude = vocoder.magnitude(mel)
+        frames, bins = (torch.arange(size).float() for size in magnitude.shape)
+        phase = (frames[:, None] * 12.9898 + bins * 78.233).sin() * 437.5  # Scattered, and no generator.
+        magnitude = magnitude[:, None]
+
+        def waveform(spectrum: Tensor) -> Tensor:
+            parts = spectrum.unflatten(1, (2, -1))
+            unit = parts / (parts.square().sum(1, keepdim=True) + 1e-24).sqrt()
+            return self.fourier.overlap_add((magnitude * unit).flatten(1)) / coverage
+
+        estimate = previous = (magnitude * torch.stack([phase.cos(), phase.sin()], 1)).flatten(1)
+        for _ in range(vocoder.iterations):
+            rebuilt = self.fourier.transform(waveform(estimate))
+            estimate, previous = rebuilt + vocoder.momentum * (rebuilt - previous), rebuilt
+        return waveform(estimate)

@@ -1,0 +1,103 @@
+"""lockstep.Voice."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+import yaml
+
+import lockstep
+from lockstep.conf import RecipeError
+from lockstep.executor.checkpoint.weights_files import read_info
+from lockstep.frontend import SpeakerEncoder
+from lockstep.tools.errors import UsageError
+from lockstep.tools.inference.synthesizer import Synthesizer
+from lockstep.tools.inference.trained import resolved
+from tests.tools import runs
+from tests.tools.test_synthesize import speak
+
+
+@pytest.fixture(scope="module")
+def voice(speech_run):
+    return lockstep.Voice.load(speech_run.folder / "best.pt", device="cpu")
+
+
+def test_it_says_what_the_command_says(voice, speech_run, tmp_path):
+    speech = voice.speak("good morning", prompt=speech_run.prompt, speed=0.8, seed=2)
+    speech.save(tmp_path / "own.wav")
+    expected = speak(speech_run, tmp_path / "a.wav", "--speed=0.8", "--seed=2")
+    assert np.array_equal(soundfile.read(tmp_path / "own.wav")[0], expected)
+    assert (speech.sample_rate, speech.samples.dtype) == (8000, np.float32)
+    np.testing.assert_allclose(speech.samples, expected, atol=1e-4)
+
+
+def test_a_stream_is_made_sentence_by_sentence_and_adds_up_to_the_whole(voice, monkeypatch):
+    text, calls, original = "Hello world. Thank you! One two", [], Synthesizer.synthesize
+    whole = voice.speak(text, speaker="alto")
+    monkeypatch.setattr(Synthesizer, "synthesize", lambda *a: calls.append(1) or original(*a))
+    stream = voice.stream(text, speaker="alto")
+    first = next(stream)
+    assert (first.text, len(calls)) == ("Hello world.", 1)
+    assert np.array_equal(np.concatenate([each.samples for each in (first, *stream)]), whole.samples)
+    assert np.array_equal(voice.mel(text, speaker="alto"), whole.mel) and whole.mel.shape[1] == 40
+
+
+def test_a_named_speaker_needs_no_speaker_encoder(speech_run, monkeypatch):
+    monkeypatch.setattr(SpeakerEncoder, "load", None)
+    voice = lockstep.Voice.load(speech_run.folder, device="cpu")
+    assert voice.speakers == ["alto", "bass", "robot", "soprano", "tenor"]
+    assert len({voice.mel("good", speaker=name).tobytes() for name in voice.speakers}) == 5
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "error", "message"),
+    [
+        ("good", {"speaker": None}, UsageError, "several voices"),
+        ("good", {"speaker": "nobody at all"}, UsageError, "It knows alto, bass"),
+        ("good", {"sped": 2}, RecipeError, "Did you mean speed"),
+        ("good", {"speed": float("nan")}, RecipeError, "speed"),
+        ("\n", {}, UsageError, "empty"),
+    ],
+)
+def test_a_stream_fails_before_it_is_iterated(voice, text, options, error, message):
+    with pytest.raises(error, match=message):
+        voice.stream(text, **{"speaker": "alto", **options})
+
+
+def test_a_single_voice_needs_no_name_and_is_read_in_its_language(speech_run, tmp_path):
+    pytest.importorskip("phonemizer")
+    clips = sorted((runs.CORPUS / "audio").glob("alto_hello-world_*.flac"))
+    rows = [
+        {"audio": str(clip), "text": text, "language": "de"}
+        for clip, text in zip(clips, ["Zwei, drei.", "Vier Wege."], strict=False)
+    ]
+    (tmp_path / "de.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    words = [
+        "--config=sentences",
+        "--device=cpu",
+        f"--train_data={tmp_path / 'de.jsonl'}",
+        *runs.TINY_ACOUSTIC,
+    ]
+    runs.fit(words, tmp_path / "run", "speaker_encoder.weights=untrained", "train_conf.max_steps=1")
+    voice = lockstep.Voice.load(tmp_path / "run", device="cpu", overrides=["synthesis.steps=1"])
+    assert np.array_equal(voice.mel("2"), voice.mel("zwei", language="de"))
+    assert not np.array_equal(voice.mel("2"), voice.mel("2", language="en"))
+
+
+def test_a_runs_folder_stands_for_its_best_weights(speech_run, tmp_path):
+    folder = speech_run.copy(tmp_path / "run")
+    for name, loss in (("best", 2.0), ("best_ema", 1.0)):
+        info = read_info(folder / f"{name}.pt") | {"loss_dict": {"loss": loss}}
+        (folder / f"{name}.yaml").write_text(yaml.safe_dump(info))
+    assert resolved(folder) == folder / "best_ema.pt"
+    for path in folder.glob("best*"):
+        path.unlink()
+    last = torch.load(resolved(folder))
+    assert all(torch.equal(value, last[name]) for name, value in runs.weights(folder).items())
+    shutil.rmtree(folder)
+    folder.mkdir()
+    with pytest.raises(UsageError, match="holds no checkpoint"):
+        lockstep.Voice.load(folder)

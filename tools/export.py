@@ -1,0 +1,37 @@
+"""Write a checkpoint as one self-contained folder: weights, settings, voices and vocoder."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
+    sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
+from lockstep.tools.arguments import Parser
+from lockstep.tools.cli import run
+from lockstep.tools.inference.flags import add_settings
+
+
+def parse(argv: Sequence[str]) -> Any:
+    parser = Parser("export", __doc__)
+    add = parser.add_argument
+    add("--checkpoint", required=True, action="extend", nargs="+", type=Path, metavar="FILE|DIR")
+    add("--out", required=True, type=Path, metavar="DIR", help="a new folder, or an export to replace")
+    add("--onnx", action="store_true", help="add graphs that ONNX Runtime runs without torch")
+    add("--no_speaker_encoder", action="store_true", help="leave out CAM++, which only prompts need")
+    add_settings(parser)
+    return parser.parse(argv)
+
+
+def main(argv: Sequence[str]) -> None:
+    args = parse(argv)
+    logging.getLogger("lockstep.tools").info("Loading PyTorch and %s.", args.checkpoint[0])
+    from lockstep.tools.inference.export import export
+
+    export(args)
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,114 @@
+"""What `lockstep export` does: one folder that speaks anywhere, and names no path of this machine."""
+
+import json
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save
+
+import lockstep
+from lockstep.executor.files import writing
+from lockstep.frontend import DataError
+from lockstep.frontend.speaker.weights import DEFAULT_WEIGHTS, PUBLISHED, locate, read_state
+from lockstep.models.vocoders.vocos import Vocos
+
+from ..errors import UsageError
+from ..training.recipe import names_code
+from . import exported
+from .flags import overrides_of
+from .synthesizer import Synthesizer
+from .trained import MODEL_SECTIONS, Trained, describe, resolved
+
+log = logging.getLogger("lockstep.tools")
+
+
+def export(args: Any) -> None:
+    if len(args.checkpoint) > 1:
+        raise UsageError("An export holds one model. Give one --checkpoint, and a vocoder as --vocoder.")
+    out: Path = args.out
+    if out.exists() and not exported.is_export(out) and (not out.is_dir() or any(out.iterdir())):
+        raise UsageError(f"{out} exists and is no export. Give a new or an empty folder as --out.")
+    if args.onnx:
+        from .onnx_export import check_graphs, require_onnx, write_graphs
+
+        require_onnx()
+    source = resolved(args.checkpoint[0])
+    if source.is_file() and names_code(describe(source)["recipe"].get("model", {}).get("name")):
+        raise UsageError("An exported folder holds no code, so a model of your own cannot be exported.")
+    trained = Trained.open(source, torch.device("cpu"), None, overrides_of(args))
+    model = trained.model()
+    synthesizer = Synthesizer(trained.task, model)
+    parts = {exported.MODEL: model.state_dict()}
+    if not all(value.isfinite().all() for value in parts[exported.MODEL].values()):
+        raise UsageError(f"{trained.path} holds weights that are not numbers. Export an earlier checkpoint.")
+    if isinstance(synthesizer.vocoder, Vocos):
+        parts[exported.VOCODER] = synthesizer.vocoder.state_dict()
+    if not args.no_speaker_encoder and (state := _speaker_encoder(synthesizer)):
+        parts[exported.SPEAKER_ENCODER] = state
+
+    with writing(out):
+        out.absolute().parent.mkdir(parents=True, exist_ok=True)
+        # Beside the target, so that an export that fails leaves an earlier one as it was.
+        with tempfile.TemporaryDirectory(
+            prefix=".export-", dir=out if out.is_dir() else out.absolute().parent
+        ) as scratch:
+            staged = Path(scratch)
+            for name, tensors in parts.items():
+                (staged / name).write_bytes(save({key: value.contiguous() for key, value in tensors.items()}))
+            settings = json.dumps(_settings(trained, synthesizer, set(parts)), indent=1, ensure_ascii=False)
+            (staged / exported.SETTINGS).write_text(settings + "\n", encoding="utf-8")
+            if args.onnx:
+                write_graphs(staged, model, synthesizer)
+                check_graphs(staged, model, synthesizer)
+            _move(staged, out)
+    size = sum(path.stat().st_size for path in out.iterdir() if path.name in exported.FILES) / 1e6
+    log.info("Wrote %s: %.1f MB, %d named voices.", out, size, len(synthesizer.speakers))
+
+
+def _speaker_encoder(synthesizer: Synthesizer) -> dict[str, torch.Tensor]:
+    """The CAM++ weights that prompts need, where the model was trained with a file of them."""
+    recipe = synthesizer.task.recipe
+    config = recipe.speaker_encoder
+    if not synthesizer.takes_embedding or config.stored or config.weights == "untrained":
+        return {}
+    try:
+        _ = synthesizer.task.encoder  # It refuses other weights than those of training.
+        return read_state(locate(config.weights, recipe.data.cache_dir))
+    except DataError as error:
+        raise UsageError(
+            f"{error}\nOr add --no_speaker_encoder, to export the named voices alone."
+        ) from error
+
+
+def _settings(trained: Trained, synthesizer: Synthesizer, files: set[str]) -> dict[str, Any]:
+    task = trained.task
+    recipe = task.recipe.model_dump(mode="json", include=set(MODEL_SECTIONS))
+    recipe["synthesis"]["vocoder"] = exported.VOCODER if exported.VOCODER in files else "griffin_lim"
+    encoder = recipe["speaker_encoder"]
+    if exported.SPEAKER_ENCODER in files:
+        encoder["weights"] = exported.SPEAKER_ENCODER
+    elif encoder["weights"] not in (*PUBLISHED, "untrained"):
+        encoder["weights"] = DEFAULT_WEIGHTS
+    if recipe["text"]["tokenizer"]:
+        recipe["text"]["tokenizer"] = "<in the vocabulary>"
+    return {
+        "format_version": exported.FORMAT_VERSION,
+        "lockstep": lockstep.__version__,
+        "step": trained.info.get("step"),
+        "recipe": recipe,
+        "identity": task.settings(),
+        **task.learnt,
+        "vocabulary": synthesizer.vocabulary.to_dict(),
+    }
+
+
+def _move(staged: Path, out: Path) -> None:
+    """The settings go first and come back last, so a mixture of two exports never passes for one."""
+    out.mkdir(exist_ok=True)
+    for name in (exported.SETTINGS, *exported.FILES):
+        (out / name).unlink(missing_ok=True)
+    for path in sorted(staged.iterdir(), key=lambda path: path.name == exported.SETTINGS):
+        path.replace(out / path.name)

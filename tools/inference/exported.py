@@ -1,0 +1,49 @@
+"""The layout of an exported folder, and reading its settings. Importing this does not import torch."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError
+
+FORMAT_VERSION = 1
+SETTINGS = "voice.json"
+MODEL, VOCODER, SPEAKER_ENCODER = "model.safetensors", "vocoder.safetensors", "speaker_encoder.safetensors"
+GRAPHS = {name: f"{name}.onnx" for name in ("encoder", "decoder", "vocoder")}
+#: All that an export may write. Other files in its folder are the user's.
+FILES = (MODEL, VOCODER, SPEAKER_ENCODER, *GRAPHS.values(), *(f"{name}.data" for name in GRAPHS.values()))
+_SECTIONS = ("model", "mel", "text", "speaker_encoder", "synthesis")
+
+
+def is_export(path: Path) -> bool:
+    return (path / SETTINGS).is_file()
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    path = folder / SETTINGS
+    try:
+        settings = json.loads(path.read_bytes())
+        version = settings["format_version"]
+        if version == FORMAT_VERSION and not all(
+            isinstance(settings["recipe"][key], dict) for key in _SECTIONS
+        ):
+            raise ValueError("its recipe lacks a section")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"Cannot read {path} ({error!r}). Copy the exported folder again, whole.") from None
+    if version != FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format version {version}; this Lockstep reads {FORMAT_VERSION}. Upgrade it."
+        )
+    return settings
+
+
+def as_checkpoint(folder: Path) -> dict[str, Any]:
+    """The settings in the form of a checkpoint's YAML, with the paths that its files have on this machine."""
+    settings = read_settings(folder)
+    recipe, folder = settings["recipe"], folder.absolute()
+    if recipe["synthesis"].get("vocoder") == VOCODER:
+        recipe["synthesis"]["vocoder"] = str(folder / VOCODER)
+    if recipe["speaker_encoder"].get("weights") == SPEAKER_ENCODER:
+        recipe["speaker_encoder"]["weights"] = str(folder / SPEAKER_ENCODER)
+    recipe["train_conf"] = {"max_steps": 1}  # A recipe must have an end, though nothing is trained here.
+    return settings

@@ -1,0 +1,130 @@
+"""Writing a model and its vocoder as ONNX graphs, and checking them against torch."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.export import Dim
+
+from lockstep.models import FlowMatchingTTS
+from lockstep.models.tts.graphs import EncoderGraph, FlowStepGraph, RegressionGraph
+from lockstep.models.vocoders.graphs import VocoderGraph
+
+from ..errors import UsageError
+from .exported import GRAPHS
+from .onnx_voice import OnnxVoice
+from .synthesizer import Synthesizer
+
+log = logging.getLogger("lockstep.tools")
+
+CHECKED_LENGTHS = (3, 30, 120)  # tokens
+TOLERANCE = 1e-3  # of the log-mel
+_LENGTHS = {
+    "ids": "tokens",
+    "durations": "tokens",
+    "hidden": "tokens",
+    "means": "tokens",
+    "x": "frames",
+    "mel": "frames",
+}
+
+
+def require_onnx() -> None:
+    try:
+        import onnxruntime  # noqa: F401
+        import onnxscript  # noqa: F401
+    except ImportError:
+        raise UsageError("--onnx needs: pip install onnx onnxruntime onnxscript") from None
+
+
+@torch.no_grad()
+def write_graphs(folder: Path, model: Any, synthesizer: Synthesizer) -> None:
+    """The model and the vocoder are on the CPU."""
+    flow = isinstance(model, FlowMatchingTTS)
+    voice = model.embedding_mean.clone() if flow else torch.zeros(3, dtype=torch.long)
+    inputs = {"ids": torch.full((7,), 2), "voice": voice, "speed": torch.tensor(1.0)}
+    encoder, names = EncoderGraph(model), ["durations", "hidden", "means", "style"]
+    _write(folder / GRAPHS["encoder"], encoder, inputs, names)
+
+    x = torch.zeros(21, len(model.mel_mean))
+    inputs = {"x": x, **dict(zip(names, encoder(**inputs), strict=True)), "durations": torch.full((7,), 3)}
+    if flow:
+        inputs |= {"step": torch.tensor(0.0), "steps": torch.tensor(8.0), "guidance": torch.tensor(1.0)}
+        _write(folder / GRAPHS["decoder"], FlowStepGraph(model), inputs, ["next_x", "mel"])
+    else:
+        _write(folder / GRAPHS["decoder"], RegressionGraph(model), inputs, ["mel"])
+    _write(folder / GRAPHS["vocoder"], VocoderGraph(synthesizer.vocoder), {"mel": x}, ["samples"])
+
+
+def _write(path: Path, graph: nn.Module, inputs: dict[str, Tensor], outputs: list[str]) -> None:
+    log.info("Tracing %s.", path.name)
+    shapes = {name: {0: Dim.DYNAMIC} if name in _LENGTHS else None for name in inputs}
+    with _quiet():
+        program = torch.onnx.export(
+            graph.eval(),
+            kwargs=inputs,
+            dynamic_shapes=shapes,
+            output_names=outputs,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    program.rename_axes(
+        {
+            str(each.shape[0]): _LENGTHS[each.name]
+            for each in program.model.graph.inputs
+            if each.shape and each.name in _LENGTHS
+        }
+    )
+    program.model.graph.metadata_props.clear()
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # They hold stack traces, with the paths of this machine.
+    program.save(path)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns of its own insides, and of packages that no graph here needs."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def check_graphs(folder: Path, model: Any, synthesizer: Synthesizer) -> None:
+    """Speak random tokens of several lengths both ways, from the same noise."""
+    runtime, settings = OnnxVoice(folder), synthesizer.task.recipe.synthesis
+    name = next(iter(synthesizer.speakers), None)
+    if not synthesizer.takes_embedding:
+        voice = synthesizer.voice_named({"speaker": name})
+    else:
+        voice = {"embedding": model.embedding_mean} if name is None else synthesizer.stored_voice(name)
+    given = voice["embedding"].numpy() if synthesizer.takes_embedding else np.array([*voice.values()])
+
+    def noise(shape: tuple[int, int]) -> np.ndarray:
+        return torch.randn(shape, generator=torch.Generator().manual_seed(settings.seed)).numpy()
+
+    worst = 0.0
+    for length in CHECKED_LENGTHS:
+        ids = np.random.default_rng(length).integers(2, len(synthesizer.vocabulary), length)
+        expected = synthesizer.synthesize(model, torch.from_numpy(ids), voice, settings)[0].numpy()
+        mel = runtime.mel_of_ids(ids, given, noise)
+        difference = float(abs(mel - expected).max()) if mel.shape == expected.shape else np.inf
+        if not difference <= TOLERANCE:
+            raise UsageError(
+                f"For {length} tokens the ONNX graphs' mel is {difference:.2g} from torch's; the limit is "
+                f"{TOLERANCE:g}. Nothing was written. Export without --onnx, or with another checkpoint."
+            )
+        worst = max(worst, difference)
+    log.info("At %d, %d and %d tokens, the graphs give torch's mel to %.1e.", *CHECKED_LENGTHS, worst)

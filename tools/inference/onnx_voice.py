@@ -1,0 +1,113 @@
+"""Speaking from an exported folder's graphs with ONNX Runtime. Nothing here imports torch."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lockstep.frontend.speaker.voices import unpack_voice
+from lockstep.frontend.text.speaking import PAUSE_SECONDS, pieces_of
+from lockstep.frontend.text.vocabulary import Vocabulary
+
+from ..errors import UsageError
+from .exported import GRAPHS, read_settings
+from .flags import LABELS
+
+log = logging.getLogger("lockstep.tools")
+
+#: Gives standard normal values of a shape (frames, n_mels).
+Noise = Callable[[tuple[int, int]], np.ndarray]
+
+
+class OnnxVoice:
+    """The synthesis settings are those of the export, and keywords such as `speed=1.2` replace them."""
+
+    def __init__(
+        self, folder: str | os.PathLike[str], providers: Sequence[str] = ("CPUExecutionProvider",)
+    ) -> None:
+        import onnxruntime
+
+        self._stored = stored = read_settings(Path(folder))
+        paths = {name: Path(folder) / file for name, file in GRAPHS.items()}
+        if not all(path.is_file() for path in paths.values()):
+            raise UsageError(f"{folder} has no ONNX graphs. Export it again with --onnx.")
+        self._graphs = {
+            name: onnxruntime.InferenceSession(path, providers=providers) for name, path in paths.items()
+        }
+        self._vocabulary = Vocabulary.from_dict(stored["vocabulary"])
+        self._flow = stored["recipe"]["model"]["name"] == "flow_tts"
+        self.sample_rate: int = stored["recipe"]["mel"]["sample_rate"]
+        self.speakers = list(stored.get("voices", ()) if self._flow else stored["labels"]["speaker"])
+
+    def speak(self, text: str, **options: Any) -> np.ndarray:
+        """(N,) samples. The keywords are those of `stream`."""
+        return np.concatenate(list(self.stream(text, **options)))
+
+    def stream(
+        self,
+        text: str,
+        *,
+        speaker: str | None = None,
+        language: str | None = None,
+        emotion: str | None = None,
+        **settings: Any,
+    ) -> Iterator[np.ndarray]:
+        """The samples of one sentence at a time. The noise is NumPy's, so a seed differs from torch's."""
+        chosen, languages = self._settings(settings), self._stored.get("languages", {})
+        voice = self._voice({"speaker": speaker, "language": language, "emotion": emotion})
+        language = language or languages.get(speaker, languages.get("", ""))
+        pieces = pieces_of(self._vocabulary, text, language, chosen["max_characters"])
+        if not (rows := [piece.ids for piece in pieces if piece.ids]):
+            raise UsageError(f"The model knows no symbol of {text!r}.")
+        if unknown := sorted({symbol for piece in pieces for symbol in piece.unknown}):
+            log.warning("Leaving out what is unknown to the model: %s", ", ".join(map(repr, unknown)))
+        for number, ids in enumerate(rows):
+            noise = np.random.default_rng(chosen["seed"] + number).standard_normal
+            mel = self.mel_of_ids(np.array(ids), voice, noise, **settings)
+            (samples,) = self._graphs["vocoder"].run(None, {"mel": mel if len(mel) > 1 else mel.repeat(2, 0)})
+            yield np.pad(samples, (0, round(PAUSE_SECONDS * self.sample_rate) * (number + 1 < len(rows))))
+
+    def mel_of_ids(self, ids: np.ndarray, voice: np.ndarray, noise: Noise, **settings: Any) -> np.ndarray:
+        """ids (L,), and an embedding (D,) or the label ids (3,) -> the log-mel (T, n_mels)."""
+        chosen, decoder = self._settings(settings), self._graphs["decoder"]
+        speed, steps, guidance = (np.array(chosen[key], np.float32) for key in ("speed", "steps", "guidance"))
+        encoded = self._graphs["encoder"].run(
+            None, {"ids": ids.astype(np.int64), "voice": voice, "speed": speed}
+        )
+        inputs = dict(zip(("durations", "hidden", "means", "style"), encoded, strict=True))
+        shape = int(inputs["durations"].sum()), inputs["means"].shape[1]
+        x = (chosen["temperature"] * noise(shape)).astype(np.float32)
+        if not self._flow:
+            return decoder.run(None, {"x": x, **inputs})[0]
+        inputs |= {"steps": steps, "guidance": guidance}
+        for step in range(chosen["steps"]):
+            x, mel = decoder.run(None, {"x": x, "step": np.array(step, np.float32), **inputs})
+        return mel
+
+    def _settings(self, given: dict[str, Any]) -> dict[str, Any]:
+        own = {key: value for key, value in self._stored["recipe"]["synthesis"].items() if key != "vocoder"}
+        if unknown := sorted(given.keys() - own.keys()):
+            raise UsageError(f"There is no setting {unknown[0]}. The graphs take {', '.join(own)}.")
+        chosen = own | given
+        if min(chosen["steps"], chosen["max_characters"]) < 1 or not 0.1 <= chosen["speed"] <= 10:
+            raise UsageError("steps and max_characters must be 1 or more, and speed between 0.1 and 10.")
+        return chosen
+
+    def _voice(self, names: dict[str, str | None]) -> np.ndarray:
+        speaker = names["speaker"] or (self.speakers[0] if len(self.speakers) == 1 else None)
+        if speaker not in self.speakers and (self._flow or self.speakers):
+            raise UsageError(
+                f"Name one of the export's speakers: {', '.join(self.speakers[:20]) or 'it has none'}."
+            )
+        if self._flow:
+            return unpack_voice(self._stored["voices"][speaker])
+        ids = []
+        for label in LABELS:
+            known, name = self._stored["labels"][label], names[label]
+            if name and known and name not in known:
+                raise UsageError(f"The model has no {label} '{name}'. It knows {', '.join(known[:20])}.")
+            ids.append(known.index(name) + 1 if name in known else int(len(known) == 1))
+        return np.array(ids, np.int64)

@@ -1,0 +1,178 @@
+"""From a request for speech to its samples: first everything is checked, and then it is spoken."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from lockstep.conf.loader import Settings
+from lockstep.conf.validation import validate
+from lockstep.frontend import write_audio
+from lockstep.frontend.audio import MAX_SECONDS, decode_speech, resample
+from lockstep.frontend.corpus.stamps import stamp
+from lockstep.frontend.speaker.encoder import RATE
+from lockstep.frontend.text.speaking import Piece
+from lockstep.models import MelRegression
+
+from ..errors import UsageError
+from .flags import LABELS
+from .settings import SynthesisSection
+from .synthesizer import Conditioning, Synthesizer
+from .trained import Trained
+
+log = logging.getLogger("lockstep.tools")
+
+PROMPT_SECONDS = 30  # More tells nothing new about a voice, and costs memory.
+
+AnyPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Speech:
+    samples: np.ndarray  # (N,) float32, mono, within [-1, 1]
+    sample_rate: int
+    mel: np.ndarray  # (T, n_mels) the log-mel that the vocoder was given; pauses have no frames
+    text: str
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) / self.sample_rate
+
+    def save(self, path: AnyPath) -> None:
+        """In the format that the suffix names, such as .wav or .flac."""
+        write_audio(path, torch.from_numpy(self.samples), self.sample_rate)
+
+
+@dataclass(frozen=True)
+class Script:
+    """A text that has been checked, with all that it takes to say it."""
+
+    text: str
+    pieces: list[Piece]
+    voice: Conditioning
+    settings: SynthesisSection
+    synthesizer: Synthesizer
+    model: Any
+
+    def sentences(self) -> Iterator[Speech]:
+        """Each but the last ends in the pause, which gives a player time while the next is made."""
+        synthesizer, count = self.synthesizer, sum(bool(piece.ids) for piece in self.pieces)
+        for number, (piece, mel, _) in enumerate(self._mels(), 1):
+            wav = torch.cat([synthesizer.vocode(mel), *[synthesizer.pause] * (number < count)])
+            yield Speech(wav.numpy(), synthesizer.rate, mel.cpu().numpy(), piece.text)
+
+    def joined(self, sentences: Iterable[Speech]) -> Speech:
+        samples, mels = zip(*((each.samples, each.mel) for each in sentences), strict=True)
+        return Speech(np.concatenate(samples), self.synthesizer.rate, np.concatenate(mels), self.text)
+
+    def mel(self) -> np.ndarray:
+        return torch.cat([mel for _, mel, _ in self._mels()]).cpu().numpy()
+
+    def _mels(self) -> Iterator[tuple[Piece, torch.Tensor, torch.Tensor]]:
+        return self.synthesizer.mels(self.model, self.pieces, self.voice, self.settings)
+
+
+class ScriptWriter:
+    """Turns requests into scripts for one model. What can be wrong with a request is found here."""
+
+    def __init__(self, trained: Trained) -> None:
+        self._model = trained.model()
+        self.synthesizer = Synthesizer(trained.task, self._model)
+        self._cached_voice = lru_cache(maxsize=256)(self._voice)
+        self._warned_of_encoder = False
+        _ = self.synthesizer.vocoder  # One that does not fit should fail now.
+
+    def write(
+        self,
+        text: str,
+        where: str = "",
+        /,
+        *,
+        prompt: AnyPath | None = None,
+        speaker: str | None = None,
+        language: str | None = None,
+        emotion: str | None = None,
+        **settings: Any,
+    ) -> Script:
+        """`where` starts a warning about this request."""
+        synthesizer, chosen = self.synthesizer, self._settings(settings)
+        pieces = synthesizer.pieces(
+            text, language or synthesizer.usual_language(speaker), chosen.max_characters
+        )
+        path = None if prompt is None else os.path.expanduser(prompt)
+        voice = self._cached_voice(path, path and stamp(path), speaker, language, emotion)
+        if unknown := list(dict.fromkeys(symbol for piece in pieces for symbol in piece.unknown)):
+            figures = any(map(str.isdecimal, unknown)) and synthesizer.vocabulary.kind == "characters"
+            hint = ". text.normalize=true spells out numbers." * (
+                figures and not synthesizer.vocabulary.reader.normalize
+            )
+            listed = ", ".join(map(repr, unknown))
+            log.warning("%sLeaving out what is unknown to the model: %s%s", where, listed, hint)
+        return Script(text, pieces, voice, chosen, synthesizer, self._model)
+
+    def _settings(self, given: dict[str, Any]) -> SynthesisSection:
+        given = {name: value for name, value in given.items() if value is not None}
+        if "vocoder" in given:
+            raise UsageError("The vocoder is chosen once for all texts, with --vocoder or in Voice.load.")
+        values = self.synthesizer.task.recipe.synthesis.model_dump() | given
+        settings = validate(Settings(values, {(): "Cannot speak"}), SynthesisSection)
+        # A regression draws no random numbers, so every seed is as good as applied.
+        applied = {
+            *self.synthesizer.accepted,
+            "max_characters",
+            *["seed"] * isinstance(self._model, MelRegression),
+        }
+        if ignored := sorted(given.keys() - applied):
+            raise UsageError(f"This model has no setting {ignored[0]}. Leave it out.")
+        return settings
+
+    def _voice(self, prompt: str | None, _stamp: int | None, *labels: str | None) -> Conditioning:
+        """The file's stamp is part of the cache's key, so that a prompt that has changed is read again."""
+        names = dict(zip(LABELS, labels, strict=True))
+        if not self.synthesizer.takes_embedding:
+            return self._by_labels(prompt, names)
+        return self._by_name(names["speaker"]) if prompt is None else self._by_prompt(prompt)
+
+    def _by_name(self, speaker: str | None) -> Conditioning:
+        known = self.synthesizer.speakers
+        if not known:
+            raise UsageError(
+                "This checkpoint stores no voices, so it needs a recording of one. Give a prompt."
+            )
+        if speaker is None and len(known) > 1:
+            listed = ", ".join(known[:20]) + ", ..." * (len(known) > 20)
+            raise UsageError(f"This model has several voices. Give a prompt, or name a speaker: {listed}.")
+        return self.synthesizer.stored_voice(known[0] if speaker is None else str(speaker))
+
+    def _by_prompt(self, prompt: str) -> Conditioning:
+        if self.synthesizer.task.recipe.speaker_encoder.stored and not self._warned_of_encoder:
+            log.warning(
+                "The model was trained on stored embeddings: speaker_encoder.weights must be their maker."
+            )
+            self._warned_of_encoder = True
+        return self.synthesizer.voice_of(_read_prompt(prompt, RATE))
+
+    def _by_labels(self, prompt: str | None, names: dict[str, str | None]) -> Conditioning:
+        synthesizer = self.synthesizer
+        if not synthesizer.task.learnt["labels"].get("language") and synthesizer.vocabulary.reader.rewrites:
+            names["language"] = None  # It only says how the text is read.
+        voice = synthesizer.voice_named(names)
+        if voice["speaker"] or not synthesizer.speakers:
+            return voice
+        if prompt is None:
+            raise UsageError(
+                f"Name a speaker, such as --speaker {synthesizer.speakers[0]}, or give a prompt."
+            )
+        name = synthesizer.nearest_speaker(self._model, _read_prompt(prompt, synthesizer.rate), voice)
+        log.info("This model cannot copy a voice. %s is nearest in spectrum to %s.", name, prompt)
+        return synthesizer.voice_named({**names, "speaker": name})
+
+
+def _read_prompt(path: str, rate: int) -> torch.Tensor:
+    samples, own_rate = decode_speech(path, path, 0.0, -1.0, MAX_SECONDS)
+    return resample(torch.from_numpy(samples[: PROMPT_SECONDS * own_rate]), own_rate, rate)

@@ -1,0 +1,69 @@
+"""`lockstep.Voice`: from a checkpoint or an exported folder to speech."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lockstep.executor.distributed.ranks import choose_device
+
+from .scripts import AnyPath, ScriptWriter, Speech
+from .trained import Trained
+
+
+class Voice:
+    """A trained model with its text handling, its speakers and its vocoder.
+
+    `speak`, `stream` and `mel` take the same keywords: a `prompt` or a `speaker`, the text's `language`, an
+    `emotion`, and the settings `speed`, `seed`, `steps`, `guidance`, `temperature` and `max_characters`.
+    """
+
+    def __init__(self, trained: Trained) -> None:
+        self._writer = ScriptWriter(trained)
+
+    @classmethod
+    def load(
+        cls,
+        path: AnyPath,
+        *,
+        device: str | torch.device = "auto",
+        vocoder: AnyPath | None = None,
+        config: AnyPath | None = None,
+        overrides: Sequence[str] = (),
+    ) -> "Voice":
+        """From a run's folder, a weights file or an exported folder.
+
+        `overrides` are `section.key=value`, as on the command line. A model of your own needs its `config`.
+        """
+        if vocoder is not None:
+            quoted = os.fspath(vocoder).replace("'", "''")
+            overrides = [*overrides, f"synthesis.vocoder='{quoted}'"]
+        recipe = None if config is None else os.fspath(config)
+        return cls(Trained.open(Path(path).expanduser(), choose_device(str(device)), recipe, overrides))
+
+    @property
+    def speakers(self) -> list[str]:
+        """The names that `speaker` takes."""
+        return self._writer.synthesizer.speakers
+
+    @property
+    def sample_rate(self) -> int:
+        return self._writer.synthesizer.rate
+
+    def speak(
+        self, text: str, *, prompt: AnyPath | None = None, speaker: str | None = None, **options: Any
+    ) -> Speech:
+        """`text` in the voice of a recording or of a named speaker. With one speaker, give neither."""
+        script = self._writer.write(text, prompt=prompt, speaker=speaker, **options)
+        return script.joined(script.sentences())
+
+    def stream(self, text: str, **options: Any) -> Iterator[Speech]:
+        """One sentence at a time, each as soon as it is made. Joined, their samples are those of `speak`."""
+        return self._writer.write(text, **options).sentences()
+
+    def mel(self, text: str, **options: Any) -> np.ndarray:
+        """The (T, n_mels) log-mel of `speak`, without running the vocoder."""
+        return self._writer.write(text, **options).mel()
