@@ -1,5 +1,6 @@
 """Score checkpoints on CV data and rank them, in one process or under torchrun."""
 
+import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -55,6 +56,7 @@ def parse(argv: Sequence[str]) -> Any:
 
 def main(argv: Sequence[str]) -> None:
     args = parse(argv)
+    logging.getLogger("lockstep.tools").info("Loading PyTorch and the checkpoints.")
     from lockstep.tools.scoring.command import score
 
     score(args)

@@ -3,7 +3,8 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -145,6 +146,12 @@ class Corpus:
             f"\n  {reason}: {count}, such as {examples[reason]}" for reason, count in lost.items()
         )
         raise DataError(f"{', '.join(self.sources)}: {headline}{causes}\nAll are listed in {self.report}")
+
+    def only(self, utts: Iterable[str]) -> "Corpus":
+        """The utterances that have these ids, for scoring. It keeps the whole corpus's `identity`."""
+        ids = self.table["utt"]
+        index = replace(self._index, table=self.table.filter(pc.is_in(ids, pa.array(utts, ids.type))))
+        return Corpus(index, self.sources, self.data, self.mel, self._empty_vocabulary)
 
     def summary(self) -> str:
         hours = float(self.column("seconds").sum()) / 3600

@@ -104,10 +104,31 @@ def test_error_rates_ignore_spelling_conventions(whisper, tmp_path):
         "cer": (1 / 12, 12),
     }
     assert recognizer.error_rates("你好，世界", "你好世间")["cer"] == (1 / 4, 4)
+    assert recognizer.error_rates(
+        "He didn’t pay twenty dollars at the café", "he did not pay $20 at the cafe"
+    )["wer"] == (0, 8)
+    assert recognizer.error_rates("मैं किताब पढ़ता हूँ।", "मैं कातिब पढ़ता हूँ")["wer"] == (1 / 4, 4)
+    assert recognizer.error_rates("um zwei Uhr", "zwei Uhr", "de-AT")["wer"] == (1 / 3, 3)
     with pytest.raises(UsageError, match="no language 'english'"):
         Recognizer(whisper, "english", torch.device("cpu"))
     with pytest.raises(UsageError, match="Cannot load the Whisper model"):
         Recognizer(str(tmp_path), None, torch.device("cpu"))
+
+
+def test_whisper_has_room_for_a_script_that_takes_many_tokens(whisper, monkeypatch):
+    recognizer, limits = Recognizer(whisper, "bn", torch.device("cpu")), []
+
+    def generate(*_, max_new_tokens, **__):
+        limits.append(max_new_tokens)
+        return torch.zeros(1, 1, dtype=torch.long)
+
+    monkeypatch.setattr(recognizer._model, "generate", generate)
+    for repeats in (1, 9):
+        text = "আমি প্রতিদিন সকালে বাংলা বই পড়ি " * repeats
+        needed = len(recognizer._processor.tokenizer(text).input_ids)
+        limits.clear()
+        recognizer.transcribe(torch.zeros(40000 * repeats), text)
+        assert sum(limits) > needed > 12 * 2.5 * repeats and max(limits) <= 444
 
 
 def test_whisper_understands_real_speech_and_not_an_untrained_model(whisper, speech_run, test_data, tmp_path):

@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+import yaml
 
 from lockstep.executor import ExecutorError
 from lockstep.executor.checkpoint.weights_files import read_info
+from lockstep.frontend import Corpus
 from lockstep.frontend.loading.collate import Collator
 from lockstep.tools import score
 from lockstep.tools.errors import UsageError
@@ -205,7 +207,28 @@ def test_the_page_stands_alone_and_keeps_transcripts_as_text(speech_run, tmp_pat
     assert markup in page.text and not {"em", "u", "i", "script", "link"} & {tag for tag, _ in page.tags}
     sources = [(tag, attributes["src"]) for tag, attributes in page.tags if "src" in attributes]
     assert all(source.startswith("data:") for _, source in sources)
-    assert [tag for tag, _ in sources] == ["img"] * 2 + ["audio"] * 10
-    played = [soundfile.read(io.BytesIO(base64.b64decode(s.partition(",")[2])))[0] for _, s in sources[2:]]
-    originals = [soundfile.info(row["audio"]).duration for row in rows]
-    assert sorted(len(wav) / 8000 for wav in played[1::5]) == pytest.approx(sorted(originals), abs=1e-3)
+    # Two curves; then with its mel each: five clips of both samples, and two of both worst examples.
+    assert [tag for tag, _ in sources] == ["img"] * 2 + ["audio", "img"] * (10 + 4)
+    played = [soundfile.read(io.BytesIO(base64.b64decode(s.partition(",")[2])))[0] for _, s in sources[2::2]]
+    originals = sorted(soundfile.info(row["audio"]).duration for row in rows)
+    for recordings in (played[1:10:5], played[10::2]):
+        assert sorted(len(wav) / 8000 for wav in recordings) == pytest.approx(originals, abs=1e-3)
+
+
+def test_one_call_uses_one_set_of_utterances_and_of_synthesis_settings(speech_run, tmp_path, caplog):
+    """The same weights twice, so any difference in their scores would come from their settings."""
+    info = read_info(speech_run.folder / "best.pt")
+    seconds = Corpus.load(speech_run.cv).column("seconds")
+    limit = float(np.mean(np.sort(seconds)[-3:-1]))
+    for name, longest, speed in (("a", 30, 0.5), ("b", limit, 2.0)):
+        shutil.copy(speech_run.folder / "best.pt", tmp_path / f"{name}.pt")
+        info["recipe"]["data"] |= {"max_seconds": longest, "max_skipped_share": 0.5}
+        info["recipe"]["synthesis"] |= {"speed": speed, "temperature": 0.1}
+        (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(info))
+    more = ["--checkpoint", tmp_path / "b.pt", "--measures", "mcd", "--max_utts", 2]
+    one, other = scored(tmp_path, tmp_path / "a.pt", speech_run.cv, *more)
+    assert len(one["per_utterance"]) == len(other["per_utterance"]) == (seconds <= limit).sum() < len(seconds)
+    assert one["loss_dict"] == pytest.approx(other["loss_dict"], abs=1e-6)
+    assert one["measures"] == other["measures"] and one["synthesis"] == other["synthesis"]
+    assert (one["synthesis"]["speed"], one["synthesis"]["temperature"]) == (1.0, 0.1)
+    assert "keep different utterances" in caplog.text and "differ in synthesis.speed" in caplog.text

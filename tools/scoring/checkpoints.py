@@ -98,17 +98,13 @@ def checkpoints_in(folder: Path) -> dict[Path, dict[str, Any]]:
     return dict(sorted(found.values(), key=lambda item: (item[1].get("step", 0), name_order(item[0]))))
 
 
-def expand(paths: Sequence[Path]) -> dict[Path, bool]:
-    """The files to score, and whether each was named itself and so must not be passed over."""
-    files: dict[Path, bool] = {}
+def expand(paths: Sequence[Path]) -> dict[Path, dict[str, Any]]:
+    """The files to score, each with its YAML."""
+    files: dict[Path, dict[str, Any]] = {}
     for path in paths:
-        if not path.is_dir():
-            describe(path)
-            files[path] = True
-        elif not (inside := checkpoints_in(path)):
+        if not (inside := checkpoints_in(path) if path.is_dir() else {path: describe(path)}):
             raise UsageError(
                 f"{path} holds no checkpoint. Name a run's folder, or wait for some with --watch."
             )
-        else:
-            files = {**files, **{each: files.get(each, False) for each in inside}}
+        files |= inside
     return files

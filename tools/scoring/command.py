@@ -8,6 +8,7 @@ from typing import Any
 
 from lockstep.executor import ExecutorError
 from lockstep.executor.distributed.ranks import Ranks
+from lockstep.frontend.progress import progress
 
 from ..errors import UsageError
 from ..inference.flags import overrides_of
@@ -22,18 +23,21 @@ log = logging.getLogger("lockstep.tools")
 
 
 def score_all(paths: Sequence[Path], scorer: Scorer, ranks: Ranks, rank_by: str) -> list[Score]:
-    scores = []
-    for path, named in ranks.broadcast_object(expand(paths) if ranks.rank == 0 else {}).items():
-        try:
-            checkpoint = scorer.read(path)
-        except ExecutorError as error:
-            if named:
-                raise
-            if ranks.rank == 0:
-                log.warning("Leaving out %s. %s", path.name, error)
-            continue
-        scores.append(scorer.score(checkpoint))
-        scores[-1].value(rank_by)  # A wrong name should fail now, not after the last checkpoint.
+    scores, files = [], ranks.broadcast_object(expand(paths) if ranks.rank == 0 else {})
+    scorer.agree_on_terms(files)
+    with progress("Scoring", len(files), "checkpoint") as advance:
+        for path in files:
+            try:
+                checkpoint = scorer.read(path)
+            except ExecutorError as error:
+                if path in paths:  # Only what was found in a folder may be passed over.
+                    raise
+                if ranks.rank == 0:
+                    log.warning("Leaving out %s. %s", path.name, error)
+                continue
+            scores.append(scorer.score(checkpoint))
+            scores[-1].value(rank_by)  # A wrong name should fail now, not after the last checkpoint.
+            advance(1)
     if not scores:
         raise UsageError("None of the checkpoints could be read; the causes are above.")
     return scores
@@ -59,7 +63,7 @@ def score(args: Any) -> None:
         samples=args.samples if args.html else 0,
     )
     ranks = Ranks(args.device, "gloo")  # Only results travel, so ranks may also share a GPU.
-    scorer = Scorer(options, ranks)
+    scorer = Scorer(options, ranks, args.rank_by)
     with ranks.watchdog.watching(None):
         if args.watch:
             watcher = Watcher(args.checkpoint[0], scorer, ranks, args.rank_by, args.tensorboard_dir)

@@ -3,7 +3,7 @@
 import base64
 import io
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
 
@@ -27,7 +27,8 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { text-align: left; vertical-align: top; padding: .35rem .7rem; border-bottom: 1px solid #dde2e8; }
 th { background: #f3f5f8; }
 .ranking tbody tr:first-child { background: #e8f5ec; font-weight: 600; }
-audio { width: 9.5rem; height: 2.2rem; }
+audio { display: block; width: 15rem; height: 2.2rem; }
+img.mel { display: block; width: 15rem; max-width: none; margin-top: .3rem; }
 img { max-width: 100%; }
 """
 
@@ -50,7 +51,10 @@ def write_page(path: Path, scores: Sequence[Score], rows: list[Row]) -> None:
     if speakers := best["per_speaker"]:
         body += ["<h2>Speakers</h2><p>With the best checkpoint.</p>"]
         body += [_records([{"speaker": name, **values} for name, values in speakers.items()])]
-    body += ["<h2>Worst examples</h2><p>With the best checkpoint.</p>", _records(best["worst"])]
+    body += [
+        "<h2>Worst examples</h2><p>With the best checkpoint. Check their transcripts.</p>",
+        _worst(order[0][1], best["worst"]),
+    ]
     page = (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -68,12 +72,19 @@ def _table(head: Iterable[str], rows: Iterable[Iterable[str]], kind: str = "plai
     return f'<div class="wide"><table class="{kind}">{parts}</table></div>'
 
 
-def _records(records: list[Row]) -> str:
+def _records(records: list[Row], more: Mapping[str, Sequence[str]] | None = None) -> str:
+    """`more` has further columns, whose cells are HTML already."""
     keys = list(dict.fromkeys(key for row in records for key, value in row.items() if value != ""))
     values = ([row.get(key, "") for key in keys] for row in records)
-    return _table(
-        keys, ([f"{v:.4g}" if isinstance(v, float) else escape(str(v)) for v in row] for row in values)
-    )
+    rows = ([f"{v:.4g}" if isinstance(v, float) else escape(str(v)) for v in row] for row in values)
+    more = more or {}
+    return _table([*keys, *more], ([*row, *rest] for row, *rest in zip(rows, *more.values(), strict=True)))
+
+
+def _worst(best: Score, records: list[Row]) -> str:
+    kinds = {"recording": "real", "synthesised": "synthesised"} if best.worst_audio else {}
+    media = [best.worst_audio.get(record["utt"], {}) for record in records]
+    return _records(records, {head: [_player(each, kind) for each in media] for head, kind in kinds.items()})
 
 
 def _listening(order: list[Score], names: dict[str, str]) -> list[str]:
@@ -85,11 +96,11 @@ def _listening(order: list[Score], names: dict[str, str]) -> list[str]:
     rows = []
     for utt, audio in best.audio.items():
         cells = [f"{escape(best.examples[utt]['text'])}<small>{escape(utt)}</small>"]
-        cells += [_player(audio.get(kind)) for kind in ("prompt", "real", "vocoded")]
+        cells += [_player(audio, kind) for kind in ("prompt", "real", "vocoded")]
         for score in heard:
             transcript = score.examples.get(utt, {}).get("heard")
             note = "" if transcript is None else f"<small>heard: {escape(transcript)}</small>"
-            cells.append(_player(score.audio.get(utt, {}).get("synthesised")) + note)
+            cells.append(_player(score.audio.get(utt, {}), "synthesised") + note)
         rows.append(cells)
     head = ["text", "prompt", "recording", "through the vocoder", *(names[s.checkpoint] for s in heard)]
     return [
@@ -98,8 +109,12 @@ def _listening(order: list[Score], names: dict[str, str]) -> list[str]:
     ]
 
 
-def _player(flac: str | None) -> str:
-    return f'<audio controls src="data:audio/flac;base64,{escape(flac)}"></audio>' if flac else ""
+def _player(media: Mapping[str, str], kind: str) -> str:
+    flac, mel = media.get(kind), media.get(f"{kind}_mel")
+    audio = f'<audio controls src="data:audio/flac;base64,{escape(flac)}"></audio>' if flac else ""
+    return audio + (
+        f'<img class="mel" alt="its mel" src="data:image/jpeg;base64,{escape(mel)}">' if mel else ""
+    )
 
 
 def _curves(scores: Sequence[Score]) -> list[str]:

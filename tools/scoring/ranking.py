@@ -41,9 +41,13 @@ class Score:
     examples: dict[str, dict[str, Any]] = field(default_factory=dict)
     measures: dict[str, float] = field(default_factory=dict)
     ceiling: dict[str, float] = field(default_factory=dict)
-    #: By utterance: `prompt`, `real`, `vocoded` and `synthesised`, as base64 FLAC.
+    #: By utterance, in base64: FLACs `prompt`, `real`, `vocoded` and `synthesised`, and JPEGs `NAME_mel`.
     audio: dict[str, dict[str, str]] = field(default_factory=dict)
     deleted: bool = False
+    #: Like `audio`, for the worst utterances of a checkpoint that was the best so far.
+    worst_audio: dict[str, dict[str, str]] = field(default_factory=dict)
+    #: The settings that it spoke with, if it spoke.
+    synthesis: dict[str, Any] = field(default_factory=dict)
 
     def value(self, measure: str) -> float:
         values = {**self.loss_dict, **self.measures}
@@ -91,14 +95,20 @@ def rows_of(scores: Sequence[Score], measure: str) -> list[Row]:
             "These checkpoints differ in kind or in mel statistics, so their losses are on different scales. "
             "Rank by a measure on speech, such as --rank_by mcd."
         )
+    if len({frozenset(score.examples) for score in scores}) > 1:
+        log.warning("These checkpoints were scored on different examples, so their ranking is not paired.")
     places = {id(score): place for place, score in enumerate(order, 1)}
     return [_row(score, places[id(score)], order[0], measure) for score in scores]
 
 
-def _row(score: Score, place: int, best: Score, measure: str) -> Row:
-    utterances = [_flat(name, example) for name, example in sorted(score.examples.items())]
+def worst_of(score: Score, measure: str) -> list[str]:
+    """The names of the examples that are worst by a measure on speech, or else by their loss."""
     key = measure if measure in MEASURES else "loss"
-    worst = sorted((each for each in utterances if key in each), key=lambda each: -badness(key, each[key]))
+    values = {name: example[key][0] for name, example in sorted(score.examples.items()) if key in example}
+    return sorted(values, key=lambda name: -badness(key, values[name]))[:WORST]
+
+
+def _row(score: Score, place: int, best: Score, measure: str) -> Row:
     return {
         "format_version": FORMAT_VERSION,
         **{
@@ -107,12 +117,13 @@ def _row(score: Score, place: int, best: Score, measure: str) -> Row:
         },
         "measures": score.measures,
         "ceiling": score.ceiling,
+        "synthesis": score.synthesis,
         "rank": place,
         "rank_by": measure,
         "against_best": None if score is best else _against(score, best, measure),
         "per_speaker": _per_speaker(score),
-        "worst": worst[:WORST],
-        "per_utterance": utterances,
+        "worst": [_flat(name, score.examples[name]) for name in worst_of(score, measure)],
+        "per_utterance": [_flat(name, example) for name, example in sorted(score.examples.items())],
     }
 
 

@@ -2,6 +2,8 @@
 
 import logging
 import math
+import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -17,7 +19,15 @@ from .distances import edit_distance
 log = logging.getLogger("lockstep.tools")
 
 WINDOW = 30 * RATE  # What Whisper hears at a time.
-TOKENS_PER_SECOND = 12  # Well above any speech. It cuts short the loops that Whisper falls into on noise.
+MOST_TOKENS = 440  # What it can write at a time, besides its prompt.
+# Limits that cut short the loops that Whisper falls into on noise. Both are well above any speech: English
+# takes about 4 tokens a second, and scripts that its tokenizer spells byte by byte, such as Bengali, 25.
+TOKENS_PER_SECOND, TOKENS_PER_SECOND_ANY_SCRIPT = 12, 50
+_PLAIN_MARKS = str.maketrans(dict.fromkeys("’‘ʼ`´′", "'") | dict.fromkeys("‐‑−", "-"))
+# Remarks in brackets, joiners, and the optional vowel points of Hebrew and Arabic, which Whisper leaves out.
+_UNSPOKEN = re.compile(
+    r"[<\[(][^>\])]*[>\])]|[\u200c\u200d\u0591-\u05bd\u05bf\u05c1\u05c2\u05c7\u0640\u064b-\u0652\u0670]"
+)
 
 
 class Recognizer:
@@ -44,16 +54,25 @@ class Recognizer:
         if language is not None and f"<|{language}|>" not in languages:
             known = " ".join(sorted(token[2:-2] for token in languages))
             raise UsageError(f"{name} has no language '{language}'. Give --asr_language one of: {known}")
+        self._languages = {token[2:-2] for token in languages}
         self._language = language if len(languages) > 1 else "en"
         self._task = {"language": language, "task": "transcribe"} if len(languages) > 1 else {}
 
     @torch.no_grad()
-    def transcribe(self, wav_16k: Tensor) -> str:
-        """(N,) samples, greedily and alone, so that the text depends on no other clip."""
-        texts = []
-        for part in wav_16k.tensor_split(max(1, math.ceil(len(wav_16k) / WINDOW))):
+    def transcribe(self, wav_16k: Tensor, expected: str = "") -> str:
+        """(N,) samples, greedily and alone, so that the text depends on no other clip.
+
+        Of the `expected` text only the length is used: it leaves room for twice as many tokens.
+        """
+        seconds = len(wav_16k) / RATE
+        needed = len(self._processor.tokenizer(expected, add_special_tokens=False).input_ids)
+        rate = TOKENS_PER_SECOND if expected or self._language == "en" else TOKENS_PER_SECOND_ANY_SCRIPT
+        # No part is shorter than a few seconds, however long a wrong transcript is.
+        crowded = min(1.5 * needed / MOST_TOKENS, seconds / 5)
+        parts, texts = max(1, math.ceil(len(wav_16k) / WINDOW), math.ceil(crowded)), []
+        limit = min(MOST_TOKENS, 6 + int(max(rate * seconds, 2 * needed) / parts))
+        for part in wav_16k.tensor_split(parts):
             features = self._processor(part.numpy(), sampling_rate=RATE, return_tensors="pt").input_features
-            limit = 6 + TOKENS_PER_SECOND * len(part) // RATE
             with _quiet():
                 ids = self._model.generate(
                     features.to(self._model.device),
@@ -65,17 +84,30 @@ class Recognizer:
                 texts.append(self._processor.batch_decode(ids, skip_special_tokens=True)[0].strip())
         return " ".join(texts)
 
-    def error_rates(self, text: str, heard: str) -> dict[str, tuple[float, float]]:
-        """`wer` and `cer`, each with the length of `text` as its weight, after Whisper's normalisation."""
-        tokenizer = self._processor.tokenizer
-        english = self._language == "en" or (self._language is None and text.isascii())
-        normalize = tokenizer.normalize if english else tokenizer.basic_normalize
-        words, heard_words = normalize(text).split(), normalize(heard).split()
+    def error_rates(self, text: str, heard: str, language: str = "") -> dict[str, tuple[float, float]]:
+        """`wer` and `cer`, each with the length of `text` as its weight. `language` is the row's label."""
+        code = re.split("[-_]", language.lower())[0]
+        known = self._language or (code if code in self._languages else None)
+        english = known == "en" if known else _looks_english(text)
+        normalize = self._processor.tokenizer.normalize if english else _normalize_any_script
+        words, heard_words = (normalize(each.translate(_PLAIN_MARKS)).split() for each in (text, heard))
         pairs: dict[str, tuple[Sequence[str], Sequence[str]]] = {
             "wer": (words, heard_words),
             "cer": ("".join(words), "".join(heard_words)),
         }
         return {name: (edit_distance(a, b) / len(a), len(a)) for name, (a, b) in pairs.items() if a}
+
+
+def _looks_english(text: str) -> bool:
+    """By its letters alone, of which a borrowed word such as café may put a few outside ASCII."""
+    letters = [character for character in text if character.isalpha()]
+    return sum(map(str.isascii, letters)) >= 0.9 * len(letters)
+
+
+def _normalize_any_script(text: str) -> str:
+    """Lower case without punctuation. Whisper's own rule also drops marks, such as Indic vowels."""
+    text = _UNSPOKEN.sub("", unicodedata.normalize("NFKC", text).lower())
+    return "".join(" " if unicodedata.category(character)[0] in "PS" else character for character in text)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Scoring one checkpoint after another, while the data, its features and the model are reused."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,9 @@ from torch import nn
 from lockstep.executor import ExecutorError
 from lockstep.executor.checkpoint.weights_files import load_weights
 from lockstep.executor.distributed.ranks import Ranks
+from lockstep.frontend import Corpus
 from lockstep.frontend.cache import digest
+from lockstep.models.vocoders.gan import VocosGAN
 
 from ..errors import UsageError
 from ..inference.trained import Trained
@@ -20,7 +23,8 @@ from ..training.tasks import Task
 from .checkpoints import Checkpoint
 from .losses import Features, evaluate, full_precision
 from .options import Options
-from .ranking import Score
+from .ranking import Score, ranked, worst_of
+from .terms import Terms, common_terms
 
 if TYPE_CHECKING:
     from .recognition import Recognizer
@@ -41,8 +45,10 @@ class _Inputs:
 class Scorer:
     """All ranks take part in every method, and get the same result."""
 
-    def __init__(self, options: Options, ranks: Ranks) -> None:
-        self.options, self._ranks = options, ranks
+    def __init__(self, options: Options, ranks: Ranks, rank_by: str = "loss") -> None:
+        self.options, self._ranks, self._rank_by = options, ranks, rank_by
+        self.terms = Terms()
+        self._best: Score | None = None
         self._inputs: _Inputs | None = None
         self._model: tuple[str, nn.Module] | None = None
         self._recognizer: Recognizer | None = None
@@ -61,11 +67,17 @@ class Scorer:
             )
         return checkpoint
 
+    def agree_on_terms(self, infos: Mapping[Path, dict[str, Any]]) -> None:
+        """Find one set of utterances and one of synthesis settings for the checkpoints with these YAMLs."""
+        speaking = bool(self.options.measures or self.options.samples)
+        tasks = [self._task_of(path, info) for path, info in infos.items()]
+        self.terms = common_terms(tasks, self.options.cv_data, speaking)
+        if self.terms.utts is not None and not self.terms.utts:
+            raise UsageError("These checkpoints keep no utterance in common. Set data.max_seconds for all.")
+
     def score(self, checkpoint: Checkpoint) -> Score:
         options, info = self.options, checkpoint.info
-        # That cap saves time in training. Here it holds only if it is asked for again.
-        overrides = ["train_conf.max_cv_batches=null", *options.overrides]
-        task = Trained.open(checkpoint.path, self._ranks.device, options.config, overrides, info).task
+        task = self._task_of(checkpoint.path, info)
         share_threads(task.recipe, self._ranks.device)
         model = self._model_of(task)
         load_weights(model, checkpoint.weights, checkpoint.path)
@@ -76,11 +88,21 @@ class Scorer:
             meaning = digest(task.settings(), task.learnt.get("mel_statistics"), task.recipe.model.name)
             score = Score(str(checkpoint.path), info.get("step"), info.get("epoch"), bool(info.get("ema")))
             score = replace(score, loss_dict=losses, examples=examples, loss_scale=meaning)
+            _add_texts(score, inputs.data)
             if bench is not None:
+                score.synthesis = task.recipe.synthesis.model_dump()
                 bench.add_to(score, model)
+                self._best = ranked([self._best or score, score], self._rank_by)[0]
+                if options.samples and self._best is score:  # The page shows the worst of the best alone.
+                    bench.add_worst(score, model, worst_of(score, self._rank_by))
         values = {"loss": losses["loss"], **score.measures}
         log.info("Scored %s: %s", checkpoint.path, ", ".join(f"{k} {v:.6g}" for k, v in values.items()))
         return score
+
+    def _task_of(self, path: Path, info: dict[str, Any]) -> Task:
+        # That cap saves time in training. Here it holds only if it is asked for again.
+        overrides = ["train_conf.max_cv_batches=null", *self.terms.overrides, *self.options.overrides]
+        return Trained.open(path, self._ranks.device, self.options.config, overrides, info).task
 
     def _model_of(self, task: Task) -> nn.Module:
         key = digest(task.recipe.model.model_dump(mode="json"), task.sizes(), task.recipe.dataset.vocab_size)
@@ -103,6 +125,8 @@ class Scorer:
             data = task.read(self.options.cv_data, train=False)
             if self.options.held_out and (data := task.hold_out(data)[1]) is None:
                 raise UsageError("--held_out needs a recipe with dataset.holdout. Leave the flag out.")
+            if self.terms.utts is not None and isinstance(data, Corpus):
+                data = data.only(self.terms.utts)
             task.report(data, "cv", None)
             self._inputs = _Inputs(key, task, data, Features(task, data, self._ranks))
         return self._inputs
@@ -112,9 +136,10 @@ class Scorer:
         from .speech import SpeechBench
 
         options = self.options
-        if not options.measures and not hasattr(model, "synthesize"):
+        if not options.measures and not hasattr(model, "synthesize") and not isinstance(model, VocosGAN):
             return None  # Its page has no audio.
         if self._recognizer is None and {"wer", "cer"} & set(options.measures):
+            log.info("Loading %s.", options.asr_model)
             self._recognizer = Recognizer(options.asr_model, options.asr_language, task.device)
         key = digest(task.recipe.synthesis.model_dump(), task.recipe.model.model_dump(mode="json"))
         if key not in inputs.benches:
@@ -122,3 +147,11 @@ class Scorer:
                 task, inputs.data, model, options, self._recognizer, self._ranks
             )
         return inputs.benches[key]
+
+
+def _add_texts(score: Score, data: Any) -> None:
+    """With its transcript beside it, a high loss can be checked without looking the utterance up."""
+    if isinstance(data, Corpus):
+        for utt, text in zip(data.table["utt"].to_pylist(), data.table["text"].to_pylist(), strict=True):
+            if utt in score.examples:
+                score.examples[utt]["text"] = text

@@ -3,10 +3,15 @@
 import base64
 import io
 import logging
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
 import soundfile
+from matplotlib.image import imsave
 from torch import Tensor, nn
 
 from lockstep.executor.distributed.ranks import Ranks
@@ -16,10 +21,13 @@ from lockstep.frontend.corpus.corpus import Utterance
 from lockstep.frontend.progress import progress
 from lockstep.frontend.speaker.encoder import RATE
 from lockstep.models import ModelError
+from lockstep.models.vocoders.gan import VocosGAN
 
 from ..errors import UsageError
-from ..inference.synthesizer import Conditioning, Synthesizer, sample_of
-from ..training.tasks import Task
+from ..inference.pictures import mel_picture
+from ..inference.synthesizer import Conditioning, Synthesizer, prompts_for, sample_of
+from ..inference.vocoders import Vocoding
+from ..training.tasks import CropTask, Task
 from .distances import mel_cepstral_distortion
 from .options import Options
 from .ranking import Score, weighted_mean
@@ -29,11 +37,13 @@ log = logging.getLogger("lockstep.tools")
 
 #: An utterance that a checkpoint cannot speak is measured as this much silence.
 SILENCE_SECONDS = 0.5
+_MEL_INCHES = (3.2, 1.4)
 
 
 @dataclass
 class _Item:
     utterance: Utterance
+    language: str
     prompt: str
     voice: Conditioning
     mel: Tensor  # (T, n_mels), of the recording
@@ -53,9 +63,12 @@ class SpeechBench:
         recognizer: Recognizer | None,
         ranks: Ranks,
     ) -> None:
-        self._synthesizer = Synthesizer(task, model)
+        # A vocoder is measured by what it makes of each recording's own mel.
+        vocoding = isinstance(task, CropTask) and isinstance(model, VocosGAN)
+        self._synthesizer = Vocoding(task) if vocoding else Synthesizer(task, model)  # type: ignore[arg-type]
+        self._corpus = corpus
         self._measures, self._recognizer, self._ranks = options.measures, recognizer, ranks
-        pairs = sample_of(corpus, options.max_utts if options.measures else options.samples)
+        self._pairs = pairs = sample_of(corpus, options.max_utts if options.measures else options.samples)
         if "similarity" in self._measures and all(row == prompt for row, prompt in pairs):
             raise UsageError(
                 "similarity needs two utterances of one speaker in the CV data. Name the speakers there."
@@ -64,7 +77,7 @@ class SpeechBench:
         self._items, results = [], []
         with progress("Measuring the recordings", len(own)) as advance:
             for number, (row, prompt) in own:
-                item, vocoded = self._prepare(corpus, row, prompt, played=number < options.samples)
+                item, vocoded = self._prepare(row, prompt, played=number < options.samples)
                 self._items.append(item)
                 results.append(self._measure(item, vocoded))
                 advance(1)
@@ -76,7 +89,7 @@ class SpeechBench:
             for item in self._items:
                 wav = self._speak(model, item, score.checkpoint)
                 text = {"speaker": item.utterance.speaker, "text": item.utterance.text, "prompt": item.prompt}
-                audio = item.audio and {**item.audio, "synthesised": self._flac(wav)}
+                audio = item.audio and item.audio | self._media(synthesised=wav)
                 results.append((item.utterance.utt, text | self._measure(item, wav), audio))
                 advance(1)
         results = self._gathered(results)
@@ -86,24 +99,47 @@ class SpeechBench:
                 score.audio[utt] = audio
         score.measures, score.ceiling = self._means([values for _, values, _ in results]), self._ceiling
 
-    def _prepare(self, corpus: Corpus, row: int, prompt: int, played: bool) -> tuple[_Item, Tensor]:
-        """Also returns the recording through the vocoder."""
-        synthesizer = self._synthesizer
-        real, voice = corpus.audio(row, synthesizer.rate), synthesizer.voice_in(corpus, row, prompt)
-        mel = synthesizer.spectrogram(real)
-        vocoded = synthesizer.vocode(mel)
-        embedding = None
-        if "similarity" in self._measures and prompt != row:
-            embedding = synthesizer.task.encoder.embed(corpus.audio(prompt, RATE))[0]
-        wavs = {"prompt": corpus.audio(prompt, synthesizer.rate), "real": real, "vocoded": vocoded}
-        audio = {kind: self._flac(wav) for kind, wav in wavs.items() if played}
-        return _Item(
-            corpus.utterance(row), corpus.utterance(prompt).utt, voice, mel, embedding, audio
-        ), vocoded
+    def add_worst(self, score: Score, model: nn.Module, utts: Sequence[str]) -> None:
+        """Add the recording and the speech of each of `utts`, which need not be in the sample."""
+        ids = self._corpus.table["utt"]
+        rows = pc.index_in(pa.array(utts, ids.type), ids).drop_null().to_pylist()
+        prompts, own = prompts_for(self._corpus, rows), {}
+        prompts |= {row: prompt for row, prompt in self._pairs if row in prompts}  # As they were measured.
+        for row in rows[self._ranks.rank :: self._ranks.world_size]:
+            item, real = self._item(row, prompts[row])
+            wav = self._speak(model, item, score.checkpoint)
+            own[item.utterance.utt] = self._media(real=real, synthesised=wav)
+        score.worst_audio = {
+            utt: media for part in self._ranks.all_gather(own) for utt, media in part.items()
+        }
 
-    def _speak(self, model: nn.Module, item: _Item, checkpoint: str) -> Tensor:
+    def _item(self, row: int, prompt: int) -> tuple[_Item, Tensor]:
+        """Also returns the recording."""
+        synthesizer, corpus = self._synthesizer, self._corpus
+        real, language = corpus.audio(row, synthesizer.rate), corpus.table["language"][row].as_py()
+        voice = synthesizer.voice_in(corpus, row, prompt) if isinstance(synthesizer, Synthesizer) else {}
+        mel, prompt_id = synthesizer.spectrogram(real), corpus.utterance(prompt).utt
+        return _Item(corpus.utterance(row), language, prompt_id, voice, mel, None, {}), real
+
+    def _prepare(self, row: int, prompt: int, played: bool) -> tuple[_Item, Tensor]:
+        """Also returns the recording through the vocoder."""
+        synthesizer, corpus = self._synthesizer, self._corpus
+        item, real = self._item(row, prompt)
+        vocoded = synthesizer.vocode(item.mel)
+        if "similarity" in self._measures and prompt != row:
+            item.embedding = synthesizer.task.encoder.embed(corpus.audio(prompt, RATE))[0]
+        if played:
+            item.audio = self._media(
+                prompt=corpus.audio(prompt, synthesizer.rate), real=real, vocoded=vocoded
+            )
+        return item, vocoded
+
+    def _speak(self, model: Any, item: _Item, checkpoint: str) -> Tensor:
+        synthesizer = self._synthesizer
         try:
-            return self._synthesizer.speak(model, item.utterance.text, item.voice, longest=None).wav
+            if not isinstance(synthesizer, Synthesizer):
+                return synthesizer.vocode(item.mel, model.generator)
+            return synthesizer.speak(model, item.utterance.text, item.voice, item.language, whole=True).wav
         except (ModelError, UsageError) as error:  # A diverged checkpoint should rank last, not end the job.
             log.warning(
                 "%s cannot speak %s, which counts as silence: %s", checkpoint, item.utterance.utt, error
@@ -119,11 +155,12 @@ class SpeechBench:
         if "mcd" in self._measures:
             values["mcd"] = mel_cepstral_distortion(synthesizer.spectrogram(wav), item.mel), 1
         if self._recognizer is not None:
-            heard = self._recognizer.transcribe(wav_16k)
-            rates = self._recognizer.error_rates(item.utterance.text, heard)
-            values |= {name: rate for name, rate in rates.items() if name in self._measures} | {
-                "heard": heard
-            }
+            text, config = item.utterance.text, synthesizer.task.recipe.text
+            heard = self._recognizer.transcribe(wav_16k, text)
+            language = config.languages.get(item.language, item.language)
+            rates = self._recognizer.error_rates(text, heard, language)
+            values |= {name: rate for name, rate in rates.items() if name in self._measures}
+            values["heard"] = heard
         return values
 
     def _gathered(self, own: list[Any]) -> list[Any]:
@@ -136,7 +173,12 @@ class SpeechBench:
             name: weighted_mean(each[name] for each in results if name in each) for name in self._measures
         }
 
-    def _flac(self, wav: Tensor) -> str:
-        file = io.BytesIO()
-        soundfile.write(file, wav.clamp(-1, 1).numpy(), self._synthesizer.rate, format="FLAC")
-        return base64.b64encode(file.getvalue()).decode()
+    def _media(self, **wavs: Tensor) -> dict[str, str]:
+        """In base64: each as FLAC under its name, and a picture of its mel as JPEG under `NAME_mel`."""
+        synthesizer = self._synthesizer
+        files: dict[str, io.BytesIO] = defaultdict(io.BytesIO)
+        for name, wav in wavs.items():
+            soundfile.write(files[name], wav.clamp(-1, 1).numpy(), synthesizer.rate, format="FLAC")
+            picture = mel_picture(synthesizer.spectrogram(wav), synthesizer.task.recipe.mel, _MEL_INCHES)
+            imsave(files[f"{name}_mel"], picture, format="jpeg", pil_kwargs={"quality": 85})
+        return {name: base64.b64encode(file.getvalue()).decode() for name, file in files.items()}

@@ -25,6 +25,7 @@ from .checkpoints import Checkpoint, stamp_of, weights_files
 from .ledger import Ledger
 from .ranking import Score, ranked
 from .scorer import Scorer
+from .terms import Terms
 
 log = logging.getLogger("lockstep.tools")
 
@@ -157,6 +158,9 @@ class Watcher:
         if ranks.broadcast_object(fingerprint in ledger.entries):
             ranks.on_rank_zero(lambda: ledger.add_name(fingerprint, checkpoint))
             return False
+        # A resumed run may bring other synthesis settings, but one ranking keeps those that it began with.
+        spoken = (entry.score.synthesis for entry in ledger.entries.values())
+        self._scorer.terms = Terms.of_synthesis(ranks.broadcast_object(next(filter(None, spoken), {})))
         score = self._scorer.score(checkpoint)
         ranks.on_rank_zero(lambda: self._keep(fingerprint, checkpoint, score))
         return True
