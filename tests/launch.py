@@ -81,17 +81,23 @@ def _rank_main(function, args, rank, environment, folder):
         os._exit(code if isinstance(code, int) else 1)
 
 
+def start_ranks(function, world_size, args, folder):
+    """The running processes. Each leaves RANK.log and RANK.result in `folder`."""
+    environment = {**os.environ, **LOOPBACK, "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(world_size)}
+    processes = [
+        _context.Process(target=_rank_main, args=(function, args, rank, environment, folder))
+        for rank in range(world_size)
+    ]
+    for process in processes:
+        process.start()
+    return processes
+
+
 def launch(function, world_size, *args, deadline=120, check=True, survivors=None):
     """Run `function(*args)` on each rank. Wait for all, or for the ranks in `survivors` and kill the rest."""
-    environment = {**os.environ, **LOOPBACK, "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(world_size)}
     with tempfile.TemporaryDirectory() as name:
         folder, ranks = Path(name), range(world_size)
-        processes = [
-            _context.Process(target=_rank_main, args=(function, args, rank, environment, folder))
-            for rank in ranks
-        ]
-        for process in processes:
-            process.start()
+        processes = start_ranks(function, world_size, args, folder)
         end = time.monotonic() + deadline
         awaited = [processes[rank] for rank in survivors or ranks]
         for process in awaited:

@@ -15,6 +15,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
 )
+from pydantic_core import PydanticKnownError
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
@@ -31,7 +32,8 @@ Create = Callable[..., Any]
 def _built_in_or_path(choices: Iterable[str]) -> AfterValidator:
     def check(name: str) -> str:
         if name not in choices and not {":", "."} & set(name):
-            raise ValueError(f"{name!r} is none of {', '.join(choices)} or the import path of a class")
+            expected = ", ".join(map(repr, [*choices, "package.module.Class"]))
+            raise PydanticKnownError("literal_error", {"expected": expected})
         return name
 
     return AfterValidator(check)

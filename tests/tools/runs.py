@@ -4,6 +4,7 @@ import io
 import os
 import random
 import signal
+import time
 
 import numpy as np
 import pyarrow as pa
@@ -97,6 +98,13 @@ class Kill(Hook):
             executor._checkpoints.finish()
             if executor.rank == executor.world_size - 1:
                 os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Slow(Hook):
+    """Gives a kill from outside the time to strike a run whose steps take next to none."""
+
+    def on_step_end(self, executor):
+        time.sleep(0.03)
 
 
 def fit(words, model_dir, *more, kill_at=None):

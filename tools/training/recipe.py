@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import (
     Discriminator,
     Field,
+    FieldSerializationInfo,
     NonNegativeInt,
     PositiveInt,
     Tag,
+    field_serializer,
     field_validator,
     model_validator,
 )
@@ -115,6 +117,15 @@ class TrainConf(LoopSettings, OptimSettings):
             if settings.scheduler != "constantlr" and settings.scheduler_conf.min_lr > settings.optim_conf.lr:
                 raise ValueError("scheduler_conf.min_lr is above optim_conf.lr; lower it")
         return self
+
+    @field_serializer("phases", "optim_conf")
+    def _leave_out_what_is_inherited(self, value: Any, info: FieldSerializationInfo) -> Any:
+        """Written out, a default would win over `train_conf` in a phase, or over a class's own default."""
+        options: dict[str, Any] = {"mode": info.mode, "exclude_unset": True}
+        if info.field_name == "phases":
+            return {name: phase.model_dump(**options) for name, phase in value.items()}
+        by_path = any(names_code(each.optim) for each in (self, *self.phases.values()))
+        return value.model_dump(**options | {"exclude_unset": by_path or info.exclude_unset})
 
     @property
     def cv_turn(self) -> str:
