@@ -130,7 +130,9 @@ def _text_of(path: Path) -> str:
         raise RecipeError(f"{path} is over 1 MB, so it is no recipe. Check --config.")
     import chardet  # Not at the top, since every --help imports this module.
 
-    found = chardet.detect(data, max_bytes=MAX_BYTES, include_encodings=_ENCODINGS, compat_names=False)
+    # The English keys say nothing of the encoding, and would outweigh a few Chinese words.
+    sample = data if b"\0" in data else b" ".join(word for word in data.split() if not word.isascii())
+    found = chardet.detect(sample, max_bytes=MAX_BYTES, include_encodings=_ENCODINGS, compat_names=False)
     encoding = found["encoding"] or "utf-8"  # None for text with control characters
     try:
         text = data.decode(encoding)
