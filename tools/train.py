@@ -1,6 +1,7 @@
 """Train a recipe, in one process or under torchrun. Run the same command again to resume."""
 
 import argparse
+import logging
 import re
 import sys
 from collections.abc import Sequence
@@ -63,6 +64,8 @@ def parse(argv: Sequence[str]) -> Any:
 
 def main(argv: Sequence[str]) -> None:
     args = parse(argv)
+    if not args.print_config:
+        logging.getLogger("lockstep.tools").info("Loading PyTorch and the recipe.")
     from lockstep.tools.training.command import train
 
     train(args)

@@ -36,7 +36,7 @@ from .exclusion import read_excluded
 from .formats import read_source
 from .formats.rows import EMBEDDING_BITS, LABELS, OPTIONAL, TOKEN_COUNTS, concatenate
 from .formats.source import Source
-from .screening import Screening, Skipped, texts_of
+from .screening import Screening, Skipped, readings_of
 from .stamps import Watch, unchanged
 
 logger = logging.getLogger("lockstep.frontend")
@@ -201,15 +201,16 @@ def _build(request: Request) -> Path:
 
     order = pc.sort_indices(screening.table["utt"]).to_numpy()
     order = order[screening.kept[order]]
-    unsorted = {name: screening.table[name] for name in _COLUMNS}
+    columns = (*_COLUMNS, *["reading"] * vocabulary.reader.rewrites)
+    unsorted = {name: screening.table[name] for name in columns}
     skipped, trusted = screening.skipped, screening.trusted
     del screening  # so that each column is freed as soon as its sorted copy exists
-    table = pa.table({name: unsorted.pop(name).take(order).combine_chunks() for name in _COLUMNS})
+    table = pa.table({name: unsorted.pop(name).take(order).combine_chunks() for name in columns})
 
     seconds = table["seconds"].to_numpy()
     symbols: set[str] = set()
-    for texts, languages in texts_of(table):
-        symbols |= vocabulary.symbols_in(texts, languages)
+    for readings in readings_of(table):
+        symbols |= vocabulary.symbols_in(readings)
     examples = {row.reason: f"{_place(row)}: {row.detail}" for row in reversed(skipped)}
     metadata = {
         "identity": {

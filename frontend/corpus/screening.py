@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from ..errors import DataError
 from ..mel import MelConfig
+from ..progress import progress
 from ..text.vocabulary import Vocabulary, normalize
 from .config import DataConfig
 from .formats.rows import EMBEDDING_BITS, LABELS, TOKEN_COUNTS
@@ -65,13 +66,27 @@ class Screening:
 
         samples = np.ceil(np.where(self.kept, seconds, 0) * mel.sample_rate - 1e-6).astype(np.int64)
         frames = mel.frames(samples).clip(min=1).astype(np.int32)
-        parts = [np.array(vocabulary.lengths(*part), np.int32) for part in texts_of(self.table)]
+        if vocabulary.reader.rewrites:
+            self._set("reading", self._readings(vocabulary))
+        parts = [np.array(vocabulary.lengths(part), np.int32) for part in readings_of(self.table)]
         lengths = np.concatenate(parts)
         self._set("frames", frames)
         self._set("text_length", lengths)
-        self._skip(lengths == 0, "no_transcript", lambda row: "the tokenizer leaves nothing of its text")
+        self._skip(lengths == 0, "no_transcript", lambda row: "nothing of its text can be spoken")
         self._skip(lengths > frames, "text_too_long", "{text_length} symbols for {frames} frames".format_map)
         self.skipped.sort()
+
+    def _readings(self, vocabulary: Vocabulary) -> pa.ChunkedArray:
+        """Each kept text as the model will see it, such as its phonemes. The index stores them."""
+        parts, kept = [], iter(self.kept)
+        with progress("Reading the texts", len(self.table), "text") as advance:
+            for texts, languages in zip(*(chunks(self.table[n]) for n in ("text", "language")), strict=True):
+                part = []
+                for text, language in zip(texts, languages, strict=True):
+                    part.append(vocabulary.read(text, language) if next(kept) else "")
+                    advance(1)
+                parts.append(pa.array(part, pa.large_string()))
+        return pa.chunked_array(parts, pa.large_string())
 
     def _set(self, name: str, values: Any) -> None:
         rest = self.table.drop_columns([name]) if name in self.table.column_names else self.table
@@ -161,9 +176,9 @@ def chunks(column: pa.ChunkedArray | pa.Array) -> Iterator[list[Any]]:
         yield column.slice(offset, CHUNK).to_pylist()
 
 
-def texts_of(table: pa.Table) -> Iterator[tuple[list[str], list[str]]]:
-    """The texts with their languages, many rows at a time."""
-    return zip(chunks(table["text"]), chunks(table["language"]), strict=True)
+def readings_of(table: pa.Table) -> Iterator[list[str]]:
+    """Many rows at a time. A text that is taken as it is written is its own reading."""
+    return chunks(table["reading" if "reading" in table.column_names else "text"])
 
 
 def _name(path: str, mark: int, depth: int) -> str:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 from ..text.vocabulary import Vocabulary
 from .corpus import Corpus
 from .formats.rows import LABELS
-from .screening import texts_of
+from .screening import readings_of
 from .stamps import CHUNK
 
 _EDGES = (0, 0.5, 1, 2, 3, 5, 7, 10, 15, 20, 30, 60, 3600)  # seconds
@@ -30,11 +31,10 @@ def describe(corpus: Corpus, vocabulary: Vocabulary) -> dict[str, Any]:
     bins = range(filled[0], filled[-1] + 1) if len(filled) else range(0)
     unknown: Counter[str] = Counter()
     symbols: Counter[str] = Counter()
-    for texts, languages in texts_of(corpus.table):
-        for text, language in zip(texts, languages, strict=True):
-            unknown.update(vocabulary.unknown(text, language))
-            if vocabulary.kind != "tokenizer":
-                symbols.update(set(vocabulary.split(text, language)))
+    for reading in _readings(corpus, vocabulary):
+        unknown.update(vocabulary.unknown_in_reading(reading))
+        if vocabulary.kind != "tokenizer":
+            symbols.update(set(vocabulary.symbols_of(reading)))
     return {
         "kept": len(corpus),
         "skipped": corpus.skipped,
@@ -50,6 +50,13 @@ def describe(corpus: Corpus, vocabulary: Vocabulary) -> dict[str, Any]:
         "odd_rates": odd_rates(corpus),
         "notes": bracketed_notes(corpus),
     }
+
+
+def _readings(corpus: Corpus, vocabulary: Vocabulary) -> Iterator[str]:
+    """From the index, unless `vocabulary` is a checkpoint's that reads otherwise."""
+    if corpus.vocabulary().reader == vocabulary.reader:
+        return chain.from_iterable(readings_of(corpus.table))
+    return map(vocabulary.read, *(corpus.table[name].to_pylist() for name in ("text", "language")))
 
 
 def rows_of(table: pa.Table) -> Iterator[dict[str, Any]]:

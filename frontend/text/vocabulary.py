@@ -6,7 +6,6 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property
-from itertools import repeat
 from pathlib import Path
 from typing import Any, Literal
 
@@ -116,7 +115,7 @@ class Vocabulary:
 
     def encode_reading(self, reading: str) -> list[int]:
         if self._json is None:
-            return [self._ids.get(symbol, UNKNOWN) for symbol in self._symbols_of(reading)]
+            return [self._ids.get(symbol, UNKNOWN) for symbol in self.symbols_of(reading)]
         ids = self._tokenizer.encode(reading, add_special_tokens=False).ids
         return [UNKNOWN if index == self._unknown_token else index + _FIRST_ID for index in ids]
 
@@ -135,7 +134,7 @@ class Vocabulary:
 
     def unknown_in_reading(self, reading: str) -> list[str]:
         if self._json is None:
-            return [symbol for symbol in dict.fromkeys(self._symbols_of(reading)) if symbol not in self._ids]
+            return [symbol for symbol in dict.fromkeys(self.symbols_of(reading)) if symbol not in self._ids]
         # A tokenizer without an unknown token drops what it does not know, so look at whole words.
         words = dict.fromkeys(reading.split())
         return [word for word in words if UNKNOWN in (self.encode(word) or [UNKNOWN]) or self._drops(word)]
@@ -147,22 +146,14 @@ class Vocabulary:
         index -= _FIRST_ID
         return self.symbols[index] if self._json is None else self._tokenizer.id_to_token(index) or ""
 
-    def readings(self, texts: Sequence[str], languages: Sequence[str] = ()) -> Sequence[str]:
-        """Of normalised texts."""
-        if not self.reader.rewrites:
-            return texts
-        return list(map(self.reader.read, texts, languages or repeat("")))
-
-    def lengths(self, texts: Sequence[str], languages: Sequence[str] = ()) -> list[int]:
+    def lengths(self, texts: Sequence[str]) -> list[int]:
         """The number of ids of each reading."""
-        texts = self.readings(texts, languages) if languages else texts
         if self._json is None:
             return list(map(len, texts if self.kind in _BY_CHARACTER else map(str.split, texts)))
         return [len(self._tokenizer.encode(text, add_special_tokens=False).ids) for text in texts]
 
-    def symbols_in(self, texts: Sequence[str], languages: Sequence[str] = ()) -> set[str]:
+    def symbols_in(self, texts: Sequence[str]) -> set[str]:
         """What there is to learn from readings: nothing, for a tokenizer."""
-        texts = self.readings(texts, languages) if languages else texts
         if self._json is not None:
             return set()
         if self.kind == "tokens":
@@ -211,9 +202,9 @@ class Vocabulary:
 
     def split(self, text: str, language: str = "") -> Sequence[str]:
         """The symbols of a text. Not for a tokenizer."""
-        return self._symbols_of(self.read(text, language))
+        return self.symbols_of(self.read(text, language))
 
-    def _symbols_of(self, reading: str) -> Sequence[str]:
+    def symbols_of(self, reading: str) -> Sequence[str]:
         if self.kind not in _BY_CHARACTER:
             return reading.split()
         return self.adapted(reading) if self.reader.normalize else reading

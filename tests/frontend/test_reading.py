@@ -6,6 +6,8 @@ import pytest
 import yaml
 
 from lockstep.frontend import Corpus, DataError, SpeechLoader, TextConfig, Vocabulary
+from lockstep.frontend.corpus.survey import describe
+from lockstep.frontend.text import reading
 from lockstep.frontend.text.phonemes import phonemize
 from lockstep.frontend.text.sentences import split_sentences
 from lockstep.frontend.text.spelling import spell_out
@@ -126,6 +128,18 @@ def test_a_corpus_is_read_by_the_language_of_each_row(tmp_path, rows):
         for utt, ids, length in zip(batch["utts"], batch["text"].tolist(), batch["text_lengths"], strict=True)
     }
     assert said == {rows[0]["utt"]: "⟨dˈø ʃˈa⟩", rows[1]["utt"]: "⟨tˈuː tʃˈæts⟩"}
+
+
+def test_espeak_runs_once_for_each_text(tmp_path, rows, monkeypatch):
+    calls, path = [], write_jsonl(tmp_path, rows)
+    monkeypatch.setattr(reading, "phonemize", lambda *a: calls.append(a) or phonemize(*a))
+    for _ in range(2):
+        corpus = Corpus.load(path, mel=MEL, text=PHONEMES)
+        assert sum(len(b["utts"]) for b in SpeechLoader(corpus, corpus.vocabulary(), train=True)) == len(
+            corpus
+        )
+        assert not describe(corpus, corpus.vocabulary())["unknown"]
+    assert len(calls) == len(rows)
 
 
 def test_the_stored_vocabulary_says_how_it_reads(caplog):

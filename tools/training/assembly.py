@@ -175,6 +175,7 @@ def _read_data(launch: Launch, task: Task, start: _Start, ranks: Ranks) -> tuple
     refuse_changed_identity(before, identity, source)  # Ahead of any slow work.
     if start.point.kind == "init":
         refuse_other_inputs(start.stored, task, source)
+    log.info("Reading %s.", ", ".join(map(str, launch.train_data)))
     train = task.read(launch.train_data, train=True, resuming=before.get("train_data"))
     if launch.cv_data:
         cv = task.read(launch.cv_data, train=False, resuming=before.get("cv_data"))
