@@ -55,6 +55,7 @@ setup(
         "soundfile>=0.12",
         "tensorboard",
         "tqdm",
+        "xxhash",
     ],
     extras_require={**EXTRAS, "dev": DEV},
     entry_points={"console_scripts": ["lockstep = lockstep.tools.cli:main"]},

@@ -13,9 +13,10 @@ mel:
 data:
   max_frames: 16000  # per batch: 170 seconds
   max_seconds: 30
+  frame_shapes: 64
 
 loader:
-  num_workers: 4
+  feature_cache_gb: 100  # 740 hours
 
 train_conf:
   max_epoch: 200

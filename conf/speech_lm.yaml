@@ -15,9 +15,6 @@ speaker_encoder:
 data:
   max_frames: 40000  # Batches are cut by the audio's length in mel frames: 430 seconds.
 
-loader:
-  num_workers: 2
-
 train_conf:
   max_epoch: 50
   batches_per_step: 8

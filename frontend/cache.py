@@ -1,11 +1,13 @@
 """Where caches live, and how processes share them."""
 
+import fcntl
 import hashlib
 import json
 import logging
 import os
+from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +17,58 @@ from .errors import DataError
 
 logger = logging.getLogger("lockstep.frontend")
 
+#: In each folder of the cache. Its users hold a shared lock on it, and its time is that of the last use,
+#: unless it is empty.
+MARKER = ".in-use"
+_MOST_LEASES = 64
 
-def cache_folder(name: str, root: str | None = None) -> Path:
-    """The folder `name`, created under `root`, else $LOCKSTEP_CACHE, else the user's cache folder."""
+_leases: OrderedDict[Path, "Lease"] = OrderedDict()
+
+
+def cache_root(root: str | None = None) -> Path:
+    """`root`, else $LOCKSTEP_CACHE, else the user's cache folder."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "lockstep"
-    folder = Path(root or os.environ.get("LOCKSTEP_CACHE") or user_cache).expanduser().absolute() / name
+    return Path(root or os.environ.get("LOCKSTEP_CACHE") or user_cache).expanduser().absolute()
+
+
+def cache_folder(name: str, root: str | None = None, about: str = "") -> Path:
+    """The folder `name` under `cache_root`, created if need be. It is not pruned while this process lives."""
+    folder = cache_root(root) / name
     with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+        _leases[folder] = Lease(folder, about)
+    _leases.move_to_end(folder)
+    if len(_leases) > _MOST_LEASES:
+        _leases.popitem(last=False)
     return folder
+
+
+class Lease:
+    """Creates a folder, and keeps it from being pruned while this object lives. `about` is for listings."""
+
+    def __init__(self, folder: Path, about: str = "") -> None:
+        self._descriptor = -1
+        marker = folder / MARKER
+        for _ in range(3):  # A pruning that had the lock first has taken the folder away.
+            self.release()
+            folder.mkdir(parents=True, exist_ok=True)
+            with suppress(OSError):  # A cache that is read-only is still worth reading.
+                self._descriptor = os.open(marker, os.O_RDWR | os.O_CREAT, 0o666)
+                fcntl.flock(self._descriptor, fcntl.LOCK_SH)
+                if os.path.samestat(os.fstat(self._descriptor), marker.stat()):
+                    os.pwrite(self._descriptor, os.fsencode(about + "\n"), 0)
+                    return self.renew()
+
+    def renew(self) -> None:
+        """Note that the folder is used now."""
+        with suppress(OSError):
+            os.utime(self._descriptor)
+
+    def release(self, close: Any = os.close) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            close(descriptor)
+
+    __del__ = release
 
 
 def digest(*values: Any) -> str:

@@ -88,6 +88,10 @@ class MelSpectrogram(nn.Module):
 
     def forward(self, wav: Tensor) -> Tensor:
         """(N,) samples to (T, n_mels). Leading dimensions are kept."""
+        return self.of_mirrored(self.mirrored(wav))
+
+    def mirrored(self, wav: Tensor) -> Tensor:
+        """(N,) samples, with the mirror images that the first and last windows reach into."""
         config = self.config
         padding = config.padding
         # A mirror image needs more samples than it adds, and there must be at least one frame.
@@ -95,8 +99,15 @@ class MelSpectrogram(nn.Module):
         if shortfall > 0:
             wav = F.pad(wav, (0, shortfall))
         with torch.autocast(wav.device.type, enabled=False):
-            padded = F.pad(wav.float().unsqueeze(-2), (padding, padding), mode="reflect").squeeze(-2)
+            return F.pad(wav.float().unsqueeze(-2), (padding, padding), mode="reflect").squeeze(-2)
+
+    def of_mirrored(self, padded: Tensor) -> Tensor:
+        """Clips that were mirrored one by one can go through this as a batch, whatever follows each."""
+        config = self.config
+        with torch.autocast(padded.device.type, enabled=False):
             spectrum = torch.fft.rfft(padded.unfold(-1, config.n_fft, config.hop_length) * self.window)
             squares = torch.view_as_real(spectrum).square()  # several times quicker than a complex abs()
-            magnitude = (squares[..., 0] + squares[..., 1]).sqrt()
-            return (magnitude @ self.filters.T).clamp(min=config.floor).log()
+            magnitude, filters = (squares[..., 0] + squares[..., 1]).sqrt(), self.filters
+            if padded.is_cuda:  # There a product in fp32 may use TF32, which keeps three digits.
+                magnitude, filters = magnitude.double(), filters.double()
+            return (magnitude @ filters.T).float().clamp(min=config.floor).log()

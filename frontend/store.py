@@ -6,7 +6,9 @@ key. Whatever a kill or a full disk leaves behind fails the checksum and counts 
 """
 
 import logging
+import os
 import uuid
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ logger = logging.getLogger("lockstep.frontend")
 
 FORMAT_VERSION = 1
 _KEYS_PER_READ = 1 << 20
+_MOST_OPEN = 128
 
 
 class RecordStore:
@@ -31,10 +34,13 @@ class RecordStore:
         self._keys_read: dict[str, int] = {}
         self._own = f"v{FORMAT_VERSION}-{uuid.uuid4().hex}"
         self._writable = True
+        self._open: dict[int, int] = {}  # descriptors, by the number of the file
+        weakref.finalize(self, _close, self._open)
         self.refresh()
 
     def refresh(self) -> None:
         """Take note of what other processes have added."""
+        _close(self._open)  # NFS shows what another machine has appended only to those who open anew.
         for path in sorted(self._folder.glob(f"v{FORMAT_VERSION}-*.keys")):
             try:
                 while (known := self._keys_read.get(path.stem, 0)) < path.stat().st_size // 8:
@@ -48,11 +54,9 @@ class RecordStore:
     def get(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The (n, width) values of some rows, and (n,) whether each was found."""
         slots = self._slot[rows]
-        records = np.zeros(len(rows), self._layout)
         files = self._file[slots]
-        for file in np.unique(files[files >= 0]):
-            wanted = np.flatnonzero(files == file)
-            records[wanted] = self._read(self._names[file], self._record[slots[wanted]])
+        content = b"".join(map(self._read, files.tolist(), self._record[slots].tolist()))
+        records = np.frombuffer(content, self._layout)
         found = (files >= 0) & (records["check"] == self._checksum(self._distinct[slots], records["value"]))
         return records["value"].copy(), found
 
@@ -84,19 +88,25 @@ class RecordStore:
             self._file[slots[ours]] = self._names.index(name)
             self._record[slots[ours]] = first + ours
 
-    def _read(self, name: str, positions: np.ndarray) -> np.ndarray:
-        """Records by position, zero where they cannot be read. A memory map would crash on a cut file."""
+    def _read(self, file: int, position: int) -> bytes:
+        """One record, or zeros where it cannot be read."""
         size = self._layout.itemsize
+        if file < 0:
+            return bytes(size)
         try:
-            with open(self._folder / f"{name}.records", "rb") as file:
-                content = bytearray()
-                for position in positions.tolist():
-                    file.seek(position * size)
-                    content += file.read(size).ljust(size, b"\0")
-            return np.frombuffer(content, self._layout)
+            if file not in self._open:
+                if len(self._open) >= _MOST_OPEN:
+                    os.close(self._open.popitem()[1])
+                self._open[file] = os.open(self._folder / f"{self._names[file]}.records", os.O_RDONLY)
+            return os.pread(self._open[file], size, position * size).ljust(size, b"\0")
         except OSError:
-            return np.zeros(len(positions), self._layout)
+            return bytes(size)
 
     def _checksum(self, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
         words = np.ascontiguousarray(values).view(np.uint32)
         return (words * self._factors).sum(axis=1, dtype=np.uint64) ^ keys
+
+
+def _close(descriptors: dict[int, int]) -> None:
+    while descriptors:
+        os.close(descriptors.popitem()[1])

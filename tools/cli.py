@@ -26,6 +26,7 @@ TOOLS = {
     "average": "average the weights of several checkpoints",
     "check_data": "report what a corpus holds and what is skipped",
     "pack_shards": "pack a corpus into Parquet shards",
+    "cache": "show or prune the cache of features, embeddings and indexes",
     "benchmark": "measure speed against other loops",
 }
 

@@ -29,6 +29,8 @@ class DataConfig(BaseModel):
     # Clips times the frames of the longest, per batch. A longer clip forms a batch of its own.
     max_frames: int = Field(default=10000, ge=1)
     max_batch_size: int | None = Field(default=None, ge=1)
+    # The most shapes (clips, frames) that an epoch's batches have. By default each is as long as its clips.
+    frame_shapes: int | None = Field(default=None, ge=2, le=1024)
     min_seconds: float = Field(default=0.1, ge=0)
     max_seconds: float = Field(default=30.0, gt=0, le=MAX_SECONDS)
     max_skipped_share: float = Field(default=0.25, ge=0, le=1)

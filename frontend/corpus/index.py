@@ -110,7 +110,7 @@ class Request:
         settings = self.data.model_dump(include=_SETTINGS)
         settings |= self.data.model_dump(include=_LATER_SETTINGS, exclude_none=True)
         name = digest(FORMAT_VERSION, self.sources, settings, framing, self.vocabulary.to_dict())
-        return cache_folder(f"corpora/{name}", self.data.cache_dir)
+        return cache_folder(f"corpora/{name}", self.data.cache_dir, ", ".join(self.sources))
 
     @property
     def watch_file(self) -> Path:

@@ -16,6 +16,12 @@ from ..mel import MelConfig, MelSpectrogram
 from ..speaker.embeddings import stored_embedding
 from ..speaker.encoder import RATE
 from ..text.vocabulary import Vocabulary
+from .feature_cache import FeatureCache, Features
+from .shapes import rounded_up
+
+
+class StaleCache(Exception):
+    """The cache has lost a clip whose shard was left unread. The loader sends the job again."""
 
 
 @dataclass
@@ -26,6 +32,24 @@ class CollateJob:
     to_encode: np.ndarray  # (n,) bool
     readings: list[str] | None = None  # where the index has them
     seed: tuple[int, ...] = ()  # the run's seed and the epoch; empty in CV
+    frames: int = 0  # to pad to, where the plan bounds the shapes
+    places: np.ndarray | None = None  # (n,) in the feature cache
+    unread: np.ndarray | None = None  # (n,) bool: the clip lacks its shard's columns, since it is cached
+
+    def cached(self, cache: FeatureCache | None) -> list[Features | None]:
+        """What the cache holds of each clip. A clip for which it gives None can be decoded."""
+        if cache is None or self.places is None:
+            return [None] * len(self.clips)
+        found = cache.read(self.places, [clip.path for clip in self.clips])
+        if self.unread is not None and any(found[at] is None for at in np.flatnonzero(self.unread)):
+            raise StaleCache
+        return found
+
+    def store(self, cache: FeatureCache | None, computed: Mapping[int, Features]) -> None:
+        """Add the features of some clips, by their position, to the cache."""
+        if cache is not None and self.places is not None and computed:
+            paths = [self.clips[position].path for position in computed]
+            cache.write(self.places[list(computed)], paths, list(computed.values()))
 
     def __str__(self) -> str:
         return ", ".join(clip.utt for clip in self.clips[:8]) + (" and more" if len(self.clips) > 8 else "")
@@ -37,6 +61,7 @@ class Collated:
     dropped: list[tuple[str, str]] = field(default_factory=list)  # id and cause
     # Position in the batch, row and 16 kHz samples of each clip that still lacks its embedding.
     to_encode: list[tuple[int, int, np.ndarray]] = field(default_factory=list)
+    again: CollateJob | None = None  # the job, if it met a `StaleCache`
 
 
 @dataclass
@@ -51,6 +76,9 @@ class Collator:
     speech_tokens: bool
     wav_16k: bool
     stored: tuple[str, int] | None  # the shards' embedding column and its size
+    cache: FeatureCache | None = None
+    #: In place of `mel`, give `mirrored_wav` (B, N): what `MelSpectrogram.of_mirrored` makes it of.
+    defers_mel: bool = False
 
     def __post_init__(self) -> None:
         self._spectrogram = MelSpectrogram(self.mel)
@@ -62,25 +90,38 @@ class Collator:
     def __call__(self, task: CollateJob) -> Collated:
         result, examples = Collated(), []
         kept: list[int] = []
-        for position, clip in enumerate(task.clips):
+        computed: dict[int, Features] = {}
+        for position, (clip, features) in enumerate(zip(task.clips, task.cached(self.cache), strict=True)):
+            to_encode, wav_16k = bool(task.to_encode[position]), None
             try:
-                reading = task.readings[position] if task.readings else None
-                example = self._example(clip, reading, bool(task.to_encode[position]))
+                if features is None:
+                    features, wav_16k = self._features(clip, to_encode)
+                    computed[position] = features
+                elif to_encode:
+                    wav_16k = resample(*self._decode(clip), RATE).numpy()
+                text = self._text(clip, task.readings[position] if task.readings else None, features)
             except BadClip as error:
                 result.dropped.append((clip.utt, error.detail))
                 continue
-            if task.to_encode[position]:
-                result.to_encode.append((len(kept), int(task.rows[position]), example["wav_16k"]))
+            if to_encode and wav_16k is not None:
+                result.to_encode.append((len(kept), int(task.rows[position]), wav_16k))
             kept.append(position)
-            examples.append(example)
+            examples.append({**features, "text": text})
+        task.store(self.cache, computed)
         if not kept:
             return result
 
         clips, batch = [task.clips[position] for position in kept], result.batch
         batch["utts"] = [clip.utt for clip in clips]
         batch["speakers"] = [clip.speaker for clip in clips]
-        for name in ("text", "speech_token" if self.speech_tokens else "mel"):
-            batch[name], batch[f"{name}_lengths"] = _pad([example[name] for example in examples])
+        batch["text"], batch["text_lengths"] = _pad(
+            [example["text"] for example in examples], task.frames > 0
+        )
+        if self.speech_tokens:
+            tokens = [example["speech_token"] for example in examples]
+            batch["speech_token"], batch["speech_token_lengths"] = _pad(tokens, task.frames > 0)
+        else:
+            batch |= self._mels(examples, task.frames)
         if self.wav_16k:
             batch["wav_16k"], batch["wav_lengths"] = _pad([example["wav_16k"] for example in examples])
         if self.stored:
@@ -94,41 +135,75 @@ class Collator:
         batch["audio_seconds"] = sum(clip.seconds for clip in clips)
         return result
 
+    def _mels(self, examples: list[Features], planned: int) -> dict[str, np.ndarray]:
+        lengths = np.array([self._frames(example) for example in examples], np.int64)
+        longest = int(lengths.max())  # It exceeds the plan only where a stated duration was too short.
+        frames = max(planned, rounded_up(longest)) if planned else longest
+        if not self.defers_mel:
+            return {"mel": _stack([example["mel"] for example in examples], frames), "mel_lengths": lengths}
+        samples = frames * self.mel.hop_length + self.mel.n_fft - 1
+        wavs = _stack([example["mirrored_wav"] for example in examples], samples)
+        return {"mirrored_wav": wavs, "mel_lengths": lengths}
+
+    def _frames(self, features: Features) -> int:
+        if self.defers_mel:
+            return int(self.mel.frames(len(features["mirrored_wav"]) - 2 * self.mel.padding))
+        return len(features["mel"])
+
+    def _text(self, clip: Clip, reading: str | None, features: Features) -> np.ndarray:
+        reading = reading or self.vocabulary.read(clip.text, clip.language)
+        text = np.array(self.vocabulary.encode_reading(reading), np.int64)
+        if not self.speech_tokens and len(text) > self._frames(features):
+            raise BadClip("text_too_long", f"{clip.name} has more symbols than frames")
+        return text
+
     @torch.no_grad()
-    def _example(self, clip: Clip, reading: str | None, to_encode: bool) -> dict[str, np.ndarray]:
+    def _features(self, clip: Clip, to_encode: bool) -> tuple[Features, np.ndarray | None]:
+        """All that a batch needs of a clip's audio and shard, and its 16 kHz samples if any are needed."""
         if clip.fault:
             raise BadClip("unreadable_audio", clip.fault)
-        reading = reading or self.vocabulary.read(clip.text, clip.language)
-        example = {"text": np.array(self.vocabulary.encode_reading(reading), np.int64)}
+        features = {}
         if self.stored:
-            example["embedding"] = stored_embedding(clip, *self.stored)
+            features["embedding"] = stored_embedding(clip, *self.stored)
         if self.speech_tokens:
             tokens = np.array(clip.speech_token or [-1], np.float64)
             if tokens.ndim != 1 or not (tokens >= 0).all():
                 raise BadClip(
                     "malformed_row", f"{clip.name}: speech_token is not a list of numbers from 0 up"
                 )
-            example["speech_token"] = tokens.astype(np.int64)
+            features["speech_token"] = tokens.astype(np.int64)
             if not (to_encode or self.wav_16k):
-                return example
+                return features, None
+        wav, rate = self._decode(clip)
+        wav_16k = resample(wav, rate, RATE).numpy() if to_encode or self.wav_16k else None
+        if self.wav_16k and wav_16k is not None:
+            features["wav_16k"] = wav_16k
+        if not self.speech_tokens:
+            mirrored = self._spectrogram.mirrored(resample(wav, rate, self.mel.sample_rate))
+            if self.defers_mel:
+                features["mirrored_wav"] = mirrored.numpy()
+            else:
+                features["mel"] = self._spectrogram.of_mirrored(mirrored).numpy()
+        return features, wav_16k
+
+    def _decode(self, clip: Clip) -> tuple[torch.Tensor, int]:
         wav, rate = clip.decode(self.max_seconds)
         seconds = len(wav) / rate
         # A longer clip would burst the batch's budget, and a shorter one has lost words.
         if abs(seconds - clip.seconds) > 0.1 + 0.1 * clip.seconds:
             raise BadClip("wrong_duration", f"{clip.name} lasts {seconds:.2f} s, not {clip.seconds:.2f} s")
-        if to_encode or self.wav_16k:
-            example["wav_16k"] = resample(wav, rate, RATE).numpy()
-        if not self.speech_tokens:
-            example["mel"] = self._spectrogram(resample(wav, rate, self.mel.sample_rate)).numpy()
-            if len(example["text"]) > len(example["mel"]):
-                raise BadClip("text_too_long", f"{clip.name} has more symbols than frames")
-        return example
+        return wav, rate
 
 
-def _pad(arrays: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def _pad(arrays: list[np.ndarray], aligned: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """B arrays (T_i, ...) to one (B, T, ...) with zeros after each, and their (B,) lengths."""
     lengths = np.array([len(array) for array in arrays], np.int64)
-    padded = np.zeros((len(arrays), lengths.max(), *arrays[0].shape[1:]), arrays[0].dtype)
+    longest = int(lengths.max())
+    return _stack(arrays, rounded_up(longest) if aligned else longest), lengths
+
+
+def _stack(arrays: list[np.ndarray], length: int) -> np.ndarray:
+    padded = np.empty((len(arrays), length, *arrays[0].shape[1:]), arrays[0].dtype)
     for row, array in zip(padded, arrays, strict=True):
-        row[: len(array)] = array
-    return padded, lengths
+        row[: len(array)], row[len(array) :] = array, 0
+    return padded

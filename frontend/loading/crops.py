@@ -14,7 +14,8 @@ from ..corpus.stamps import hash64
 from ..errors import BadClip
 from ..mel import MelConfig, MelSpectrogram
 from .collate import Collated, CollateJob
-from .speech import SpeechLoader, planner_for
+from .planned import planner_for
+from .speech import SpeechLoader
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -53,6 +54,12 @@ class Planner:
     groups: np.ndarray | None = None  # (N,) each utterance's row group, or -1
     group_bytes: np.ndarray | None = None
     window_bytes: float = 0
+    #: If given, the ascending lengths that batches are padded to. Each has one batch size.
+    shapes: np.ndarray | None = None
+
+    def padded(self, frames: Any) -> Any:
+        """The length of a batch whose longest clip has so many frames (an int or an integer array)."""
+        return frames if self.shapes is None else self.shapes[np.searchsorted(self.shapes, frames)]
 
     def plan(self, seed: Sequence[int] | None) -> Plan:
         """A shuffled plan, or without a seed a fixed one that starts with the longest clips."""
@@ -66,8 +73,8 @@ class Planner:
 
         # A batch is sized by the longest clip of its first bucket, so the cuts are the same in every epoch.
         frames = self.frames[rows]
-        length = frames
-        if random is not None:
+        length = self.padded(frames)
+        if random is not None and self.shapes is None:
             bucket = (np.log(frames) / np.log(_BUCKET_RATIO)).astype(np.int64)
             longest = np.zeros(bucket.max(initial=0) + 1, frames.dtype)
             np.maximum.at(longest, bucket, frames)

@@ -7,7 +7,6 @@ rank's whole process group, and if they ignore it, the parent hangs at exit whil
 
 import contextlib
 import gc
-import multiprocessing
 import os
 import queue
 import signal
@@ -21,12 +20,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
-from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
 from ..errors import DataError
+from .channel import Channel
 
 Job = Callable[[Any], Any]
 
@@ -88,8 +88,8 @@ class Workers:
     def close(self) -> None:
         self._stop()
 
-    def _fork(self, job: Job) -> Connection:
-        ours, theirs = multiprocessing.Pipe()
+    def _fork(self, job: Job) -> Channel:
+        channel = Channel()
         parent, stop_signals = os.getpid(), {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1}
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals)
         try:
@@ -97,12 +97,30 @@ class Workers:
                 warnings.simplefilter("ignore", DeprecationWarning)  # about forking beside threads
                 pid = os.fork()
             if pid == 0:
-                _work(job, theirs, parent)  # the signals stay blocked for its whole life
+                _work(job, channel, parent)  # the signals stay blocked for its whole life
             self.pids.append(pid)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        theirs.close()
-        return ours
+        channel.forked()
+        return channel
+
+
+def cores_per_rank() -> int:
+    """This rank's share of the cores that its affinity and its container's quota leave."""
+    machine = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        machine = min(machine, quota // period)
+    # torchrun's ranks share one set of cores, where a scheduler's tasks may each have their own.
+    shared = min(allowed, machine) if "TORCHELASTIC_RUN_ID" in os.environ else machine
+    return max(1, min(allowed, shared // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
+
+def default_workers(device: torch.device) -> int:
+    """A GPU's rank keeps a core for launching kernels. One that computes on the CPU keeps most of them."""
+    cores = cores_per_rank()
+    return min(cores // 4, 4) if device.type == "cpu" else min(max(cores - 1, 1), 16)
 
 
 def _same(result: Any) -> Any:
@@ -123,10 +141,9 @@ def _serve(job: Job, finish: Job, tasks: "queue.SimpleQueue[Any]", ready: thread
         del item, future, task
 
 
-def _ask(connection: Connection, task: Any) -> Any:
+def _ask(channel: Channel, task: Any) -> Any:
     try:
-        connection.send(task)
-        result, error = connection.recv()
+        result, error = channel.ask(task)
     except (EOFError, OSError):
         raise DataError(
             f"a data worker died while it read {task}. The system may have run out of memory: "
@@ -137,20 +154,20 @@ def _ask(connection: Connection, task: Any) -> Any:
     return result
 
 
-def _work(job: Job, connection: Connection, parent: int) -> NoReturn:
+def _work(job: Job, channel: Channel, parent: int) -> NoReturn:
     try:
         gc.freeze()  # a collection would copy the parent's heap, and could free its CUDA tensors
         gc.enable()
         torch.set_num_threads(1)
         threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
         while True:
-            task = connection.recv()
+            task = channel.receive()
             try:
-                connection.send((job(task), None))
+                channel.answer((job(task), None))
             except DataError as error:
-                connection.send((None, error))
+                channel.answer((None, error))
             except Exception:
-                connection.send((None, RuntimeError(f"in a data worker:\n{traceback.format_exc()}")))
+                channel.answer((None, RuntimeError(f"in a data worker:\n{traceback.format_exc()}")))
     finally:
         os._exit(0)
 

@@ -60,7 +60,7 @@ class SpeakerEmbeddings:
         self._on_cpu = encoder.device.type == "cpu"
         arithmetic = torch.backends.cpu.get_cpu_capability() if self._on_cpu else encoder.device.type
         name = digest(VERSION, encoder.identity, torch.__version__, arithmetic)
-        self._folder = cache_folder(f"embeddings/{name}", corpus.data.cache_dir)
+        self._folder = cache_folder(f"embeddings/{name}", corpus.data.cache_dir, f"CAM++ {encoder.identity}")
         self._store = RecordStore(self._folder, corpus.column("key"), self.dim, np.float32)
         self._refreshed = time.monotonic()
         threads = torch.get_num_threads()

@@ -24,6 +24,7 @@ from lockstep.executor.distributed.consistency import require_same
 from lockstep.executor.distributed.ranks import Ranks
 from lockstep.executor.errors import ChangedRun
 from lockstep.frontend import Corpus
+from lockstep.frontend.loading.workers import cores_per_rank
 
 from ..errors import UsageError
 from ..inference.trained import inherited, refuse_other_inputs
@@ -92,8 +93,7 @@ def share_threads(recipe: Recipe, device: torch.device) -> None:
     threads = recipe.train_conf.threads
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if threads is None and local_ranks > 1 and os.environ.get("OMP_NUM_THREADS") == "1":
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        threads = max(1, cores // local_ranks - recipe.loader.num_workers)
+        threads = max(1, cores_per_rank() - recipe.num_workers(device))
         threads = min(threads, 4) if device.type == "cuda" else threads
     if threads is not None:
         torch.set_num_threads(threads)
@@ -122,6 +122,7 @@ def assemble(launch: Launch, recipe: Recipe, ranks: Ranks) -> Run:
     share_threads(recipe, ranks.device)
     hooks = [_own_hook(plugin.name, plugin.args) for plugin in recipe.hooks]
     start = _find_start(launch, recipe, ranks)
+    recipe = _with_stored_padding(recipe, start, launch)
     task = task_for(recipe, ranks.device, learnt_in(start.stored))
     train, cv, identity = _read_data(launch, task, start, ranks)
     loaders = _loaders(task, train, cv, ranks)
@@ -166,6 +167,22 @@ def _find_start(launch: Launch, recipe: Recipe, ranks: Ranks) -> _Start:
         point, changes = debug_options(point, state, stored, launch.debug_steps)
         settings |= changes
     return _Start(point, state, stored, settings)
+
+
+def _with_stored_padding(recipe: Recipe, start: _Start, launch: Launch) -> Recipe:
+    """A run that began without `data.frame_shapes` keeps its batches if its recipe gains that key."""
+    if not (start.continues and recipe.data.frame_shapes) or start.stored["recipe"]["data"].get(
+        "frame_shapes"
+    ):
+        return recipe
+    if any("frame_shapes" in word for word in launch.overrides):
+        return recipe
+    log.info(
+        "This run began without data.frame_shapes, and keeps its batches. To change them, give "
+        "data.frame_shapes=%d on the command line.",
+        recipe.data.frame_shapes,
+    )
+    return recipe.model_copy(update={"data": recipe.data.model_copy(update={"frame_shapes": None})})
 
 
 def _read_data(launch: Launch, task: Task, start: _Start, ranks: Ranks) -> tuple[Any, Any, dict[str, Any]]:

@@ -6,6 +6,7 @@ from operator import or_
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+import torch
 from pydantic import (
     Discriminator,
     Field,
@@ -23,6 +24,7 @@ from lockstep.conf.validation import Section, validate
 from lockstep.executor.config import LoopSettings
 from lockstep.executor.optim.build import OptimSettings
 from lockstep.frontend import DataConfig, MelConfig, SpeakerEncoderConfig, TextConfig
+from lockstep.frontend.loading.workers import default_workers
 
 from ..inference.settings import ListeningSection, SynthesisSection
 from .model_table import MODELS
@@ -86,9 +88,14 @@ class DatasetSection(Section):
 
 
 class LoaderSection(Section):
-    num_workers: NonNegativeInt = 0
+    #: By default from the cores for a speech corpus, and 0 for other data.
+    num_workers: NonNegativeInt | None = None
     prefetch: PositiveInt = 2
     pin_memory: bool = True
+    #: The size of the feature cache, over all corpora. 0 turns it off.
+    feature_cache_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 32.0
+    #: Compute mels in batches on the training device, uncached. By default on a GPU, if they do not fit.
+    mel_on_device: bool | None = None
 
 
 class PhaseSection(OptimSettings):
@@ -166,6 +173,12 @@ class Recipe(Section):
         if self.dataset.holdout and self.dataset_name != "text":
             raise ValueError("dataset.holdout is for text; give other data a --cv_data")
         return self
+
+    def num_workers(self, device: torch.device) -> int:
+        """A user's dataset need not survive a fork, and cutting up text is no work."""
+        if self.loader.num_workers is not None:
+            return self.loader.num_workers
+        return 0 if self.dataset_name == "text" or names_code(self.dataset_name) else default_workers(device)
 
     @property
     def dataset_name(self) -> str:

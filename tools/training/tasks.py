@@ -84,7 +84,8 @@ class Task(ABC):
     def _loader_options(self) -> dict[str, Any]:
         loader = self.recipe.loader
         pin = loader.pin_memory and self.device.type == "cuda"
-        return {**loader.model_dump(), "pin_memory": pin, "seed": self.recipe.train_conf.seed}
+        workers, seed = self.recipe.num_workers(self.device), self.recipe.train_conf.seed
+        return {"num_workers": workers, "prefetch": loader.prefetch, "pin_memory": pin, "seed": seed}
 
 
 class SpeechTask(Task):
@@ -159,8 +160,24 @@ class SpeechTask(Task):
             labels=self.learnt["labels"],
             speech_tokens=self.speech_tokens,
             wav_16k=names_code(self.recipe.model.name) and not self.speech_tokens,
+            feature_cache_gb=self.recipe.loader.feature_cache_gb,
+            mel_device=self.device if self._mel_on_device(data) else None,
             **self._loader_options(),
         )
+
+    def _mel_on_device(self, data: Corpus) -> bool:
+        """It goes by the settings and the corpus alone, so what happens to be cached changes no bit."""
+        loader = self.recipe.loader
+        if loader.mel_on_device is not None or self.device.type != "cuda" or self.speech_tokens:
+            return bool(loader.mel_on_device)
+        size = int(data.column("frames").sum(dtype="int64")) * data.mel.n_mels * 4 / 1e9
+        if size > loader.feature_cache_gb > 0:
+            log.info(
+                "The mels take %.0f GB, more than loader.feature_cache_gb (%g). So every epoch decodes the "
+                "audio, and the GPU computes them.",
+                *(size, loader.feature_cache_gb),
+            )
+        return size > loader.feature_cache_gb
 
     def learn(self, data: Corpus) -> None:
         learnt, vocabulary = self.learnt, data.vocabulary()

@@ -1,0 +1,277 @@
+"""What loaders of a corpus share: the plan, a rank's place in it, workers, the cache, and lost clips."""
+
+import hashlib
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..corpus.clips import ShardBuffer, clips_of
+from ..corpus.corpus import Corpus
+from ..errors import DataError
+from .collate import Collated, CollateJob, StaleCache
+from .feature_cache import FeatureCache
+from .plan import VERSION, Plan, Planner
+from .shapes import padded_lengths
+from .workers import Workers
+
+logger = logging.getLogger("lockstep.frontend")
+
+MAX_BATCHES_AHEAD = 32  # whatever `prefetch` and `num_workers` multiply to; more only costs memory
+_RECENT_CLIPS = 200  # a run stops when 90% of this many clips in a row are lost
+_MAX_WARNINGS = 100
+_REFRESH_SECONDS = 30.0  # how often a cold feature cache is searched for the work of other runs
+
+Batch = dict[str, Any]
+
+
+class PlannedLoader(ABC):
+    """Iterates over one rank's share of an epoch. A batch whose clips all broke is `None`.
+
+    A worker calls `collate` on each result of `_task`. It returns an object with a `batch` of NumPy arrays,
+    empty if nothing is left, and the id and cause of each clip that it has `dropped`.
+    """
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        planner: Planner,
+        collate: Callable[[Any], Any],
+        columns: Sequence[str],
+        features: FeatureCache | None = None,
+        *,
+        train: bool,
+        rank: int = 0,
+        world_size: int = 1,
+        seed: int = 0,
+        num_workers: int = 0,
+        prefetch: int = 2,
+        pin_memory: bool = False,
+    ) -> None:
+        """`columns` are those of the shards that batches need. Rows that are in `features` do without."""
+        if not 0 <= rank < world_size or num_workers < 0:
+            raise ValueError(f"got rank {rank} of {world_size}, with {num_workers} workers")
+        self.corpus, self.train, self.rank, self.world_size, self.seed = corpus, train, rank, world_size, seed
+        self._num_workers = num_workers
+        self._ahead = min(num_workers * max(prefetch, 1), max(MAX_BATCHES_AHEAD, 2 * num_workers))
+        self._pin_device = torch.cuda.current_device() if pin_memory and torch.cuda.is_available() else None
+        self._planner, self._collate, self._columns = planner, collate, columns
+        self._buffer = ShardBuffer(columns)
+        self._features, self._refreshed, self._trusts_cache = features, 0.0, True
+        self._workers: Workers | None = None
+        self._epoch = 0
+        self._planned: tuple[int, Plan] | None = None
+        self._consumed = [[0] * world_size]
+        self._recent: deque[bool] = deque(maxlen=_RECENT_CLIPS)
+        self._warned: set[str] = set()
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch if self.train else 0
+        self._consumed = [[0] * self.world_size]
+
+    def skip(self, consumed: Sequence[Sequence[int]]) -> None:
+        """Leave out, in the next iteration, what earlier launches of this epoch took. Nothing is decoded.
+
+        Each inner list has the batches that each rank of one launch consumed. The last belongs to the present
+        world size and continues its dealing; after each earlier one, what was left is dealt anew.
+        """
+        if not consumed or len(consumed[-1]) != self.world_size or any(not c or min(c) < 0 for c in consumed):
+            raise ValueError(
+                f"expected batch counts that end with a list of {self.world_size}, got {consumed}"
+            )
+        self._consumed = [list(counts) for counts in consumed]
+
+    def __len__(self) -> int:
+        """This rank's batches in the whole epoch, whatever is skipped."""
+        return len(self._plan().deal(self.rank, [[0] * self.world_size]))
+
+    @property
+    def total_batches(self) -> int:
+        """The batches of all ranks in this epoch."""
+        return len(self._plan())
+
+    @cached_property
+    def plan(self) -> str:
+        """The settings that decide what each batch holds. A position in an epoch is valid under one plan."""
+        planner = self._planner
+        hasher = hashlib.blake2b(digest_size=6)
+        for array in (planner.rows, planner.frames, planner.groups, planner.group_bytes):
+            hasher.update(b"" if array is None else array.tobytes())
+        buffer = f" shard_buffer_mb={self.corpus.data.shard_buffer_mb:g}" if self.corpus.streams else ""
+        shapes = "" if planner.shapes is None else f" frame_shapes={self.corpus.data.frame_shapes}"
+        return (
+            f"v{VERSION} max_frames={planner.max_frames} max_batch_size={planner.max_batch_size}{buffer}"
+            f"{shapes} seed={self.seed} lengths={hasher.hexdigest()}"
+        )
+
+    def __iter__(self) -> Iterator[Batch | None]:
+        plan = self._plan()
+        numbers = plan.deal(self.rank, self._consumed)
+        self._consumed = [[0] * self.world_size]
+        return self._batches(plan, numbers)
+
+    def largest_batch(self) -> Batch | None:
+        """The batch that should need the most memory. It is the same on all ranks, and moves no position."""
+        plan = self._plan()
+        starts = np.sort(plan.bounds[:, 0])
+        sizes = np.diff(starts, append=len(plan.rows))
+        longest, text = (
+            np.maximum.reduceat(each[plan.rows], starts).astype(np.int64) for each in self._lengths()
+        )
+        # Activations grow with the padded length; attention and alignment add a share that is quadratic.
+        best = int(np.argmax(sizes * (longest + text) * (1 + longest / 4000)))
+        self._refresh()
+        buffer = ShardBuffer(self._columns)
+        task = self._task(plan.rows[starts[best] : starts[best] + sizes[best]], buffer)
+        return self._finish(self._redone(self._pool().submit(task).result(), buffer))
+
+    def close(self) -> None:
+        """End the workers and free the shards. Iterating again starts new ones."""
+        if self._workers is not None:
+            self._workers.close()
+            self._workers = None
+        self._buffer.hold([])
+
+    def _plan(self) -> Plan:
+        if self._planned is None or self._planned[0] != self._epoch:
+            self._planned = self._epoch, self._planner.plan((self.seed, self._epoch) if self.train else None)
+        return self._planned[1]
+
+    def _pool(self) -> Workers:
+        if self._workers is None:
+            finish = partial(_to_tensors, self._pin_device)
+            self._workers = Workers(partial(_collate, self._collate), self._num_workers, finish=finish)
+        return self._workers
+
+    def _batches(self, plan: Plan, numbers: np.ndarray) -> Iterator[Batch | None]:
+        if not len(numbers):
+            return
+        self._refresh()
+        self._trusts_cache = True
+        kept = lost = 0
+        cause = ""
+        for result in self._pool().map(self._tasks(plan, numbers), self._ahead):
+            result = self._redone(result, self._buffer)
+            count = len(result.batch.get("utts", ()))
+            kept, lost = kept + count, lost + len(result.dropped)
+            self._recent.extend([False] * count + [True] * len(result.dropped))
+            for utt, cause in result.dropped:
+                self._warn(utt, cause)
+            if result.dropped and sum(self._recent) >= 0.9 * _RECENT_CLIPS:
+                raise _mass_loss(sum(self._recent), len(self._recent), cause)
+            yield self._finish(result)
+        # A small corpus never fills the window. One rank's few clips must not stop the others, though.
+        if lost >= 9 * kept and lost >= min(
+            20, len(self.corpus) / (2 * self.world_size) + 1, len(self.corpus)
+        ):
+            raise _mass_loss(lost, lost + kept, cause)
+
+    def _tasks(self, plan: Plan, numbers: np.ndarray) -> Iterator[Any]:
+        windows = plan.window[numbers]
+        upcoming = deque(dict.fromkeys(windows[windows >= 0].tolist()))
+        for number, window in zip(numbers.tolist(), windows.tolist(), strict=True):
+            if upcoming and window == upcoming[0]:
+                held = [upcoming.popleft(), *([upcoming[0]] if upcoming else [])]
+                groups = np.concatenate([plan.windows[each] for each in held])
+                self._buffer.hold(self.corpus.group_names(self._uncached(groups)))
+            yield self._task(plan.batch(number), self._buffer)
+
+    @abstractmethod
+    def _task(self, rows: np.ndarray, buffer: ShardBuffer) -> Any:
+        """What a worker needs to make the batch of `rows`."""
+
+    def _job(self, rows: np.ndarray, buffer: ShardBuffer, to_encode: np.ndarray | None = None) -> CollateJob:
+        """A task with the clips of `rows`. Shards are read for those that are not cached, or `to_encode`."""
+        unread = np.zeros(len(rows), bool)
+        to_encode = unread if to_encode is None else to_encode
+        job = CollateJob(rows, clips_of(self.corpus.table, rows), None, to_encode)
+        job.seed = (self.seed, self._epoch) if self.train else ()
+        if self._planner.shapes is not None:
+            job.frames = int(self._planner.padded(self._planner.frames[rows].max()))
+        if self._features is not None:
+            if time.monotonic() - self._refreshed > _REFRESH_SECONDS and not self._features.has(rows).all():
+                self._refresh_features()
+            job.places, in_shard = self._features.places(rows), self.corpus.groups[rows] >= 0
+            job.unread = unread = in_shard & self._features.has(rows) & ~to_encode & self._trusts_cache
+        buffer.fill(compress(job.clips, ~unread))
+        return job
+
+    @abstractmethod
+    def _lengths(self) -> tuple[np.ndarray, np.ndarray]:
+        """(N,) the length of each utterance's speech, and (N,) that of its text, as the model sees them."""
+
+    def _refresh(self) -> None:
+        """Before an epoch: take note of what other ranks and runs have cached."""
+        self._refresh_features()
+
+    def _refresh_features(self) -> None:
+        if self._features is not None:
+            self._features.refresh()
+            self._refreshed = time.monotonic()
+            self._cold_groups = np.unique(self.corpus.groups[~self._features.has(slice(None))])
+
+    def _uncached(self, groups: np.ndarray) -> np.ndarray:
+        """Those of some row groups that are worth reading ahead."""
+        if self._features is None or not self._trusts_cache:
+            return groups
+        return groups[np.isin(groups, self._cold_groups)]
+
+    def _redone(self, result: Any, buffer: ShardBuffer) -> Any:
+        """If the cache has let a job down, read its shards after all, and all others in this epoch."""
+        if (task := getattr(result, "again", None)) is None:
+            return result
+        self._trusts_cache, task.unread = False, None
+        buffer.fill(task.clips)
+        return self._pool().submit(task).result()
+
+    def _finish(self, result: Any) -> Batch | None:
+        return result.batch or None
+
+    def _warn(self, utt: str, cause: str) -> None:
+        if utt not in self._warned and len(self._warned) < _MAX_WARNINGS:
+            self._warned.add(utt)
+            last = ". Further ones go unreported; run check_data." * (len(self._warned) == _MAX_WARNINGS)
+            logger.warning("Dropped %s from its batch: %s%s", utt, cause, last)
+
+
+def planner_for(corpus: Corpus, rows: np.ndarray, frames: np.ndarray) -> Planner:
+    """Plans batches of `rows`. `frames` (N,) says what each utterance of the corpus takes of a batch."""
+    data = corpus.data
+    groups, sizes = (corpus.groups, corpus.group_bytes) if corpus.streams else (None, None)
+    window = data.shard_buffer_mb * 2**20
+    shapes = None
+    if data.frame_shapes is not None:
+        frames = frames + (corpus.trusted > 0)  # A stated duration is rounded.
+        shapes = padded_lengths(frames[rows], data.frame_shapes - 1)  # One batch is not full.
+    return Planner(rows, frames, data.max_frames, data.max_batch_size, groups, sizes, window, shapes)
+
+
+def _collate(collate: Callable[[Any], Any], task: Any) -> Any:
+    try:
+        return collate(task)
+    except StaleCache:
+        return Collated(again=task)
+
+
+def _to_tensors(pin_device: int | None, result: Any) -> Any:
+    for name, value in result.batch.items():
+        if isinstance(value, np.ndarray):
+            result.batch[name] = torch.from_numpy(value)
+            if pin_device is not None:
+                with torch.cuda.device(pin_device):  # or this thread would open a context on GPU 0
+                    result.batch[name] = result.batch[name].pin_memory()
+    return result
+
+
+def _mass_loss(lost: int, total: int, cause: str) -> DataError:
+    return DataError(
+        f"{lost} of the last {total} clips could not be used; the latest: {cause}. "
+        "Check that the corpus is still mounted, then run the same command again."
+    )
