@@ -44,7 +44,7 @@ setup(
         "chardet>=7.7,<8",
         "filelock",
         "matplotlib",
-        "modelscope",
+        "modelscope>=1.18",
         "num2words",
         "numpy",
         "pyarrow>=15",

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -75,7 +75,10 @@ def _suggest_key(key: Key, schema: type[BaseModel]) -> str:
     known = [each for each in dict.fromkeys(_keys(schema, ())) if each != key]
     section = tuple(part for part in key[:-1] if not part.isdigit())
     siblings = [each[-1] for each in known if each[:-1] == section]
-    elsewhere = [".".join(each) for each in known if each[-1] == key[-1]]
+    namesakes = [each for each in known if each[-1] == key[-1]]
+    outside_lists = set(_keys(schema, (), in_lists=False))
+    namesakes = [each for each in namesakes if each in outside_lists] or namesakes
+    elsewhere = [".".join(each) for each in namesakes]
     if not elsewhere and (guess := nearest(key[-1], siblings)):
         elsewhere = [".".join((*key[:-1], guess))]
     return (
@@ -83,13 +86,13 @@ def _suggest_key(key: Key, schema: type[BaseModel]) -> str:
     )
 
 
-def _keys(annotation: Any, prefix: Key) -> Iterator[Key]:
-    for part in get_args(annotation):
-        yield from _keys(part, prefix)
+def _keys(annotation: Any, prefix: Key, in_lists: bool = True) -> Iterator[Key]:
+    for part in get_args(annotation) if in_lists or get_origin(annotation) not in (list, dict) else ():
+        yield from _keys(part, prefix, in_lists)
     if not get_args(annotation) and isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
             yield (*prefix, name)
-            yield from _keys(field.annotation, (*prefix, name))
+            yield from _keys(field.annotation, (*prefix, name), in_lists)
 
 
 def _flags_for_numbers(written: Any, checked: Any, key: Key) -> Iterator[Key]:

@@ -352,11 +352,8 @@ class Executor:
     def _launch(
         self, train_loader: Loader, cv_loader: Loader | None, estimate: Loader | None
     ) -> Iterator[None]:
-        self._validator.loader, self._validator.estimate_loader, self._progress.stop = (
-            cv_loader,
-            estimate,
-            None,
-        )
+        self._validator.loader, self._validator.estimate_loader = cv_loader, estimate
+        self._progress.stop = None
         watchdog = self._ranks.watchdog
         for loader in (train_loader, cv_loader, estimate):
             shield_workers(loader, self.rank)
@@ -372,6 +369,7 @@ class Executor:
                         with self._reporter.showing_progress():
                             yield
                         self._conclude()
+                        code = self._requests.exit_code(self._ranks) if self._progress.paused else 0
             except BaseException as error:
                 if self._stage is not _Stage.NEW:
                     self._fail(watchdog.blame(error), isinstance(error, Diverged))
@@ -379,6 +377,8 @@ class Executor:
             finally:
                 self._profiler.close()
                 self._checkpoints.release()
+        if code:
+            raise SystemExit(code)
 
     @contextmanager
     def _logging(self) -> Iterator[None]:

@@ -6,6 +6,7 @@ import logging
 import os
 import shutil
 import socket
+import threading
 import time
 import zlib
 from collections.abc import Iterator
@@ -22,7 +23,10 @@ log = logging.getLogger("lockstep.executor")
 PARTIAL = ".partial"
 SHARED_FOLDER_SECONDS = 65.0  # NFS caches what a folder holds for up to a minute.
 
-_claimed: dict[Path, int] = {}
+HEARTBEAT_SECONDS = 30.0
+
+#: For each folder, the descriptor of its lock and the event that ends its heartbeat.
+_claimed: dict[Path, tuple[int, threading.Event]] = {}
 
 
 @contextmanager
@@ -155,11 +159,19 @@ def claim(model_dir: Path) -> str:
         log.warning(
             "The file system of %s has no locks, so a second job there would not be refused.", model_dir
         )
-    _claimed[key] = descriptor
+    _claimed[key] = descriptor, (released := threading.Event())
+    threading.Thread(target=_beat, args=(key / ".heartbeat", released), name="heartbeat", daemon=True).start()
     with writing(model_dir):
         os.ftruncate(descriptor, 0)
         os.write(descriptor, _owner().encode())
     return _owner()
+
+
+def _beat(path: Path, released: threading.Event) -> None:
+    """A lock may not show on other machines, so `lockstep status` there goes by the age of this file."""
+    while not released.wait(HEARTBEAT_SECONDS):
+        with suppress(OSError):
+            path.touch()
 
 
 def _owner() -> str:
@@ -180,5 +192,6 @@ def sees_claim(model_dir: Path, owner: str) -> bool:
 
 
 def release(model_dir: Path) -> None:
-    if (descriptor := _claimed.pop(model_dir.resolve(), None)) is not None:
-        os.close(descriptor)
+    if (held := _claimed.pop(model_dir.resolve(), None)) is not None:
+        os.close(held[0])
+        held[1].set()

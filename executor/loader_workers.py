@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from .distributed.signals import STOP_SIGNALS
+from .distributed.signals import STOP_SIGNALS, leave_spare_signals_to_the_rank
 from .seeding import seed_all
 
 
@@ -21,7 +21,8 @@ class _Shield:
 
     def __call__(self, worker_id: int) -> None:
         os.setpgrp()  # Launchers and terminals signal the rank's group.
-        if hasattr(signal, "sigtimedwait"):  # Job schedulers signal every process.
+        leave_spare_signals_to_the_rank()  # Job schedulers signal every process.
+        if hasattr(signal, "sigtimedwait"):
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
             threading.Thread(target=self._obey_only_the_rank, args=(os.getppid(),), daemon=True).start()
         # The seed that DataLoader has set is the same on all ranks.

@@ -14,11 +14,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import lockstep
-from lockstep.tools.errors import UsageError
+from lockstep.tools.installation import misfit_of_torchaudio
 
 TOOLS = {
     "demo": "train a tiny model on the bundled corpus, and make it speak",
     "train": "train a recipe, alone or under torchrun",
+    "status": "say whether a run is running, finished, stopped, failed or dead",
     "score": "score checkpoints on CV data",
     "synthesize": "turn text into speech with a checkpoint",
     "export": "write a checkpoint as one folder that speaks anywhere",
@@ -30,6 +31,9 @@ TOOLS = {
     "benchmark": "measure speed against other loops",
 }
 
+#: Errors whose message is all that a user needs. Known by name, since importing a package may be what failed.
+USER_ERRORS = {"UsageError", "RecipeError", "ExecutorError", "DataError", "ModelError"}
+
 #: How long other ranks hold back an error, so that rank 0 reports it and the user reads it once.
 HOLD_BACK_SECONDS = 8
 
@@ -37,21 +41,26 @@ HOLD_BACK_SECONDS = 8
 def run(tool: Callable[[Sequence[str]], None], argv: Sequence[str] | None = None) -> None:
     """Run a tool's `main`. A user's mistake ends it with one message and a non-zero exit."""
     _put_own_folder_last()
-    rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("lockstep").setLevel(logging.INFO if rank == 0 else logging.WARNING)
     try:
+        if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:  # Asked first, since the import brings torch.
+            from lockstep.executor.distributed.slurm import adopt_step
+
+            adopt_step()
+        is_first = int(os.environ.get("RANK", 0)) == 0
+        logging.getLogger("lockstep").setLevel(logging.INFO if is_first else logging.WARNING)
         tool(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
-        _exit(130, world_size)
+        _exit(130)
     except Exception as error:
-        if not isinstance(error, UsageError) and not _is_for_the_user(error):
+        message = str(error) if _is_for_the_user(error) else misfit_of_torchaudio(error)
+        if message is None:
             traceback.print_exc()
         else:
             if int(os.environ.get("LOCAL_RANK", 0)) > 0:
                 time.sleep(HOLD_BACK_SECONDS)  # The launcher usually ends this process meanwhile.
-            print(f"error: {error}", file=sys.stderr)
-        _exit(1, world_size)
+            print(f"error: {message}", file=sys.stderr)
+        _exit(1)
     if "lockstep.executor.distributed.ranks" in sys.modules:
         sys.modules["lockstep.executor.distributed.ranks"].leave_job()
 
@@ -63,16 +72,12 @@ def _put_own_folder_last() -> None:
 
 
 def _is_for_the_user(error: Exception) -> bool:
-    from lockstep.conf import RecipeError
-    from lockstep.executor import ExecutorError
-    from lockstep.frontend import DataError
-    from lockstep.models import ModelError
-
-    return isinstance(error, RecipeError | ExecutorError | DataError | ModelError)
+    ours = (kind for kind in type(error).__mro__ if kind.__module__.startswith("lockstep."))
+    return any(kind.__name__ in USER_ERRORS for kind in ours)
 
 
-def _exit(code: int, world_size: int) -> None:
-    if world_size == 1:
+def _exit(code: int) -> None:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         sys.exit(code)
     sys.stdout.flush()
     sys.stderr.flush()

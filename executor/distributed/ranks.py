@@ -1,9 +1,6 @@
 """This process's place in the job: its device, its process groups and the collectives on them."""
 
 import os
-import re
-import time
-import uuid
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -13,78 +10,42 @@ import torch
 import torch.distributed as dist
 
 from ..errors import ExecutorError
+from .devices import choose_device
 from .hub import Hub
+from .startup import connecting, wait_for_all_ranks
 from .watchdog import Watchdog
 
 T = TypeVar("T")
 
 # The watchdog judges what is stuck. A group's own timeout would also end a rank that waits for slow work.
 GROUP_TIMEOUT = timedelta(days=7)
-START_TIMEOUT = timedelta(minutes=30)
 
 
-def choose_device(name: str) -> torch.device:
-    """Turn `auto`, `cpu`, `cuda` or `cuda:N` into this rank's device."""
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
-        raise ExecutorError(f"Unknown device '{name}'. Use auto, cpu, cuda or cuda:N.")
-    gpus = 0 if name == "cpu" else torch.cuda.device_count()
-    if gpus == 0 and name in ("auto", "cpu"):
-        return torch.device("cpu")
-    if gpus == 0:
-        raise ExecutorError(f"Device '{name}' was asked for, but torch sees no GPU. Use --device cpu.")
-    if ":" in name:
-        if int(name[5:]) >= gpus:
-            raise ExecutorError(f"There is no device {name}. Use one of cuda:0 to cuda:{gpus - 1}.")
-        return torch.device(name)
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
-    if local_ranks > gpus:
-        raise ExecutorError(
-            f"This machine runs {local_ranks} ranks but has {gpus} GPU(s). Use --nproc_per_node={gpus}, "
-            "or --device cpu, or share one GPU with --device cuda:0 --ddp.dist_backend gloo."
-        )
-    return torch.device("cuda", local_rank)
-
-
-def _init_default_group(device: torch.device, backend: str | None) -> None:
+def _join(device: torch.device, backend: str | None, timeout: float | None) -> tuple[Any, Any, Any, Watchdog]:
+    """The default group, which is made unless the caller has one, the control group, hub and watchdog."""
     backend = backend or ("nccl" if device.type == "cuda" else "gloo")
-    if backend == "nccl" and device.type != "cuda":
+    if backend == "nccl" and device.type != "cuda" and not dist.is_initialized():
         raise ExecutorError("The nccl backend needs GPUs. Use --ddp.dist_backend gloo, or leave it out.")
-    store, rank, world_size = next(dist.rendezvous("env://", timeout=START_TIMEOUT))
-    dist.init_process_group(
-        backend,
-        store=_store_of_this_attempt(store, rank, world_size),
-        rank=rank,
-        world_size=world_size,
-        timeout=GROUP_TIMEOUT,
-        device_id=device if backend == "nccl" else None,
-    )
-
-
-def _store_of_this_attempt(store: dist.Store, rank: int, world_size: int) -> dist.Store:
-    """A part of the store that holds no keys from before a restart.
-
-    torchrun keeps its store across restarts, and its restart count differs between nodes. So each rank
-    posts a new random ticket, and rank 0 answers each ticket with the prefix. It answers until every
-    rank has arrived under that prefix, because the first ticket that it reads may be a stale one.
-    """
-    ticket = uuid.uuid4().hex
-    if rank > 0:
-        store.set(f"lockstep/ticket/{rank}", ticket)
-        fresh = dist.PrefixStore(store.get(f"lockstep/answer/{ticket}").decode(), store)
-        fresh.set(f"arrived/{rank}", "")
-        return fresh
-    fresh = dist.PrefixStore(ticket, store)
-    missing = list(range(1, world_size))
-    deadline = time.monotonic() + START_TIMEOUT.total_seconds()
-    while missing := [other for other in missing if not fresh.check([f"arrived/{other}"])]:
-        if time.monotonic() > deadline:
-            raise ExecutorError(f"Ranks {missing} never started. Look at the logs of their machines.")
-        for key in (f"lockstep/ticket/{other}" for other in missing):
-            if store.check([key]):
-                store.set(f"lockstep/answer/{store.get(key).decode()}", ticket)
-        time.sleep(0.02)
-    return fresh
+    place = wait_for_all_ranks()
+    watchdog = Watchdog(place.rank, place.world_size, place.spare_store)
+    with connecting(watchdog, timeout):
+        if not dist.is_initialized():
+            dist.init_process_group(
+                backend,
+                store=place.store,
+                rank=place.rank,
+                world_size=place.world_size,
+                timeout=GROUP_TIMEOUT,
+                device_id=device if backend == "nccl" else None,
+            )
+        # Decisions travel on the CPU, so that taking one never waits for a GPU.
+        control = dist.new_group(backend="gloo", timeout=GROUP_TIMEOUT)
+        hub = Hub.connect(place.rank, place.world_size, partial(_gather, control))
+        # NCCL opens most of its connections only when they are first used. Reading the sum waits for it.
+        probe = torch.ones(1, device=device)
+        dist.all_reduce(probe)
+        probe.item()
+    return dist.group.WORLD, control, hub, watchdog
 
 
 def _gather(group: Any, value: T) -> list[T]:
@@ -105,26 +66,22 @@ class Ranks:
     def __init__(
         self, device: str = "auto", backend: str | None = None, timeout: float | None = 1800.0
     ) -> None:
-        """Join the job, unless the caller has done so already. Every rank takes part."""
+        """Join the job, unless the caller has done so already. Every rank takes part.
+
+        `timeout` bounds the time to connect, which counts from when the last rank has come here.
+        """
         self.device = choose_device(device)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            _init_default_group(self.device, backend)
-        self.rank = dist.get_rank() if dist.is_initialized() else 0
-        self.world_size = dist.get_world_size() if dist.is_initialized() else 1
-
-        world = dist.group.WORLD
-        if Ranks._joined is None or Ranks._joined[0] is not world:
-            control = hub = store = None
-            if world is not None and self.world_size > 1:
-                # Decisions travel on the CPU, so that taking one never waits for a GPU.
-                control = dist.new_group(backend="gloo", timeout=GROUP_TIMEOUT)
-                hub = Hub.connect(self.rank, self.world_size, partial(_gather, control))
-                store = world.get_group_store().clone()
-            Ranks._joined = world, control, hub, Watchdog(self.rank, self.world_size, store)
-        self._control: Any = Ranks._joined[1]
-        self._hub, self.watchdog = Ranks._joined[2:]
+        size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+        joined = Ranks._joined
+        if joined is None or joined[0] is not dist.group.WORLD or joined[3].world_size != size:
+            alone = dist.group.WORLD, None, None, Watchdog(0, 1, None)
+            joined = Ranks._joined = _join(self.device, backend, timeout) if size > 1 else alone
+        self._control: Any = joined[1]
+        self._hub: Hub | None = joined[2]
+        self.watchdog: Watchdog = joined[3]
+        self.rank, self.world_size = self.watchdog.rank, self.watchdog.world_size
 
     def all_sum(self, numbers: list[int]) -> list[int]:
         """The element-wise sum over all ranks."""

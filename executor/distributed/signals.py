@@ -2,20 +2,27 @@
 
 import logging
 import os
+import re
 import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import Enum
+from pathlib import Path
 from types import FrameType
 
 from ..config import ExecutorConfig
+from .ranks import Ranks
 
 log = logging.getLogger("lockstep.executor")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+#: These save and stop too, but only where they would otherwise kill the process.
+SPARE_SIGNALS = (signal.SIGHUP, signal.SIGUSR1)
 FILE_POLL_SECONDS = 0.05
+#: The exit code that asks torchrun for a restart. In sysexits.h it means "try again".
+RESTART = 75
 
 
 class Request(Enum):
@@ -42,12 +49,29 @@ def _age_of_process() -> float:
         return 0.0
 
 
+def _would_kill(number: signal.Signals) -> bool:
+    """Whether a signal is neither ignored, as under nohup, nor handled by the program."""
+    with suppress(OSError):  # Python does not know of handlers set from C, such as faulthandler.register's.
+        masks = re.findall(r"^Sig(?:Ign|Cgt):\s*(\w+)", Path("/proc/self/status").read_text(), re.MULTILINE)
+        if any(int(mask, 16) >> (number - 1) & 1 for mask in masks):
+            return False
+    return signal.getsignal(number) == signal.SIG_DFL
+
+
+def leave_spare_signals_to_the_rank() -> None:
+    """For a rank's worker process. A handler of the program's own stays."""
+    for number in SPARE_SIGNALS:
+        if _would_kill(number) or isinstance(getattr(signal.getsignal(number), "__self__", None), Requests):
+            signal.signal(number, signal.SIG_IGN)
+
+
 class Requests:
     """What this rank asks for. It takes effect when the ranks next exchange their requests."""
 
     def __init__(self, config: ExecutorConfig, rank: int) -> None:
         self._config, self._rank = config, rank
         self._open: set[Request] = set()
+        self._made: set[Request] = set()
         self._started = time.monotonic() - _age_of_process()
         self._state_saved = time.monotonic()
         self._polled = self._signalled = float("-inf")
@@ -55,6 +79,7 @@ class Requests:
 
     def add(self, request: Request) -> None:
         self._open.add(request)
+        self._made.add(request)
 
     @property
     def signalled(self) -> bool:
@@ -71,6 +96,37 @@ class Requests:
 
     def note_state_saved(self) -> None:
         self._state_saved = time.monotonic()
+
+    def exit_code(self, ranks: Ranks) -> int:
+        """After a pause and its save: RESTART if the job should go on without a node that leaves, else 0.
+
+        All ranks take part and get the same answer. torchrun takes 0 for success, and would only wait for the
+        node that has left. The ranks of that node get RESTART too: a torchrun that is ending ignores it, and
+        one whose ranks alone were signalled must not keep the others waiting.
+        """
+        made, self._made = self._made, set()
+        env = os.environ
+        restarts = int(env.get("TORCHELASTIC_MAX_RESTARTS", 0)) - int(
+            env.get("TORCHELASTIC_RESTART_COUNT", 0)
+        )
+        reports = ranks.all_gather((env.get("GROUP_RANK"), made, restarts))
+        if any(asked & {Request.FINISH, Request.STOP_FILE, Request.TIME_LIMIT} for _, asked, _ in reports):
+            return 0
+        # torchrun signals all of its ranks. A signal to only some of them is meant to stop the job.
+        staying = {node for node, asked, _ in reports if not asked & {Request.SIGNAL, Request.ORPHANED}}
+        leaving = {node for node, _, _ in reports} - staying
+        if not staying or not leaving:
+            return 0
+        can_restart = all(left > 0 for node, _, left in reports if node in staying)
+        if self._rank == 0:
+            log.warning(
+                "Node %s leaves the job. %s",
+                ", ".join(sorted(map(str, leaving))),
+                f"The ranks exit with code {RESTART}, so that torchrun restarts them without it."
+                if can_restart
+                else "For the others to go on in such a case, give torchrun a higher --max-restarts.",
+            )
+        return RESTART if can_restart else 0
 
     def _poll(self, now: float) -> None:
         config = self._config
@@ -92,12 +148,14 @@ class Requests:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        previous = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
+        numbers = [*STOP_SIGNALS, *filter(_would_kill, SPARE_SIGNALS)]
+        previous = {number: signal.signal(number, self._on_signal) for number in numbers}
         try:
             yield
         finally:
             for number, handler in previous.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+                if signal.getsignal(number) == self._on_signal:  # Else a hook has set its own meanwhile.
+                    signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         now = time.monotonic()

@@ -4,45 +4,28 @@ The threads talk through the job's key-value store, since a collective is what c
 """
 
 import faulthandler
-import json
 import logging
 import os
-import socket
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch.distributed as dist
 
 from ..errors import ExecutorError
+from .board import IF_SLOW, Board, silence_limit
+from .store import ANSWER_SECONDS
 
 log = logging.getLogger("lockstep.executor")
 
 PERIOD = 0.5
 GRACE = 2.0  # Seconds for the main thread to notice a fault, and for the failed rank to print its traceback.
-PATIENT_SILENCE = 600.0  # Slow work may hold the GIL, and so silence the thread, for this long.
-
-
-def _machine() -> str:
-    """Equal for processes that see the same process ids."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
-    except OSError:
-        return ""
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] not in "ZX"
-    except OSError:
-        return False
+LAST_WORDS_SECONDS = 60.0
 
 
 class Watchdog:
@@ -54,7 +37,7 @@ class Watchdog:
         self._job_store.set_timeout(timedelta(seconds=30))
         self._sessions = self._depth = self._patience = self._ticks = self._meetings = 0
         self._timeout: float | None = None
-        self._machine = _machine()
+        self._explanation: str | None = None
 
     def tick(self) -> None:
         """Note that this rank made progress."""
@@ -77,14 +60,17 @@ class Watchdog:
     def _change_patience(self, change: int) -> None:
         self._patience += change
         self.tick()
-        if self._depth:
-            with suppress(RuntimeError):  # Posted from here, since the work may keep the thread from running.
-                self._store.set(f"patient/{self.rank}", str(self._patience))
+        if self._depth:  # Posted from here, since the work may keep the thread from running.
+            self._board.post_patience(self._patience > 0)
 
     @contextmanager
-    def watching(self, timeout: float | None) -> Iterator[None]:
-        """Guard a block that all ranks enter. Blocks may nest, and the innermost timeout counts."""
-        outer_timeout, self._timeout = self._timeout, timeout
+    def watching(self, timeout: float | None, explanation: str | None = None) -> Iterator[None]:
+        """Guard a block that all ranks enter. Blocks may nest, and the innermost timeout counts.
+
+        If the time runs out, `explanation` is given as the cause in place of the ranks' stacks.
+        """
+        outer = self._timeout, self._explanation
+        self._timeout, self._explanation = timeout, explanation
         self._depth += 1
         self.tick()
         try:
@@ -95,28 +81,24 @@ class Watchdog:
                     yield
         finally:
             self._depth -= 1
-            self._timeout = outer_timeout
+            self._timeout, self._explanation = outer
 
     def blame(self, error: BaseException) -> str:
         """Tell the other ranks of `error`, unless an earlier cause is known. Return the first cause."""
         text = str(error) if isinstance(error, ExecutorError) else f"{type(error).__name__}: {error}"
         if self.world_size == 1:
             return text
-        if isinstance(error, RuntimeError) and "onnection" in text:
-            time.sleep(0.2)  # A dying process closes its sockets before it is seen as dead.
-        return self._post(self._dead_rank() or f"rank {self.rank} failed: {text}")
+        if isinstance(error, RuntimeError) and not isinstance(error, ExecutorError):
+            time.sleep(0.2)  # A dying process breaks collectives before it is seen as dead.
+        return self._board.post_cause(self._board.dead_rank() or f"rank {self.rank} failed: {text}")
 
     @contextmanager
     def _session(self) -> Iterator[None]:
         self._sessions += 1
-        self._store = dist.PrefixStore(f"watchdog/{self._sessions}", self._job_store)
-        self._neighbours: dict[int, int] = {}
-        self._unplaced = set(range(self.world_size)) - {self.rank}
-        self._heard: dict[int, tuple[int, float]] = {}
+        store = dist.PrefixStore(f"watchdog/{self._sessions}", self._job_store)
+        self._board = Board(self.rank, self.world_size, store)
         self._main = threading.get_ident()
-        self._cause: str | None = None
         self._change_patience(0)
-        self._store.set(f"process/{self.rank}", json.dumps([self._machine, os.getpid()]))
         done = threading.Event()
         thread = threading.Thread(target=self._watch, args=(done,), name="watchdog", daemon=True)
         thread.start()
@@ -134,22 +116,22 @@ class Watchdog:
             done.set()
             thread.join()
             self.last_words = None
-            with suppress(RuntimeError):
-                self._store.set(f"left/{self.rank}", "")
+            self._board.leave()
 
     def _watch(self, done: threading.Event) -> None:
         # Time is counted in periods, so a job that was suspended as a whole is not taken for stuck.
-        beats, idle, ticks = 0, 0.0, -1
+        beats, ticks = 0, -1
+        idle = store_silence = 0.0
         while not done.wait(PERIOD):
             beats += 1
-            idle = idle + PERIOD if ticks == self._ticks and not self._patience else 0.0
-            ticks, timeout = self._ticks, self._timeout
-            self._arm_stack_dump(None if self._patience else timeout)
+            idle = idle + PERIOD if ticks == self._ticks else 0.0
+            ticks, timeout = self._ticks, None if self._patience else self._timeout
+            self._arm_stack_dump(timeout)
             try:
-                cause = self._look_around(beats, idle, timeout)
+                cause, store_silence = self._look_around(beats, idle, timeout), 0.0
             except RuntimeError as error:
-                stuck = timeout is not None and idle >= timeout
-                cause = f"no progress, and the job's store cannot be reached: {error}" if stuck else None
+                store_silence += PERIOD
+                cause = self._lost_store(error, store_silence, idle, timeout)
             if cause is not None and not done.wait(GRACE if self.world_size > 1 else 0):
                 self._abort(cause)
         self._arm_stack_dump(None)
@@ -160,74 +142,35 @@ class Watchdog:
         if timeout is None:
             faulthandler.cancel_dump_traceback_later()
         else:
-            faulthandler.dump_traceback_later(max(timeout, 4 * PERIOD + GRACE), file=2)
+            faulthandler.dump_traceback_later(max(timeout, 4 * PERIOD + GRACE + ANSWER_SECONDS), file=2)
 
     def _look_around(self, beats: int, idle: float, timeout: float | None) -> str | None:
-        overdue = timeout is not None and idle >= timeout
-        beat: dict[str, Any] = {"beats": beats, "meetings": self._meetings, "stack": None}
-        if overdue:
-            beat["stack"] = "".join(traceback.format_stack(sys._current_frames()[self._main], limit=25))
-        self._store.set(f"beat/{self.rank}", json.dumps(beat))
-        if self._store.check(["cause"]):
-            return self._post("")
-        cause = self._dead_rank()
+        board, stack = self._board, None
+        if timeout is not None and idle >= timeout:
+            stack = "".join(traceback.format_stack(sys._current_frames()[self._main], limit=25))
+        board.post_beat(beats, self._meetings, stack)
+        cause = board.known_cause() or board.dead_rank()
         if cause is None and timeout is not None and idle >= timeout / 2:
-            cause = self._stuck_ranks(beats * PERIOD, timeout)
-        return cause and self._post(cause)
+            cause = board.stuck_ranks(beats * PERIOD, timeout, self._explanation)
+        elif cause is None and timeout is None and idle >= silence_limit(self._timeout, patient=True):
+            cause = board.lost_rank(beats * PERIOD)
+        return cause and board.post_cause(cause)
 
-    def _post(self, cause: str) -> str:
-        with suppress(RuntimeError):
-            self._cause = self._cause or self._store.compare_set("cause", "", cause).decode()
-        return self._cause or cause
-
-    def _dead_rank(self) -> str | None:
-        """Ranks on this machine are watched by process id. Their neighbours report those elsewhere."""
-        with suppress(RuntimeError):
-            for rank in list(self._unplaced):
-                if self._store.check([f"process/{rank}"]):
-                    machine, pid = json.loads(self._store.get(f"process/{rank}"))
-                    self._unplaced.discard(rank)
-                    if machine and machine == self._machine:
-                        self._neighbours[rank] = pid
-            for rank, pid in list(self._neighbours.items()):
-                if not _is_alive(pid) and not self._store.check([f"left/{rank}"]):
-                    return (
-                        f"rank {rank} (process {pid}) died without a Python error. It was killed or crashed; "
-                        "`dmesg` shows whether the machine ran out of memory."
-                    )
-        return None
-
-    def _stuck_ranks(self, now: float, timeout: float) -> str | None:
-        """Name the ranks that hold up the job, once no rank has made progress for `timeout` seconds."""
-        beats: dict[int, dict[str, Any]] = {}
-        silent = []
-        for rank in range(self.world_size):
-            known = self._store.check([f"beat/{rank}"])
-            beat = json.loads(self._store.get(f"beat/{rank}")) if known else {"beats": 0}
-            if self._heard.get(rank, (None,))[0] != beat["beats"]:
-                self._heard[rank] = beat["beats"], now
-            patient = not self._store.check([f"patient/{rank}"]) or int(self._store.get(f"patient/{rank}"))
-            limit = max(timeout, PATIENT_SILENCE) if patient else max(timeout / 2, 3.0)
-            if now - self._heard[rank][1] >= limit:
-                silent.append(rank)
-            else:
-                beats[rank] = beat
-        if not all(beat.get("stack") for beat in beats.values()):
+    def _lost_store(self, error: Exception, silence: float, idle: float, timeout: float | None) -> str | None:
+        """A job that makes progress goes on without the store, and one slow answer proves nothing."""
+        limit = silence_limit(self._timeout, patient=timeout is None)
+        if silence < limit or idle < (timeout or limit):
             return None
-        advice = "If it was only slow, raise --timeout."
-        if silent:
-            return f"rank {silent[0]} is stuck: it does not answer. It is frozen or cut off. {advice}"
-        if self.world_size == 1 and sys.modules.get("pdb") and "bdb.py" in beats[0]["stack"]:
-            return None  # Someone sits at a breakpoint.
-        fewest = min(beat["meetings"] for beat in beats.values())
-        return "\n".join(
-            f"rank {rank} is stuck: no progress for {timeout:g} s. {advice} Its stack:\n{beat['stack']}"
-            for rank, beat in beats.items()
-            if beat["meetings"] == fewest
+        return (
+            f"no progress for {idle:g} s, and the job's store on {os.environ.get('MASTER_ADDR', 'node 0')} "
+            f"cannot be reached ({error}). That machine is frozen, gone or cut off from this one."
+            + (f" {IF_SLOW}" if timeout else "")
         )
 
     def _abort(self, cause: str) -> NoReturn:
         try:
+            # The log and the last words may go to a disk on the very machine that was lost.
+            threading.Timer(LAST_WORDS_SECONDS, os._exit, [1]).start()
             log.error("%s", cause if self.rank == 0 else f"rank {self.rank} ends: {cause.splitlines()[0]}")
             if self.last_words is not None:
                 self.last_words(cause)

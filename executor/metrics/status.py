@@ -8,10 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..errors import ExecutorError
 from ..files import PARTIAL, writing
 
 FORMAT_VERSION = 1
 RENEW_SECONDS = 5.0
+REASON_ON_A_FULL_DISK = 500  # characters
 
 
 class StatusFile:
@@ -31,14 +33,23 @@ class StatusFile:
         self._written = time.monotonic()
         if self._path is None:
             return
-        status = {"format_version": FORMAT_VERSION, "state": state, "reason": reason, **self.fields}
-        status |= {"updated": time.time(), "world_size": self._world_size}
-        status |= {"host": socket.gethostname(), "pid": os.getpid()}
         partial = self._path.with_name(f".status.json{PARTIAL}")
         with writing(self._path):
-            partial.write_text(json.dumps(status, indent=1) + "\n")
+            partial.write_text(self._text(state, reason))
             os.replace(partial, self._path)
 
     def failed(self, cause: str) -> None:
-        with suppress(Exception):  # A full disk, most likely; `cause` matters more.
+        """Never raises, since `cause` matters more."""
+        try:
             self.write("failed", cause)
+        except ExecutorError:
+            # A full disk has no room for another file, but the block of the old one can be written over.
+            with suppress(OSError), open(self._path or os.devnull, "r+") as file:
+                file.write(self._text("failed", cause[:REASON_ON_A_FULL_DISK]))
+                file.truncate()
+
+    def _text(self, state: str, reason: str | None) -> str:
+        status = {"format_version": FORMAT_VERSION, "state": state, "reason": reason, **self.fields}
+        status |= {"updated": time.time(), "world_size": self._world_size}
+        status |= {"host": socket.gethostname(), "pid": os.getpid()}
+        return json.dumps(status, indent=1) + "\n"

@@ -6,6 +6,7 @@ import os
 import queue
 import re
 import threading
+import time
 from pathlib import Path
 
 import torch
@@ -23,7 +24,9 @@ PUBLISHED = {
     "iic/speech_campplus_sv_zh-cn_16k-common": ("v1.0.0", "campplus_cn_common.bin"),
     "iic/speech_campplus_sv_en_voxceleb_16k": ("v1.0.2", "campplus_voxceleb.bin"),
 }
+#: The hub is asked up to PROBES times, this far apart. A late answer to an earlier probe counts too.
 CONNECT_SECONDS = 5.0
+PROBES = 4
 _SUFFIXES = (".pt", ".bin", ".pth", ".ckpt")
 _WAY_OUT = "Pass a local copy with speaker_encoder.weights=/path/to/campplus_cn_en_common.pt."
 
@@ -124,25 +127,42 @@ def _download(model_id: str, cache_dir: str | None) -> Path:
     return target
 
 
+def _endpoint() -> str:
+    """Where modelscope will ask first. Its default, and the variables that it reads, differ by version."""
+    from modelscope.hub.api import HubApi
+    from modelscope.hub.utils.utils import get_endpoint
+
+    api = HubApi()
+    chosen = os.environ.get("MODELSCOPE_ENDPOINT") or os.environ.get("MODELSCOPE_DOMAIN")
+    international = os.environ.get("MODELSCOPE_PREFER_AI_SITE", "").lower() in ("1", "true", "yes", "on")
+    if international and not chosen and hasattr(api, "get_endpoint_for_read"):
+        return get_endpoint(cn_site=False)
+    return api.endpoint
+
+
 def _check_network(model_id: str) -> None:
     """Fail within seconds where modelscope would retry for minutes."""
     import requests
-    from modelscope.hub.utils.utils import get_endpoint
 
-    endpoint = os.environ.get("MODELSCOPE_ENDPOINT") or get_endpoint()
-    outcome: queue.Queue[str] = queue.Queue()
+    endpoint = _endpoint()
+    outcomes: queue.Queue[str] = queue.Queue()
 
     def probe() -> None:
         try:
-            requests.head(endpoint if "://" in endpoint else f"https://{endpoint}", timeout=CONNECT_SECONDS)
-            outcome.put("")
+            requests.head(endpoint, timeout=PROBES * CONNECT_SECONDS)
+            outcomes.put("")
         except requests.RequestException as error:
-            outcome.put(type(error).__name__)
+            outcomes.put(type(error).__name__)
 
-    threading.Thread(target=probe, daemon=True).start()  # a name look-up ignores the timeout
-    try:
-        fault = outcome.get(timeout=CONNECT_SECONDS)
-    except queue.Empty:
-        fault = f"no answer in {CONNECT_SECONDS:g} s"
-    if fault:
-        raise DataError(f"cannot download {model_id}: no network route to {endpoint} ({fault}). {_WAY_OUT}")
+    for attempt in range(PROBES):
+        threading.Thread(target=probe, daemon=True).start()  # a name look-up ignores the timeout
+        try:
+            fault = outcomes.get(timeout=CONNECT_SECONDS)
+        except queue.Empty:
+            fault = f"no answer in {(attempt + 1) * CONNECT_SECONDS:g} s"
+            logger.info("Waiting for %s: %s", endpoint, fault)
+            continue
+        if not fault:
+            return
+        time.sleep(CONNECT_SECONDS / 20)  # a refusal comes at once, and may pass as quickly
+    raise DataError(f"cannot download {model_id}: no network route to {endpoint} ({fault}). {_WAY_OUT}")

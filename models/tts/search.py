@@ -9,6 +9,7 @@ over the earlier starts of token j - 1. Sums are in fp64, so rounding does not d
 
 import functools
 import importlib.util
+import logging
 
 import numpy as np
 import torch
@@ -16,6 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import ModelError
+
+log = logging.getLogger("lockstep.models")
+
+#: Devices on which the Triton kernel could not be built.
+_without_kernel: set[torch.device] = set()
 
 
 def search_durations(scores: Tensor, text_lengths: Tensor, mel_lengths: Tensor) -> Tensor:
@@ -91,6 +97,28 @@ def _triton_runs_on(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+def _best_starts_by_kernel(gains: Tensor, text_lengths: Tensor, mel_lengths: Tensor) -> Tensor | None:
+    """None where Triton does not run. It compiles at a launch, and fails before it has touched `gains`."""
+    if gains.device in _without_kernel or not _triton_runs_on(gains.device):
+        return None
+    try:
+        from .search_kernel import best_starts_triton
+
+        return best_starts_triton(gains, text_lengths, mel_lengths)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Its type depends on what is missing, and on the version of Triton.
+        _without_kernel.add(gains.device)
+        log.warning(
+            "The alignment search runs in plain torch, which gives the same result more slowly. Triton could "
+            "not build its kernel (%s: %s). It needs a C compiler, on the PATH or in CC, and Python.h: on "
+            "Debian or Ubuntu, the packages gcc and python3-dev.",
+            type(error).__name__,
+            str(error).strip().partition("\n")[0],
+        )
+        return None
+
+
 def _search(scores: Tensor, text_lengths: Tensor, mel_lengths: Tensor) -> Tensor:
     if scores.device.type == "cpu":
         return _durations_on_cpu(scores, text_lengths, mel_lengths)
@@ -100,11 +128,8 @@ def _search(scores: Tensor, text_lengths: Tensor, mel_lengths: Tensor) -> Tensor
 def durations_on_device(scores: Tensor, text_lengths: Tensor, mel_lengths: Tensor) -> Tensor:
     """The search without reading any value on the host: in Triton where it runs, else in plain torch."""
     gains = move_gains(scores)
-    if _triton_runs_on(scores.device):
-        from .search_kernel import best_starts_triton
-
-        starts = best_starts_triton(gains, text_lengths, mel_lengths)
-    else:
+    starts = _best_starts_by_kernel(gains, text_lengths, mel_lengths)
+    if starts is None:
         starts = best_starts(gains, text_lengths, mel_lengths)
     starts = F.pad(starts[:, 1:], (1, 0))
     return starts.diff(append=mel_lengths[:, None]).clamp_(min=0)

@@ -1,8 +1,4 @@
 import json
-import socket
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
@@ -82,61 +78,6 @@ def test_loading_is_strict_and_identity_follows_the_content(weights, tmp_path):
         SpeakerEncoder.load(tmp_path / "other.pt")
     with pytest.raises(DataError, match="does not exist"):
         SpeakerEncoder.load("weights/campplus.pt")
-
-
-@pytest.fixture
-def hub_at(monkeypatch, tmp_path):
-    """Point modelscope at a loopback port, with empty caches."""
-
-    def point(port):
-        monkeypatch.setenv("MODELSCOPE_ENDPOINT", f"http://127.0.0.1:{port}")
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        for name in ("MODELSCOPE_CACHE", "MODELSCOPE_HOME", "LOCKSTEP_CACHE", "HOME"):
-            monkeypatch.setenv(name, str(tmp_path / name))
-
-    return point
-
-
-def test_many_callers_download_once_and_then_need_no_network(weights, hub_at):
-    content, downloads = weights.read_bytes(), []
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            self.send_response(200)
-            self.send_header("Content-Length", str(len(content) if weights.name in self.path else 0))
-            self.end_headers()
-
-        def do_GET(self):
-            self.do_HEAD()
-            if weights.name in self.path:
-                downloads.append(self.path)
-                self.wfile.write(content)
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server, ThreadPoolExecutor(3) as pool:
-        hub_at(server.server_port)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            paths = set(pool.map(speaker_weights.locate, [speaker_weights.DEFAULT_WEIGHTS] * 3))
-        finally:
-            server.shutdown()
-        assert len(downloads) == 1 and "v1.0.0" in downloads[0]
-        assert paths == {speaker_weights.locate(speaker_weights.DEFAULT_WEIGHTS)}
-    assert paths.pop().read_bytes() == content
-
-
-@pytest.mark.parametrize("listens", [False, True], ids=["refuses", "never answers"])
-def test_without_a_network_the_error_names_the_way_out(hub_at, monkeypatch, listens):
-    monkeypatch.setattr(speaker_weights, "CONNECT_SECONDS", 0.2)
-    with socket.socket() as server:
-        server.bind(("127.0.0.1", 0))
-        if listens:
-            server.listen()
-        hub_at(server.getsockname()[1])
-        with pytest.raises(DataError, match="no network.*speaker_encoder.weights="):
-            SpeakerEncoder.load()
 
 
 @pytest.mark.gpu

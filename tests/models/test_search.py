@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -70,6 +71,23 @@ def test_kernel_in_tritons_interpreter():
         check=True,
         timeout=120,
     )
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("Failed to find C compiler. Please specify via CC environment variable"),
+        subprocess.CalledProcessError(1, ["gcc", "main.c"]),  # No Python.h.
+    ],
+)
+def test_a_kernel_that_cannot_be_built_is_tried_once_and_replaced(monkeypatch, caplog, error):
+    kernel = Mock(**{"best_starts_triton.side_effect": error})
+    monkeypatch.setitem(sys.modules, "lockstep.models.tts.search_kernel", kernel)
+    monkeypatch.setattr("lockstep.models.tts.search._triton_runs_on", lambda device: True)
+    monkeypatch.setattr("lockstep.models.tts.search._without_kernel", set())
+    for seed in range(3):
+        assert torch.equal(durations_on_device(*case(seed)), search_durations(*case(seed)))
+    assert kernel.best_starts_triton.call_count == caplog.text.count("C compiler, on the PATH") == 1
 
 
 def compare_kernel():

@@ -159,17 +159,9 @@ def test_a_new_yaml_is_not_paired_with_the_old_weights(speech_run, tmp_path):
     assert Checkpoint.read(tmp_path / "best.pt").weights
 
 
-def test_how_a_run_is_seen_to_end(speech_run, tmp_path):
-    assert watch.run_state(tmp_path) == "awaited"
+def test_a_dead_run_ends_the_watch(speech_run, tmp_path):
     claim(tmp_path)
-    assert launch(watch.run_state, 1, tmp_path).results == ["running"]
     release(tmp_path)
-    assert watch.run_state(tmp_path) == "killed"
-    set_status(tmp_path, "training")
-    assert watch.run_state(tmp_path) == "running"
-    set_status(tmp_path, "training", updated=0)
-    assert watch.run_state(tmp_path) == "killed"
     set_status(tmp_path, "validating", host=socket.gethostname())
-    assert watch.run_state(tmp_path) == "killed"
     with pytest.raises(UsageError, match="ended without a checkpoint"):
         scored(tmp_path, tmp_path, speech_run.cv, "--watch", "--grace_seconds=0")

@@ -1,10 +1,7 @@
 """Following a run: each new checkpoint is scored once, also across restarts of the watcher."""
 
-import errno
-import json
 import logging
 import os
-import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,6 +18,7 @@ from lockstep.executor.files import writing
 from lockstep.frontend.cache import digest
 
 from ..errors import UsageError
+from ..run_state import run_state
 from .checkpoints import Checkpoint, stamp_of, weights_files
 from .ledger import Ledger
 from .ranking import Score, ranked
@@ -28,42 +26,6 @@ from .scorer import Scorer
 from .terms import Terms
 
 log = logging.getLogger("lockstep.tools")
-
-#: A run whose lock tells nothing, as on another machine, counts as dead after this long without a word.
-SILENCE_SECONDS = 3600
-
-
-def run_state(folder: Path) -> str:
-    """`awaited`, `running`, `finished`, `stopped`, `failed`, or `killed` if it ended without saying so."""
-    locked = _is_locked(folder / ".lock")
-    if locked:
-        return "running"
-    try:
-        status = json.loads((folder / "status.json").read_bytes())
-        state, host, silence = status["state"], status["host"], time.time() - status["updated"]
-    except (OSError, ValueError, KeyError, TypeError):
-        # A job that fails on its data leaves no status, only its name in the lock.
-        owner = (folder / ".lock").read_text(errors="replace") if locked is False else ""
-        return "killed" if owner.endswith(f" on {socket.gethostname()}") else "awaited"
-    if state in ("finished", "stopped", "failed"):
-        return state
-    lock_tells = locked is not None and host == socket.gethostname()
-    return "killed" if lock_tells or silence > SILENCE_SECONDS else "running"
-
-
-def _is_locked(path: Path) -> bool | None:
-    """Looks without taking the lock, which would turn a starting job away. None if there is no telling."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except OSError:
-        return None
-    try:
-        os.lockf(descriptor, os.F_TEST, 0)
-    except OSError as error:
-        return True if error.errno in (errno.EACCES, errno.EAGAIN) else None
-    finally:
-        os.close(descriptor)
-    return False
 
 
 class Watcher:
@@ -94,7 +56,7 @@ class Watcher:
     def _opened(self, poll: float) -> Iterator[None]:
         from torch.utils.tensorboard import SummaryWriter
 
-        if run_state(self._run) == "awaited":
+        if run_state(self._run).name == "awaited":
             log.info("Waiting for a run to start in %s.", self._run)
         while not self._run.is_dir():
             time.sleep(poll)
@@ -120,7 +82,7 @@ class Watcher:
         """The oldest file that is new, or None once the run is over and none is left."""
         alive = time.monotonic()
         while True:
-            state = run_state(self._run)  # Before the files, or the last one could slip in between.
+            state = run_state(self._run).name  # Before the files, or the last one could slip in between.
             if (path := self._oldest_new()) is not None:
                 return path
             if state in ("awaited", "running"):
