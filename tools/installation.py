@@ -16,7 +16,8 @@ def misfit_of_torchaudio(error: BaseException) -> str | None:
     cuda = torch.version.cuda
     build = f"cu{cuda.replace('.', '')}" if cuda else "cpu"
     return (
-        f"torchaudio {version('torchaudio')} does not load beside torch {torch.__version__}: {str(cause).rstrip('. ')}. "
-        "It was probably built for another CUDA or another torch. Install both from one index: "
+        f"torchaudio {version('torchaudio')} does not load beside torch {torch.__version__}: "
+        f"{str(cause).rstrip('. ')}. It was probably built for another CUDA or another torch. "
+        "Install both from one index: "
         f"pip install --force-reinstall torch torchaudio --index-url https://download.pytorch.org/whl/{build}"
     )
