@@ -23,6 +23,7 @@ class StackConfig(_Settings):
     )
     qk_norm: bool = Field(default=True, description="Normalise queries and keys, which bounds the attention.")
     dropout: float = Field(default=0.0, ge=0, lt=1)
+    local_layers: int = Field(default=0, ge=0, description="So many first blocks have no attention.")
 
     @model_validator(mode="after")
     def _check_shape(self) -> "StackConfig":
@@ -33,6 +34,10 @@ class StackConfig(_Settings):
             )
         if self.kernel_size and self.kernel_size % 2 == 0:
             raise ValueError(f"kernel_size ({self.kernel_size}) must be odd, or 0 for no convolution")
+        if self.local_layers > self.layers:
+            raise ValueError(f"local_layers ({self.local_layers}) must not exceed layers ({self.layers})")
+        if self.local_layers and not self.kernel_size:
+            raise ValueError("local_layers see their neighbours by the convolution alone; set a kernel_size")
         return self
 
 

@@ -21,6 +21,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from ..errors import ExecutorError
 from ..model_parts import matching
+from .muon import Muon
 
 OPTIMIZERS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 SCHEDULES = ("warmuplr", "constantlr", "cosine")
@@ -40,7 +41,7 @@ def _built_in_or_path(choices: Iterable[str]) -> AfterValidator:
 
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
-OptimizerName = Annotated[str, _built_in_or_path(OPTIMIZERS)]
+OptimizerName = Annotated[str, _built_in_or_path([*OPTIMIZERS, "muon"])]
 
 
 class _Strict(BaseModel):
@@ -146,8 +147,11 @@ def _construct(name: str, groups: list[dict[str, Any]], conf: OptimConf, create:
     try:
         if name in OPTIMIZERS:
             return _adam(name, groups, conf)
+        groups = [group for group in groups if group["params"]]
+        if name == "muon":
+            return Muon(groups, conf.lr, **conf.args)
         offered = conf.model_dump(include={"lr", *({"betas", "eps", "fused"} & conf.model_fields_set)})
-        return create(name, [group for group in groups if group["params"]], args=conf.args, offered=offered)
+        return create(name, groups, args=conf.args, offered=offered)
     except (ValueError, TypeError) as error:
         raise ExecutorError(
             f"The optimizer {name} cannot be built: {error}. Check its `args` and param_groups."

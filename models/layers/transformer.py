@@ -27,18 +27,20 @@ def rotate(x: Tensor, table: Tensor) -> Tensor:
 
 
 class Block(nn.Module):
-    """Pre-norm attention, then a depthwise convolution and a SwiGLU."""
+    """Pre-norm attention, unless the block is `local`, then a depthwise convolution and a SwiGLU."""
 
-    def __init__(self, config: StackConfig, *, causal: bool) -> None:
+    def __init__(self, config: StackConfig, *, causal: bool, local: bool = False) -> None:
         super().__init__()
         width, inner = config.width, 8 * max(1, round(config.width * config.ffn_ratio / 8))
         branch_gain = 0.5 * (2 * config.layers) ** -0.5
         self.config = config
         self.causal = causal
-        self.attention_norm = nn.LayerNorm(width, bias=False)
-        # No bias: softmax all but cancels a key's, and Adam would blow its rounding noise up to full steps.
-        self.qkv = Linear(width, 3 * width, gain=0.5, bias=False)
-        self.attention_out = Linear(width, width, gain=branch_gain, bias=False)
+        self.local = local
+        if not local:
+            self.attention_norm = nn.LayerNorm(width, bias=False)
+            # No bias: softmax all but cancels a key's, and Adam would blow its rounding up to full steps.
+            self.qkv = Linear(width, 3 * width, gain=0.5, bias=False)
+            self.attention_out = Linear(width, width, gain=branch_gain, bias=False)
         self.ffn_norm = nn.LayerNorm(width, bias=False)
         self.conv = DepthwiseConv(width, config.kernel_size, causal=causal) if config.kernel_size else None
         self.ffn_in = Linear(width, 2 * inner, gain=0.5, bias=False)
@@ -46,10 +48,11 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, rotary: Tensor, mask: Tensor | None, style: tuple[Tensor, ...]) -> Tensor:
         """x (B, T, width); mask (B, T); style is empty or a shift and a scale (B, 1, width) per branch."""
-        h = self.attention_norm(x)
-        if style:
-            h = torch.addcmul(style[0], h, style[1])
-        x = x + F.dropout(self._attend(h, rotary, mask), self.config.dropout, self.training)
+        if not self.local:
+            h = self.attention_norm(x)
+            if style:
+                h = torch.addcmul(style[0], h, style[1])
+            x = x + F.dropout(self._attend(h, rotary, mask), self.config.dropout, self.training)
 
         h = self.ffn_norm(x)
         if style:
@@ -86,7 +89,10 @@ class Transformer(nn.Module):
         self.causal = causal
         self.checkpointing = checkpointing
         self.style = Linear(condition_width, 4 * config.width, gain=0.1) if condition_width else None
-        self.blocks = nn.ModuleList(Block(config, causal=causal) for _ in range(config.layers))
+        self.blocks = nn.ModuleList(
+            Block(config, causal=causal, local=number < config.local_layers)
+            for number in range(config.layers)
+        )
         self.norm = nn.LayerNorm(config.width, bias=False)
 
     def forward(self, x: Tensor, mask: Tensor | None = None, condition: Tensor | None = None) -> Tensor:
@@ -110,6 +116,6 @@ class Transformer(nn.Module):
     def flops(self, examples: int, length: int) -> float:
         """Forward and backward operations. Masked-out halves of causal attention are not counted."""
         pairs = examples * length * length * (0.5 if self.causal else 1.0)
-        attention = 12.0 * pairs * self.config.width * self.config.layers
+        attention = 12.0 * pairs * self.config.width * (self.config.layers - self.config.local_layers)
         style = 0.0 if self.style is None else weight_flops(examples, self.style)
         return weight_flops(examples * length, self.blocks) + attention + style

@@ -23,7 +23,8 @@ def build(kind, seed=0, **settings):
     torch.manual_seed(seed)
     acoustic = {"encoder": STACK, "decoder": STACK, **settings}
     if kind.startswith("flow"):
-        config = FlowConfig(frames_per_position=3 if kind == "flow_grouped" else 1, **acoustic)
+        grouped = {"frames_per_position": 3, "decoder": STACK | {"local_layers": 1}, **settings}
+        config = FlowConfig(**acoustic | (grouped if kind == "flow_grouped" else {}))
         return FlowMatchingTTS(config, vocab_size=VOCAB, n_mels=MELS, embedding_dim=EMBEDDING)
     if kind == "regression":
         config = MelRegressionConfig(**acoustic)

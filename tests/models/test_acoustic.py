@@ -4,6 +4,8 @@ from pydantic import ValidationError
 from torch.testing import assert_close
 
 from lockstep.models import FlowConfig, ModelError
+from lockstep.models.config import StackConfig
+from lockstep.models.layers.transformer import Transformer
 from tests.models.samples import EMBEDDING, MELS, build, collate, examples, fit
 
 TEXT = torch.tensor([2, 4, 3])
@@ -141,6 +143,8 @@ def test_bad_requests_are_named(change, message):
     [
         ({"decoder": {"width": 30, "heads": 2}}, "twice the heads"),
         ({"encoder": {"kernel_size": 4}}, "must be odd"),
+        ({"decoder": {"layers": 2, "local_layers": 3}}, "must not exceed layers"),
+        ({"decoder": {"local_layers": 1, "kernel_size": 0}}, "set a kernel_size"),
         ({"cv_draws": 0}, "cv_draws"),
         ({"depth": 3}, "depth"),
     ],
@@ -148,3 +152,11 @@ def test_bad_requests_are_named(change, message):
 def test_bad_settings_are_named(settings, message):
     with pytest.raises(ValidationError, match=message):
         FlowConfig(**settings)
+
+
+@pytest.mark.parametrize(("local_layers", "reached"), [(2, range(6, 15)), (1, range(20))])
+def test_local_layers_reach_as_far_as_their_convolutions(local_layers, reached):
+    torch.manual_seed(0)
+    stack, x = Transformer(StackConfig(width=16, local_layers=local_layers)), torch.randn(1, 20, 16)
+    (gradient,) = torch.autograd.grad(stack(x.requires_grad_())[0, 10, 0], x)
+    assert gradient[0].any(1).nonzero().flatten().tolist() == list(reached)

@@ -38,6 +38,7 @@ def test_a_recipe_with_phases_is_one_run_on_1_and_2_ranks_and_ships_no_discrimin
         ("phases.generator.scheduler_conf.args={gama: 1}", "gama"),
         ("optim=torch.optim.Nothing", "Nothing"),
         ("phases.generator.param_groups=[{parameters: [nowhere]}]", "param_groups.0 .nowhere. matches no"),
+        ("optim=muon", "takes matrices.*ndim: 2"),
         ("monitor=eror", "eror"),
     ],
 )
@@ -52,9 +53,10 @@ def net_recipe(folder, **train_conf):
     return [f"--config={folder / 'net.yaml'}", "--train_data=40", "--cv_data=9", "--device=cpu"]
 
 
-def test_muon_beside_adamw_with_a_rate_per_group_resumes_exactly(tmp_path):
+@pytest.mark.parametrize("muon", ["torch.optim.Muon", "muon"])
+def test_muon_beside_adamw_with_a_rate_per_group_resumes_exactly(tmp_path, muon):
     groups = [
-        {"parameters": ["blocks"], "ndim": 2, "optim": "torch.optim.Muon", "lr": 0.02},
+        {"parameters": ["blocks"], "ndim": 2, "optim": muon, "lr": 0.02},
         {"parameters": ["out"], "lr": 1e-9, "weight_decay": 0},
     ]
     words = net_recipe(tmp_path, optim="adamw", param_groups=groups)
