@@ -22,6 +22,7 @@ EXTRAS = {
 DEV = [
     *(package for extra, packages in EXTRAS.items() if extra != "bench" for package in packages),
     *("hypothesis", "mypy", "pytest", "ruff", "types-PyYAML", "types-tqdm"),
+    *("datasets", "lhotse", "webdataset"),  # We read what they write.
     "torchdata",  # We resume its loader by that loader's own state.
     "vocos",  # Our Vocos is tested against that package.
 ]

@@ -28,7 +28,7 @@ AUDIO_SUFFIXES = (
     *(".m4a", ".aac", ".webm", ".weba", ".mp4", ".m4b", ".mka", ".mkv", ".mov", ".avi", ".flv", ".3gp"),
     *(".3ga", ".wma", ".asf", ".amr", ".awb", ".caf", ".aifc", ".au", ".snd", ".wave", ".w64", ".rf64"),
     *(".voc", ".nist", ".wv", ".ape", ".tta", ".shn", ".alac", ".ac3", ".eac3", ".dts", ".mp2", ".mpga"),
-    *(".spx", ".gsm", ".pcm"),
+    *(".spx", ".gsm", ".pcm", ".raw", ".m4r", ".m4v", ".wmv", ".mpg", ".mpeg", ".ogv", ".g722"),
 )
 SILENCE_PEAK = 1e-3  # -60 dB of full scale
 MAX_SECONDS = 3600.0

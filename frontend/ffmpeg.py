@@ -64,6 +64,9 @@ def _opened(file: BinaryIO, name: str) -> Iterator[tuple[Any, Any]]:
                 raise BadClip("unreadable_audio", f"{name} has no audio track that can be decoded")
             opened, stream = True, container.streams.audio[0]
             stream.codec_context.thread_count = 1
+            if (container.format.name, stream.codec_context.name) == ("caf", "alac"):
+                # Its last packet holds no padding, but FFmpeg would trim it as if it did.
+                stream.codec_context.flags2 |= av.codec.context.Flags2.skip_manual
             yield container, stream
     except (av.FFmpegError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error

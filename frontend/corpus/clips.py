@@ -30,6 +30,7 @@ class Clip:
     channel: int | None = None
     group: int = -1  # -1 outside shards
     row: int = 0
+    member: str | None = None  # its name within a shard
     text: str = ""
     speaker: str = ""
     language: str = ""
@@ -94,6 +95,10 @@ def shard_groups(table: pa.Table) -> np.ndarray:
 
 
 def _is_same_row(values: dict[str, Any], clip: Clip) -> bool:
+    if clip.member is not None and values.get("member") != clip.member:
+        return False
+    if clip.member is not None and not values["text"]:  # It stands in a manifest beside the tar.
+        return True
     name = "utt" if "utt" in values else "text"
     return normalize(str(values.get(name, getattr(clip, name)))) == getattr(clip, name)
 
@@ -131,7 +136,7 @@ class ShardBuffer:
                     raise DataError(f"{clip.path} was replaced, and no longer holds {clip.utt}")
                 for column in _FROM_SHARDS.intersection(values):
                     setattr(clip, column, values.pop(column))
-                clip.extra = {name: value for name, value in values.items() if name != "utt"}
+                clip.extra = {name: value for name, value in values.items() if name not in ("utt", "member")}
             except (DataError, IndexError) as error:
                 clip.fault = str(error)
 

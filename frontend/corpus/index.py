@@ -42,7 +42,7 @@ from .stamps import Watch, unchanged
 logger = logging.getLogger("lockstep.frontend")
 
 FORMAT_VERSION = 1
-REVISION = 2  # Raise it when some corpus is read differently, so that cached indexes are built again.
+REVISION = 3  # Raise it when some corpus is read differently, so that cached indexes are built again.
 _CONTENT = ("utt", "text", *LABELS, "token_count")
 _COLUMNS = (
     *_CONTENT,

@@ -117,9 +117,9 @@ def _audio_bytes(clip: Clip, max_seconds: float) -> bytes:
     """A whole file as it is. A segment becomes FLAC where that loses nothing, else floating-point WAV."""
     if clip.fault:
         raise BadClip("unreadable_audio", clip.fault)
-    if clip.audio_data is not None:
-        return clip.audio_data
     if clip.start == 0 and clip.end < 0 and clip.channel is None:
+        if clip.audio_data is not None:
+            return clip.audio_data
         try:
             return Path(clip.path).read_bytes()
         except OSError as error:

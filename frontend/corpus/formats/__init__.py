@@ -1,7 +1,6 @@
 """The table of corpus formats. To add a format, write its two functions and give them an entry."""
 
 import os
-import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,14 +9,15 @@ import pyarrow as pa
 from ...errors import DataError
 from .cut_clips import without_source_times
 from .folder import is_audio_folder, read_folder
+from .inner_lists import LIST_NAMES, inner_lists, joined
 from .jsonl import is_jsonl, read_jsonl
 from .kaldi import is_kaldi, read_kaldi
 from .lhotse import is_lhotse, read_lhotse
 from .paths import resolve
 from .shards import is_huggingface, is_shards, is_webdataset, read_huggingface, read_shards, read_webdataset
 from .source import Source
-from .splits import choose_split
 from .table import read_table
+from .tarred import placed_in, tars_of
 from .transcripts import is_transcripts, read_transcripts
 
 
@@ -41,17 +41,6 @@ FORMATS = {
     "transcripts": Format(is_transcripts, read_transcripts, is_list=True),
     "table": Format(lambda source: not source.is_folder, read_table, is_list=True),
 }
-LIST_NAMES = (
-    *("wav.scp", "data.list", "metadata.csv", "metadata.tsv", "metadata.jsonl"),
-    *("manifest.jsonl", "manifest.json"),
-)
-# What may be the list of a folder that is no corpus itself, likeliest first.
-_INNER_LISTS = (
-    "|".join(map(re.escape, (*LIST_NAMES, "content.txt"))),
-    r".*cuts.*\.jsonl?(\.gz)?",
-    r".*supervisions.*\.jsonl?(\.gz)?",
-    r".*\.(csv|tsv|list|jsonl(\.gz)?)|.*(transcri|metadata|filelist|train|txt\.done).*\.(txt|data)",
-)
 
 
 def read_source(source: Source) -> pa.Table:
@@ -72,8 +61,8 @@ def read_source(source: Source) -> pa.Table:
         chosen = next((each for each in FORMATS.values() if each.recognises(source)), None)
     elif chosen.is_list and source.is_folder and not chosen.recognises(source):
         chosen = None
-    if chosen is None and (inner := _inner_list(source)):
-        return read_source(source.at(inner))
+    if chosen is None and (found := inner_lists(source)):
+        return _read_lists(source, found)
     return _read(source, chosen or FORMATS["folder"])  # which reports each file as lacking its transcript
 
 
@@ -84,6 +73,8 @@ def _read(source: Source, chosen: Format) -> pa.Table:
         if source.config.format:
             cause = f"it has none in the format {source.config.format}; check data.format"
         raise DataError(f"{source.path} holds no utterances: {cause}")
+    if tars := tars_of(source):
+        return resolve(placed_in(tars, table), source)
     return without_source_times(resolve(table, source), source.path)
 
 
@@ -94,24 +85,11 @@ def _read_split(source: Source) -> pa.Table:
             return _read(source, FORMATS[name])
     if os.path.isdir(inner := os.path.join(source.path, source.split or "")):
         return read_source(source.at(inner))
-    if found := _inner_list(source):
-        return read_source(source.at(found))
+    if found := inner_lists(source):
+        return _read_lists(source, found)
     raise DataError(f"{source.path} has no splits. Give it without :{source.split}")
 
 
-def _inner_list(source: Source) -> str | None:
-    """The one list below a folder that is no corpus itself, or the one of the right split."""
-    paths = source.tree.paths("")
-    if source.tree.paths("state.json") and source.tree.paths(".arrow"):
-        raise DataError(
-            f"{source.path} was written by save_to_disk. Write it as Parquet with to_parquet, and give that."
-        )
-    for pattern in _INNER_LISTS:
-        if lists := [path for path in paths if re.fullmatch(pattern, os.path.basename(path).lower())]:
-            lists = [path.removesuffix("/wav.scp") for path in choose_split(source, lists)]
-            if len(lists) > 1:
-                raise DataError(
-                    f"{source.path} is not a corpus itself. Did you mean {' or '.join(lists[:4])}?"
-                )
-            return lists[0]
-    return None
+def _read_lists(source: Source, lists: list[str]) -> pa.Table:
+    parts = {path: read_source(source.at(path)) for path in lists}
+    return joined(source, parts) if len(parts) > 1 else parts[lists[0]]

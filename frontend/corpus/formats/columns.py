@@ -1,5 +1,6 @@
 """Naming the columns of a table without a header by what they hold, or asking the user."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from difflib import SequenceMatcher
@@ -7,6 +8,8 @@ from difflib import SequenceMatcher
 from ...audio import AUDIO_SUFFIXES, SNDFILE_SUFFIXES
 from ...errors import DataError
 from . import values
+from .fields import as_number
+from .paths import seconds_of
 from .values import mostly
 
 _DECIMAL = re.compile(r"\d+[.,]\d+")
@@ -14,10 +17,10 @@ _IPA = re.compile("[\u0250-\u02ff]")
 
 
 class Columns:
-    """`rows` are of one width. `seconds_of` gives the length of the audio that a cell names, or NaN."""
+    """`rows` are of one width. `find` gives the audio file that a cell names, if there is one."""
 
-    def __init__(self, path: str, rows: list[list[str]], seconds_of: Callable[[str], float]) -> None:
-        self._path, self._rows, self._seconds_of = path, rows, seconds_of
+    def __init__(self, path: str, rows: list[list[str]], find: Callable[[str], str | None]) -> None:
+        self._path, self._rows, self._find = path, rows, find
         self._cells = [[cell.strip() for cell in column] for column in zip(*rows, strict=True)]
         self._known, self._rest = self._audio_and_times()
 
@@ -42,21 +45,31 @@ class Columns:
             raise self.refusal(f"it is not clear what column {unknown[0] + 1} holds")
         return self._names({texts[0]: "text", **labels})
 
-    def refusal(self, cause: str, row: str = "Its first row") -> DataError:
-        """The error that shows a row, and proposes the likeliest reading."""
+    def refusal(
+        self, cause: str, row: str = "Its first row", named: dict[int, str] | None = None
+    ) -> DataError:
+        """The error that shows a row, and proposes the likeliest reading. A header may have `named` some."""
         if not self._rest:
             return DataError(f"{self._path} has no column of text beside its audio files or ids")
         text = self._likeliest_text()
         likely = {text: "text", **self._labels(text, surely=False)}
         if text + 1 in self._rest and self._same_words(text, text + 1):
             likely[text + 1] = "normalized_text"
-        names = self._names(likely)
+        for at in range(len(self._cells) - 1):
+            if self._are_times(at, at + 1) and text not in (at, at + 1):
+                likely |= {at: "start", at + 1: "end"}
+        named = named or {}
+        names = [
+            named.get(at, "ignore" if name in named.values() else name)
+            for at, name in enumerate(self._names(likely))
+        ]
         cells = "".join(f"\n  {at}. {cell.strip():.80}" for at, cell in enumerate(self._rows[0], 1))
         return DataError(
             f"{self._path}: {cause}. {row} has these cells:{cells}\n"
             "Name the columns in a header line, or in the recipe. "
             f"Check this proposal: data.columns=[{','.join(names)}]\n"
-            "The names are audio, utt, text, speaker, language, emotion and duration; ignore skips a column."
+            "The names are audio, utt, text, speaker, language, emotion, duration, start and end. "
+            "ignore skips a column."
         )
 
     def _names(self, found: dict[int, str]) -> list[str]:
@@ -75,13 +88,26 @@ class Columns:
         rest = [at for at in filled if at not in paths[:1]]
         if paths:
             known[paths[0]] = "audio"
+        elif len(rest) > 2 and not self._names_files(rest[0]):
+            rest.sort(key=lambda at: not self._names_files(at))
         if rest and (not paths or rest[0] < paths[0] and len(rest) > 1 and values.are_ids(cells[rest[0]])):
             known[rest.pop(0)] = "utt"
         decimals = [at for at in rest if mostly(cells[at], _DECIMAL.fullmatch)][: len(rest) - 1]
         if len(decimals) == 1:  # two may be a start and an end
             known[decimals[0]] = "duration"
             rest.remove(decimals[0])
-        return known, rest
+        return known, sorted(rest)
+
+    def _names_files(self, at: int) -> bool:
+        return any(self._find(cell) for cell in self._cells[at][:5] if cell and " " not in cell)
+
+    def _seconds_of(self, name: str) -> float:
+        return seconds_of(path) if (path := self._find(name)) else math.nan
+
+    def _are_times(self, first: int, second: int) -> bool:
+        starts, ends = self._cells[first], self._cells[second]
+        are_decimals = mostly(starts, _DECIMAL.fullmatch, 0.5) and mostly(ends, _DECIMAL.fullmatch, 0.5)
+        return are_decimals and all(as_number(a) < as_number(b) for a, b in zip(starts, ends, strict=True))
 
     def _is_surely_text(self, text: int) -> bool:
         """Spaces and variety point to the text, but names have spaces too, and Chinese has none."""

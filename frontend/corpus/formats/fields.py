@@ -1,5 +1,6 @@
 """The names that columns and JSON keys go by, and the values under them."""
 
+import json
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -25,13 +26,14 @@ NAMES = {
     "language": ("language", "lang", "locale"),
     "emotion": ("emotion", "emo"),
     "duration": ("duration", "duration_s", "seconds"),
-    "start": ("offset", "start", "start_time"),
-    "end": ("end", "end_time"),
+    "start": ("offset", "start", "start_time", "begin", "begin_time", "start_sec", "start_s", "start_ms"),
+    "end": ("end", "end_time", "stop", "stop_time", "end_sec", "end_s", "end_ms"),
     "speech_token": ("speech_token", "speech_tokens"),
     "reject_speech_token": ("reject_speech_token", "reject_speech_tokens"),
     "instruct": ("instruct",),
 }
-_LAST_RESORT_TEXTS = ("wrd", "rawtranscription", "rawtext", "textoriginal", "originaltext")
+_LAST_RESORT_TEXTS = ("wrd", "rawtranscription", "rawtext", "textoriginal", "originaltext", "tgttext")
+_PER_SECOND = (1000, 8000, 16000, 22050, 24000, 32000, 44100, 48000)  # of milliseconds and samples
 _FIELD_OF = {name.replace("_", ""): field for field, names in NAMES.items() for name in names}
 _RANK_OF = {name: rank for rank, name in enumerate(_FIELD_OF)}
 
@@ -99,6 +101,8 @@ class Fields:
             first = as_number(start)
             if end not in ("", None):
                 last = as_number(end)
+                unit = self._unit(last - first, seconds)
+                first, last = first / unit, last / unit if last > 0 else last
             elif duration not in ("", None):
                 last = first + seconds
             if not (first >= 0 and (last > first or last == -1)):
@@ -107,6 +111,26 @@ class Fields:
         path = path.strip() or ("" if "audio" in self.positions else utt.strip())
         labels = speaker, language, emotion
         return Row(line, utt, path, text, *labels, seconds, first, last, tokens, rejected, instruct)
+
+    def _unit(self, span: float, seconds: float) -> int:
+        """What a second is in a row's start and end: by their name, or as its duration shows."""
+        if self.names[self.positions["start"][0]] == "startms":
+            return 1000
+        return next((unit for unit in _PER_SECOND if abs(span / unit - seconds) < 0.02 * seconds), 1)
+
+
+def clip_row(line: int, values: dict[str, Any]) -> Row:
+    """From the values that lie beside a clip. A path and times among them are of its source recording."""
+    names, positions = list(values), Fields(list(values)).positions
+    dropped = {names[at] for field in ("audio", "start", "end") for at in positions.get(field, ())}
+    values = {name: value for name, value in values.items() if name not in dropped}
+    return Fields(list(values)).row(line, values.values())
+
+
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(found := json.loads(text), dict):
+        raise ValueError("not a JSON object")
+    return found
 
 
 def as_text(value: Any) -> str:

@@ -1,5 +1,6 @@
 """Folders of audio with a transcript beside each file, as in LibriTTS, or in another tree, as in VCTK."""
 
+import logging
 import os
 import re
 from collections import defaultdict
@@ -10,25 +11,40 @@ import pyarrow as pa
 
 from ...audio import SNDFILE_SUFFIXES
 from ...errors import DataError
+from .fields import clip_row, json_object
 from .lines import MAX_LINE, TOO_LONG, open_text, read_lines
 from .rows import Row, table_of
 from .source import Source
-from .tree import audio_files, folded, is_generic
+from .timed_labels import is_full_context, without_times
+from .tree import audio_files, folded, is_generic, split_kind
+
+logger = logging.getLogger("lockstep.frontend")
 
 TRANSCRIPT_SUFFIXES = (".normalized.txt", ".txt", ".lab", ".original.txt")
 _MICROPHONE = re.compile(r"_mic\d$")
-_TIMED = re.compile(r"\s*(\d+(?:\.\d*)?)(\s+)(\d+(?:\.\d*)?)(?:\s+(.*))?")
+_NONE_FOUND = "no transcript lies beside it; if they lie in another folder, give the one that holds both"
 
 
 def is_audio_folder(source: Source) -> bool:
-    return source.is_folder and any(row.text or file for row, file in _Pairing(source).rows())
+    """JSON beside the audio counts only if it has a text, since it may hold anything."""
+    return source.is_folder and any(
+        row.text or file and (not file.endswith(".json") or _with_transcript(row, file, source).text)
+        for row, file in _Pairing(source).rows()
+    )
 
 
 def read_folder(source: Source) -> pa.Table:
     """Rows have the line number 0, since each is a file of its own."""
     if not source.is_folder:
         raise DataError(f"{source.path} is no folder. Check data.format.")
-    rows = (_with_transcript(row, file, source) if file else row for row, file in _Pairing(source).rows())
+    splits = {os.path.basename(path): path for path in sorted(source.tree.splits)}
+    kinds = {split_kind(name): path for name, path in splits.items()}
+    if "train" in kinds and len(kinds) > 1:
+        logger.warning(
+            "%s holds the splits %s, and all are read. To keep them apart, give one, such as %s",
+            *(source.path, ", ".join(splits), kinds["train"]),
+        )
+    rows = (_with_transcript(row, file, source) for row, file in _Pairing(source).rows())
     return table_of(source.path, rows)
 
 
@@ -60,10 +76,13 @@ class _Pairing:
                     file = _transcript_among(files, stem + ".wav")
                 if first != name:
                     yield row._replace(reason="duplicate", detail=f"it is {first} in another form"), None
-                elif is_apart and not file:
-                    yield row, self._apart(folder, stem)
-                else:
-                    yield row, file and os.path.join(folder, file)
+                    continue
+                found = (
+                    os.path.join(folder, file) if file else self._apart(folder, stem) if is_apart else None
+                )
+                if not found and not row.text and f"{stem}.json" in files:
+                    found = os.path.join(folder, f"{stem}.json")
+                yield row, found
 
     def _listed(self, folder: str, names: list[str]) -> dict[str, str]:
         """The transcripts in LibriSpeech's lists."""
@@ -131,7 +150,9 @@ def _transcript_among(files: dict[str, str], audio: str) -> str | None:
     return None
 
 
-def _with_transcript(row: Row, path: str, source: Source) -> Row:
+def _with_transcript(row: Row, path: str | None, source: Source) -> Row:
+    if path is None:
+        return row if row.text or row.reason else row._replace(reason="no_transcript", detail=_NONE_FOUND)
     source.watch.stamp(path)
     try:
         with open_text(path, source.config.encoding) as file:
@@ -140,24 +161,17 @@ def _with_transcript(row: Row, path: str, source: Source) -> Row:
         return row._replace(reason="no_transcript", detail=str(error))
     if len(text) > MAX_LINE:
         return row._replace(reason=TOO_LONG[0], detail=f"{path}: {TOO_LONG[1]}")
-    return row._replace(text=_without_times(text))
+    if path.lower().endswith(".json"):
+        return _with_fields(row, path, text)
+    if is_full_context(text := without_times(text)):
+        return row._replace(reason="no_transcript", detail=f"{path} holds full-context labels, not text")
+    return row._replace(text=text)
 
 
-def _without_times(text: str) -> str:
-    """The labels of a file whose lines are `start end label`, as HTK, Audacity and TIMIT write them."""
-    lines = [line for line in text.strip("\ufeff\x1a").splitlines() if line.strip()]
-    is_festival = "#" in map(str.strip, lines[:4])  # after this mark, lines are `end colour label`
-    if is_festival:
-        lines = lines[list(map(str.strip, lines)).index("#") + 1 :]
-    matches = [match for line in lines if (match := _TIMED.fullmatch(line))]
-    if not matches or len(matches) < len(lines):
-        return text
-    start, gap, end, _ = matches[0].groups()
-    if not is_festival and any(float(match[1]) > float(match[3]) for match in matches):
-        return text
-    # A sentence may start with two numbers as well.
-    if len(lines) == 1 and not (
-        "\t" in gap or "." in end and (start == "0" or "." in start) or start == "0" and len(end) > 3
-    ):
-        return text
-    return " ".join(match[4] or "" for match in matches)
+def _with_fields(row: Row, path: str, text: str) -> Row:
+    """The file's name stays the id, and its folder the speaker unless the JSON names one."""
+    try:
+        found = clip_row(0, json_object(text))
+    except (ValueError, RecursionError) as error:
+        return row._replace(reason="malformed_row", detail=f"{path}: {error}")
+    return found._replace(utt="", path=row.path, speaker=found.speaker or row.speaker)

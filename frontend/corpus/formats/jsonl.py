@@ -129,4 +129,9 @@ def _whole_file(path: str, encoding: str | None) -> Iterator[tuple[int, Any]]:
             item, position = _DECODER.raw_decode(content, counted)
         except (ValueError, RecursionError) as error:
             raise DataError(f"{path} is not valid JSON: {error}. Write one object per line.") from None
+        if isinstance(item, dict) and item and all(isinstance(each, dict) for each in item.values()):
+            # SpeechBrain keys its objects by id, and has the text under `words`.
+            for utt, each in item.items():
+                yield number, {"utt": utt, **{key.replace("words", "wrd"): each[key] for key in each}}
+            continue
         yield number, fault(number, *TOO_LONG) if position - counted > MAX_LINE else item

@@ -67,7 +67,7 @@ def _row(source: Source, line: int, supervision: dict[str, Any], cut: dict[str, 
     channels = [wanted] if isinstance(wanted, int) else wanted
     files = [each for each in recording["sources"] if set(channels) & set(each["channels"])]
     changes = [each["name"] for each in recording.get("transforms") or () if each["name"] != "Resample"]
-    if changes or len(files) != 1 or files[0]["type"] not in ("file", "command"):
+    if changes or len(files) != 1 or files[0]["type"] not in ("file", "command", "shar"):
         cause = f"is changed by {changes[0]}" if changes else "does not lie in one file of its own"
         return fault(line, "unsupported", f"its audio {cause}; {_RENDER}", utt)
     (file,) = files
@@ -87,7 +87,7 @@ def _row(source: Source, line: int, supervision: dict[str, Any], cut: dict[str, 
     is_whole = start == 0 and abs(seconds - float(recording["duration"])) < _ROUNDING
     is_one_of_several = len(channels) == 1 < len(file["channels"])
     return row._replace(
-        path=str(file["source"]),
+        path=f"{cut['id']}.flac" if file["type"] == "shar" else str(file["source"]),
         seconds=seconds,
         start=start,
         end=-1.0 if is_whole else round(start + seconds, 8),

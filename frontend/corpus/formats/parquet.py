@@ -90,7 +90,7 @@ def read_parquet_group(path: str, group: int, columns: Sequence[str] | None) -> 
         if audio.name == "audio_data":
             names = [name for name in schema.names if columns is None or name in (*columns, "utt")]
             return file.read_row_group(group, names, use_threads=False)
-        # The id may stand under another name or nowhere, so the text identifies a row.
+        # The id may stand under another name or nowhere, so the text and the audio's name identify a row.
         renamed = {audio.name: "audio_data", _wanted(schema).get("text"): "text"}
         names = [name for name in schema.names if name in renamed or name not in ("utt", "text")]
         names = [name for name in names if columns is None or renamed.get(name, name) in (*columns, "text")]
@@ -98,6 +98,9 @@ def read_parquet_group(path: str, group: int, columns: Sequence[str] | None) -> 
         found = {renamed.get(name, name): table[name] for name in names}
         if "audio_data" in found:
             found["audio_data"] = _audio_files(found["audio_data"])
+        if "path" in _children(audio):
+            files = file.read_row_group(group, [f"{audio.name}.path"], use_threads=False)
+            found["member"] = files.flatten()[0]
         if "text" in found:
             found["text"] = pa.array(_class_names(schema, _wanted(schema)["text"], found["text"].to_pylist()))
         return pa.table(found)
@@ -164,9 +167,13 @@ def _places(file: pq.ParquetFile, path: str, audio: pa.Field, columns: dict[str,
     if len(set(utts)) < count:  # none, or the ids of sentences that several speakers read
         stems = (os.path.splitext(name.replace("\\", "/").rpartition("/")[2])[0] for name in names)
         utts = ["" if is_file else stem for stem, is_file in zip(stems, outside, strict=True)]
+    for row in np.flatnonzero(outside):  # A metadata.parquet names the files beside it.
+        if names[row] and os.path.exists(beside := os.path.join(os.path.dirname(path), names[row])):
+            names[row] = beside
     return {
         "utt": strings(utts),
         "path": [name if is_file else path for name, is_file in zip(names, outside, strict=True)],
+        "member": [None if is_file else name or None for name, is_file in zip(names, outside, strict=True)],
         "group": np.where(outside, -1, columns["group"]),
         "row": np.where(outside, 0, columns["row"]),
     }

@@ -22,6 +22,7 @@ TOKEN_COUNTS = {"speech_token": "token_count", "reject_speech_token": "reject_co
 #: Columns that most corpora lack. They then have Arrow's null type, which takes no memory.
 OPTIONAL = {
     "channel": pa.int32(),  # the one to take, where the others are not to be mixed in
+    "member": pa.large_string(),  # a sample's key in a tar, or its audio file's name in a Parquet file
     "instruct": pa.large_string(),
     "reject_speech_token": pa.large_list(pa.int32()),
     "reject_count": pa.int32(),

@@ -1,5 +1,6 @@
 """Corpora whose audio lies in shards: finding the shards, and reading one whichever kind it is."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +18,10 @@ from .rows import EMBEDDING_BITS as EMBEDDING_BITS
 from .rows import concatenate, table_of, with_columns
 from .source import Source
 from .splits import choose_split
+from .tarred import has_manifests
 from .tars import is_tar, read_tar, read_tar_group
+
+logger = logging.getLogger("lockstep.frontend")
 
 ALL_COLUMNS = "*"
 _TARS = (".tar", ".tar.gz", ".tgz")
@@ -58,7 +62,7 @@ def is_webdataset(source: Source) -> bool:
     if not source.is_folder:
         return is_tar(source.path)
     # An archive beside audio files is what they were unpacked from.
-    return bool(source.tree.paths(*_TARS)) and not source.tree.has_audio
+    return bool(source.tree.paths(*_TARS)) and not source.tree.has_audio and not has_manifests(source)
 
 
 def read_webdataset(source: Source) -> pa.Table:
@@ -83,7 +87,13 @@ def _below(source: Source, *suffixes: str) -> list[str]:
     if not source.is_folder:
         return [source.path]
     paths = source.tree.paths(*suffixes)
-    return choose_split(source, paths) if paths else []
+    paths = choose_split(source, paths) if paths else []
+    if len(folders := sorted({os.path.relpath(os.path.dirname(path), source.path) for path in paths})) > 1:
+        logger.warning(
+            "%s has shards in %.300s, and all are read. For one of them, give its folder.",
+            *(source.path, ", ".join(folders)),
+        )
+    return paths
 
 
 def _listed(source: Source) -> Iterator[str]:

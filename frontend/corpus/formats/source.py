@@ -1,5 +1,6 @@
 """A path that was given as a corpus, and what the formats look at to recognise it."""
 
+import glob
 import os
 import re
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ class Source:
 
     @classmethod
     def given(cls, text: str, config: DataConfig, watch: Watch, train: bool) -> list["Source"]:
-        """What a path stands for. If it does not exist, it may be FOLDER:SPLIT, or hold {00..19}."""
+        """What a path stands for. If it does not exist, it may be FOLDER:SPLIT, or hold {00..19} or *."""
         if not os.path.exists(text):
             folder, _, split = text.rpartition(":")
             if os.path.isdir(folder):
@@ -34,6 +35,11 @@ class Source:
                 before, first, last, after = match.groups()
                 numbers = range(int(first), int(last) + 1) or [int(first)]
                 return [cls(f"{before}{n:0{len(first)}}{after}", config, watch, train) for n in numbers]
+            if "*" in os.path.basename(text):
+                folder, name = os.path.split(text)
+                watch.stamp(folder)
+                paths = sorted(glob.glob(os.path.join(glob.escape(folder), name)))
+                return [cls(path, config, watch, train) for path in paths or [text]]
         return [cls(text, config, watch, train)]
 
     def at(self, path: str) -> "Source":

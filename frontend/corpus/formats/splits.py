@@ -19,6 +19,12 @@ def choose_split(source: Source, paths: list[str]) -> list[str]:
     kinds = dict(splits)
     if source.split is not None:
         chosen = [name for name in kinds if name == source.split]
+    elif set(kinds.values()) == {"train"} and not source.train:
+        name = next(iter(kinds))
+        raise DataError(
+            f"{source.path} has only the split {name}, and none for CV. "
+            f"Give other data, or {source.path}:{name} if that is meant."
+        )
     elif len(kinds) < 2 or not any(kinds.values()):
         return paths
     else:

@@ -1,19 +1,21 @@
 """Pipe, tab, comma and semicolon tables, with a header or without."""
 
 import logging
-import math
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from typing import get_args
 
 import pyarrow as pa
 
 from ...errors import DataError
+from ..config import Column
 from .cells import SEPARATORS, Splitter, guess_separator
 from .columns import Columns, is_another_layout
 from .fields import Fields
 from .lines import MAX_LINE, TOO_LONG
-from .paths import Finder, seconds_of
+from .paths import Finder
 from .rows import Row, fault, table_of
 from .source import Source
 from .values import NUMBER, is_name, is_path
@@ -94,16 +96,17 @@ class _Table:
         if self._header:
             lacking = "audio" if "text" in self._fields.positions else "text"
             cause = f"the header ({', '.join(self._header):.200}) has no {lacking} column"
-            raise self._columns(rows or [self._header]).refusal(cause)
+            named = {at[0]: name for name, at in self._fields.positions.items() if name in get_args(Column)}
+            raise self._columns(rows or [self._header]).refusal(cause, named=named)
         return self._columns(rows).infer()
 
     def _columns(self, rows: list[list[str]]) -> Columns:
         finder = Finder(self._source)
-        return Columns(
-            self._source.path,
-            rows,
-            lambda name: seconds_of(hit[0]) if (hit := finder.find(name)) else math.nan,
-        )
+
+        def find(name: str) -> str | None:
+            return hit[0] if (hit := finder.find(name)) and os.path.isfile(hit[0]) else None
+
+        return Columns(self._source.path, rows, find)
 
     def _check_surplus(self, number: int, cells: list[str]) -> None:
         """Surplus separators belong to the text, unless the row comes from a list with more columns."""

@@ -5,7 +5,6 @@ blocks, which lets a worker start reading there. A compressed tar allows no such
 """
 
 import gzip
-import json
 import os
 import tarfile
 import zlib
@@ -18,12 +17,12 @@ import pyarrow as pa
 
 from ...audio import AUDIO_SUFFIXES
 from ...errors import DataError
-from .fields import Fields
+from .fields import Fields, clip_row, json_object
 from .lines import MAX_LINE
 from .rows import TOKEN_COUNTS, Row, fault, table_of, with_columns
 
 _GROUP_BYTES = 16 * 2**20  # A change to it needs a new `index.REVISION`.
-_NOT_FIELDS = ("audio", "start", "end")  # in a sample's JSON, these describe the recording that it came from
+_PICKLES = ("pyd", "pickle", "pkl", "pth", "data")
 
 
 class _Sample(NamedTuple):
@@ -33,6 +32,7 @@ class _Sample(NamedTuple):
     audio: bytes | None  # empty unless it was asked for
     values: dict[str, Any]  # from its JSON and its text files
     error: str | None
+    has_pickle: bool
 
 
 def is_tar(path: str) -> bool:
@@ -49,13 +49,14 @@ def is_tar(path: str) -> bool:
 def read_tar(path: str) -> pa.Table:
     """The rows of a shard, without its audio. `line` counts samples from 1."""
     rows: list[Row] = []
-    places: dict[str, list[int]] = {"group": [], "row": [], "group_bytes": []}
+    places: dict[str, list[Any]] = {"member": [], "group": [], "row": [], "group_bytes": []}
     with _opened(path, 0) as tar:
         for group, run in groupby(_samples(tar, False), lambda sample: sample.group):
             samples = list(run)
             rows += [
                 _row(line, sample)._replace(path=path) for line, sample in enumerate(samples, len(rows) + 1)
             ]
+            places["member"] += [sample.key for sample in samples]
             places["group"] += [group] * len(samples)
             places["row"] += range(len(samples))
             places["group_bytes"] += [sum(sample.size for sample in samples)] * len(samples)
@@ -69,14 +70,16 @@ def read_tar_group(path: str, group: int, columns: Sequence[str] | None) -> list
         samples = _samples(tar, columns is None or "audio_data" in columns)
         _, run = next(groupby(samples, lambda sample: sample.group), (0, iter(())))
         records = [
-            {**sample.values, "audio_data": sample.audio, "text": _row(0, sample).text} for sample in run
+            {**sample.values, "audio_data": sample.audio, "member": sample.key, "text": _row(0, sample).text}
+            for sample in run
         ]
-    # Tokens are in the index already. The id may stand under another name, so the text identifies a row.
+    # Tokens are in the index already. The id may stand under another name, so key and text identify a row.
     return [
         {
             name: value
             for name, value in record.items()
-            if name not in ("utt", *TOKEN_COUNTS) and (columns is None or name in (*columns, "text"))
+            if name not in ("utt", *TOKEN_COUNTS)
+            and (columns is None or name in (*columns, "member", "text"))
         }
         for record in records
     ]
@@ -85,12 +88,12 @@ def read_tar_group(path: str, group: int, columns: Sequence[str] | None) -> list
 def _row(line: int, sample: _Sample) -> Row:
     if sample.error:
         return fault(line, "malformed_row", sample.error, sample.key)
+    row = clip_row(line, sample.values)
+    if sample.has_pickle and (sample.audio is None or not row.text):
+        detail = "it holds a pickle, which could run code; write the samples as audio files with JSON"
+        return fault(line, "unsupported", detail, sample.key)
     if sample.audio is None:
         return fault(line, "missing_audio", "no audio file has its key and stands next to it", sample.key)
-    names, positions = list(sample.values), Fields(list(sample.values)).positions
-    dropped = {names[at] for field in _NOT_FIELDS for at in positions.get(field, ())}
-    values = {name: value for name, value in sample.values.items() if name not in dropped}
-    row = Fields(list(values)).row(line, values.values())
     return row._replace(utt=row.utt or sample.key)
 
 
@@ -99,25 +102,27 @@ def _samples(tar: tarfile.TarFile, with_audio: bool) -> Iterator[_Sample]:
     files = (member for member in tar if member.isfile() and _key(member))
     for key, run in groupby(files, _key):
         audio, values, texts, size, error = None, dict[str, Any](), {}, 0, None
+        has_pickle = False
         # Each is read before the next header is, since a gzip file cannot go back cheaply.
         for member in run:
             if not size and (group < 0 or can_jump and filled >= _GROUP_BYTES):
                 group, filled = member.offset // tarfile.BLOCKSIZE if can_jump else 0, 0
             size += member.size + tarfile.BLOCKSIZE
             ending = os.path.basename(member.name).partition(".")[2].lower()
+            has_pickle |= ending in _PICKLES
             try:
                 if f".{ending}".endswith(AUDIO_SUFFIXES):
                     if audio is not None:
-                        raise ValueError("the sample has several audio files")
+                        raise ValueError("the sample has several audio files; a key ends at its first dot")
                     audio = _content(tar, member) if with_audio else b""
                 elif ending.rpartition(".")[2] == "json":
-                    values |= _object(_content(tar, member).decode("utf-8-sig"))
+                    values |= json_object(_content(tar, member).decode("utf-8-sig"))
                 elif (field := _field(ending)) and member.size <= 4 * MAX_LINE:
                     texts[field] = _content(tar, member).decode("utf-8-sig")
             except (ValueError, RecursionError) as failure:
                 error = f"{member.name}: {failure}"
         filled += size
-        yield _Sample(key, group, size, audio, values | texts, error)
+        yield _Sample(key, group, size, audio, values | texts, error, has_pickle)
 
 
 def _key(member: tarfile.TarInfo) -> str:
@@ -132,12 +137,6 @@ def _field(ending: str) -> str | None:
     name = ending.removesuffix(".txt").removesuffix(".cls").removesuffix(".id")
     name = {"txt": "text", "lab": "text", "original": "txt"}.get(name, name)
     return name if Fields([name]).positions else None
-
-
-def _object(text: str) -> dict[str, Any]:
-    if not isinstance(found := json.loads(text), dict):
-        raise ValueError("not a JSON object")
-    return found
 
 
 def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:

@@ -17,7 +17,7 @@ _SPLIT = re.compile(rf"({'|'.join(SPLIT_KINDS)})([-_. ]?(clean|other|set|data|sp
 _NOT_SPEAKERS = {"wav", "wavs", "audio", "clips", "flac", "mp3", "data"}
 _GENERIC = re.compile(
     r"(wav|wave|audio|clip|flac|mp3|m4a|ogg|opus|data|dataset|recording|sound|speech|raw|file|part|chunk"
-    r"|txt|text|transcript|transcription|prompt|script|lab|label)s?([-_ ]?\d+k?(hz)?)?([-_ ].*)?"
+    r"|txt|text|transcript|transcription|prompt|script|lab|label)s?([-_ ]?\d\w*)?([-_ ].*)?"
 )
 
 
@@ -29,7 +29,7 @@ class Tree:
             raise DataError(f"cannot list {error.filename}: {error.strerror}")
 
         self.root, self.files = root, dict[str, list[str]]()
-        self._splits: set[str] = set()
+        self.splits: set[str] = set()
         visited = set()
         for folder, subfolders, names in os.walk(root, onerror=refuse if strict else None, followlinks=True):
             if os.path.realpath(folder) in visited:
@@ -41,7 +41,7 @@ class Tree:
             # Among people's names, Val and Dev are people too.
             kinds = {split_kind(name) for name in subfolders if not is_generic(name)}
             if "train" in kinds or None not in kinds:
-                self._splits |= {os.path.join(folder, name) for name in subfolders if split_kind(name)}
+                self.splits |= {os.path.join(folder, name) for name in subfolders if split_kind(name)}
 
     @property
     def has_audio(self) -> bool:
@@ -63,7 +63,7 @@ class Tree:
         below, path = [], self.root
         for name in filter(None, folder[len(self.root) :].split(os.sep)):
             path = os.path.join(path, name)
-            if path not in self._splits:
+            if path not in self.splits:
                 below.append(name)
         root = os.path.basename(self.root)
         for name in [*below, *([] if split_kind(root) in ("train", "test") else [root])]:
