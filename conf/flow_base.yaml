@@ -10,6 +10,10 @@ model:
 mel:
   preset: vocos
 
+# For English, and wherever else spelling hides the sound, add `kind: phonemes` (docs/text.md).
+text:
+  edges: auto  # Symbols for the silence at both ends. A run that began without them goes on so.
+
 data:
   max_frames: 16000  # per batch: 170 seconds
   max_seconds: 30

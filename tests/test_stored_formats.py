@@ -15,6 +15,7 @@ import torch
 from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.tools import score
 from lockstep.tools.inference.trained import Trained
+from lockstep.tools.training.recipe import load_recipe
 from tests.executor import toy
 from tests.launch import ROOT
 from tests.tools import runs
@@ -62,6 +63,18 @@ def test_a_stored_run_keeps_its_padding_when_its_recipe_gains_frame_shapes(tmp_p
         newest = max(map(read_info, folder.glob("epoch*.pt")), key=lambda info: info["step"])
         shapes.append(newest["recipe"]["data"]["frame_shapes"])
     assert shapes == [None, None, 2, 2]
+
+
+def test_edges_on_auto_come_to_new_models_alone(tmp_path):
+    (tmp_path / "later.yaml").write_text("format_version: 1\nextends: digits\ntext: {edges: auto}\n")
+    words, later = speech_arguments(tmp_path), ["--config", tmp_path / "later.yaml"]
+    old = shutil.copytree(STORED / "v1/speech", tmp_path / "old")
+    for folder, steps in ((old, 3), (tmp_path / "new", 1), (tmp_path / "new", 2)):
+        runs.fit(words, folder, *later, f"train_conf.max_steps={steps}")
+        task = Trained.open(folder, torch.device("cpu"), str(later[1]), TINY).task
+        assert task.vocabulary.read("one") == ("one" if folder == old else "⟨one⟩")
+        assert task.vocabulary.unknown("one") == []
+    assert load_recipe("flow_base", ["text.kind=tokens"]).text.reader.read("a b") == "a b"
 
 
 def store(version):

@@ -34,8 +34,9 @@ class TextConfig(BaseModel):
     tokenizer: str | None = None
     # Spell out numbers and abbreviations. This and `edges` are on for phonemes unless they are set.
     normalize: bool | None = None
-    # Add a symbol at each end of a text, which takes the silence there.
-    edges: bool | None = None
+    # Add a symbol at each end of a text, which takes the silence there. `auto` does so where `kind` allows,
+    # but leaves a model that was trained without them as it is.
+    edges: bool | Literal["auto"] | None = None
     # For rows that name no language.
     language: str = Field(default="en-us", min_length=1)
     # What the corpus's own names of languages mean, such as {EN: en-gb}.
@@ -45,14 +46,15 @@ class TextConfig(BaseModel):
     def _check_together(self) -> "TextConfig":
         if (self.kind == "tokenizer") != bool(self.tokenizer):
             raise ValueError("kind: tokenizer and the path of a tokenizer.json in `tokenizer` go together")
-        if (self.normalize or self.edges) and self.kind not in _BY_CHARACTER:
+        if (self.normalize or self.edges is True) and self.kind not in _BY_CHARACTER:
             raise ValueError("normalize and edges are for kind: characters and kind: phonemes")
         return self
 
     @property
     def reader(self) -> Reader:
         phonemes = self.kind == "phonemes"
-        switches = {"normalize": self.normalize, "edges": self.edges}
+        edges = self.kind in _BY_CHARACTER if self.edges == "auto" else self.edges
+        switches = {"normalize": self.normalize, "edges": edges}
         chosen = {name: phonemes if value is None else value for name, value in switches.items()}
         reader = Reader(phonemes=phonemes, language=self.language, languages=self.languages, **chosen)
         return reader if reader.rewrites else Reader()

@@ -122,7 +122,7 @@ def assemble(launch: Launch, recipe: Recipe, ranks: Ranks) -> Run:
     share_threads(recipe, ranks.device)
     hooks = [_own_hook(plugin.name, plugin.args) for plugin in recipe.hooks]
     start = _find_start(launch, recipe, ranks)
-    recipe = _with_stored_padding(recipe, start, launch)
+    recipe = _with_stored_padding(recipe, start, launch).following(start.stored.get("recipe"))
     task = task_for(recipe, ranks.device, learnt_in(start.stored))
     train, cv, identity = _read_data(launch, task, start, ranks)
     loaders = _loaders(task, train, cv, ranks)

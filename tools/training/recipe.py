@@ -174,6 +174,13 @@ class Recipe(Section):
             raise ValueError("dataset.holdout is for text; give other data a --cv_data")
         return self
 
+    def following(self, stored: dict[str, Any] | None) -> "Recipe":
+        """For weights that were trained by the recipe `stored`: `text.edges: auto` takes its value."""
+        if stored is None or self.text.edges != "auto":
+            return self
+        text = self.text.model_copy(update={"edges": stored.get("text", {}).get("edges")})
+        return self.model_copy(update={"text": text})
+
     def num_workers(self, device: torch.device) -> int:
         """A user's dataset need not survive a fork, and cutting up text is no work."""
         if self.loader.num_workers is not None:
