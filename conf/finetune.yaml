@@ -1,4 +1,4 @@
-# Adapts the checkpoint in --init_from to a new voice. The model, mel, text and speaker encoder come from there.
+# Adapts the checkpoint in --init_from to a new voice. The model, its inputs and its synthesis settings come from there.
 format_version: 1
 
 data:
