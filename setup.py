@@ -12,6 +12,14 @@ VERSION = re.findall(r'__version__ = "(.*)"', (ROOT / "lockstep" / "__init__.py"
 EXTRAS = {
     "asr": ["transformers>=4.50"],
     "bench": ["accelerate", "lightning", "onnx", "onnxruntime"],
+    # What a CosyVoice checkout imports to train. Its code needs these older versions.
+    "cosyvoice": [
+        *("HyperPyYAML>=1.2.3", "ruamel.yaml<0.19", "onnxruntime", "peft<0.18", "transformers==4.51.3"),
+        *("conformer==0.3.2", "diffusers==0.29.0", "x-transformers==2.11.24", "openai-whisper", "pyworld"),
+        *("gdown", "hydra-core", "inflect", "librosa", "lightning", "pandas", "rich", "wget"),
+        "setuptools<81",  # pyworld imports pkg_resources.
+    ],
+    "lora": ["peft>=0.17"],
     "mlflow": ["mlflow-skinny"],
     "onnx": ["onnx", "onnxruntime", "onnxscript"],
     "phonemes": ["espeakng-loader", "phonemizer>=3.4"],  # Both bring in GPL-3.0 code.
@@ -20,9 +28,15 @@ EXTRAS = {
     "wandb": ["wandb"],
 }
 DEV = [
-    *(package for extra, packages in EXTRAS.items() if extra != "bench" for package in packages),
+    *(
+        package
+        for extra, packages in EXTRAS.items()
+        if extra not in ("bench", "cosyvoice")
+        for package in packages
+    ),
     *("hypothesis", "mypy", "pytest", "ruff", "types-PyYAML", "types-tqdm"),
     *("datasets", "lhotse", "webdataset"),  # We read what they write.
+    *("HyperPyYAML>=1.2.3", "ruamel.yaml<0.19"),  # For the stand-in of CosyVoice.
     "torchdata",  # We resume its loader by that loader's own state.
     "vocos",  # Our Vocos is tested against that package.
 ]

@@ -120,7 +120,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> Settings:
     return _read(parent, (*children, path.resolve())).overlaid(own)
 
 
-def _text_of(path: Path) -> str:
+def text_of(path: Path) -> str:
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -149,7 +149,7 @@ def _text_of(path: Path) -> str:
 def _parse(path: Path) -> Settings:
     settings = Settings(places={(): str(path)})
     try:
-        loader = _Loader(_text_of(path))
+        loader = _Loader(text_of(path))
         root = loader.get_single_node()
         if not isinstance(root, yaml.MappingNode):
             raise RecipeError(
@@ -161,7 +161,10 @@ def _parse(path: Path) -> Settings:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         tagged = "constructor for the tag" in (error.problem or "")
         advice = (
-            "Recipes hold plain values, and no tags." if tagged else "Check indentation, colons and quotes."
+            "Recipes hold plain values, and no tags. A CosyVoice YAML runs code, so it is read only with "
+            "--model llm, flow or hifigan."
+            if tagged
+            else "Check indentation, colons and quotes."
         )
         raise RecipeError(f"{path}{line}: {error.problem}. {advice}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:

@@ -125,6 +125,10 @@ class ExecutorConfig(LoopSettings):
     memory_advice: str = "Use smaller batches, and raise accum_grad to keep the step's size."
     #: What the model's `weight` counts, for the throughput in the logs.
     weight_unit: str = "examples"
+    #: Put `epoch` and `step` among the weights, where CosyVoice's train.py looks for them.
+    counters_in_weights: bool = False
+    #: CosyVoice's average_model.py takes every *.yaml for that of a scored epoch. Name the others *.yml.
+    yaml_for_epochs_only: bool = False
     #: Plain values that are written into the YAML beside every weights file.
     metadata: dict[str, Any] = {}
     #: Plain values that must not change when the run is resumed.

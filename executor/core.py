@@ -371,6 +371,11 @@ class Executor:
                         self._conclude()
                         code = self._requests.exit_code(self._ranks) if self._progress.paused else 0
             except BaseException as error:
+                if isinstance(error, Diverged) and self._resumes:
+                    error.args = (
+                        f"{error} The same command then goes on from the last healthy state. "
+                        "To look into it, replay with --debug.",
+                    )
                 if self._stage is not _Stage.NEW:
                     self._fail(watchdog.blame(error), isinstance(error, Diverged))
                 raise
@@ -447,11 +452,14 @@ class Executor:
             self.logger.end(state)
         self._ranks.barrier()
 
+    @property
+    def _resumes(self) -> bool:
+        return self.config.model_dir is not None and self.config.keep_states > 0
+
     def _how_to_go_on(self) -> str:
-        resumes = self.config.model_dir is not None and self.config.keep_states
         return (
             "Run the same command to go on."
-            if resumes
+            if self._resumes
             else "No training state is kept, so it cannot be resumed."
         )
 

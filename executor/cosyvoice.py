@@ -1,11 +1,13 @@
-"""The interface of CosyVoice-style training scripts, over Lockstep's loop.
+"""The interfaces of CosyVoice's training script and of scripts in its style, over Lockstep's loop.
 
 Such a script owns its epochs and loads its own checkpoints, so nothing is resumed here and no training
 state is written. Weights are saved under the names that the script expects.
 """
 
+import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -19,6 +21,9 @@ from .distributed.ranks import choose_device
 from .errors import ExecutorError
 from .hooks import Hook
 from .metrics.file_loggers import TensorBoardLogger
+from .phase import Phase
+
+log = logging.getLogger("lockstep.executor")
 
 SHARED_KEYS = (
     "model_dir",
@@ -29,7 +34,17 @@ SHARED_KEYS = (
     "seed",
     "uneven",
     "precision",
+    "loss_weight",
+    "tf32",
 )
+#: How CosyVoice's own executor computes, and what its other scripts expect of the files.
+COSYVOICE_SETTINGS = {
+    "loss_weight": "batch",
+    "tf32": False,
+    "counters_in_weights": True,
+    "yaml_for_epochs_only": True,
+}
+_NOT_GIVEN: Any = object()
 
 
 class _Loop(core.Executor):
@@ -76,7 +91,13 @@ class _Mirror(Hook):
 
 
 class Executor:
-    def __init__(self) -> None:
+    """`train_one_epoc`, `train_one_epoc_gan` and `cv` without a speaker encoder are CosyVoice's own methods.
+
+    `train_one_epoch` and `cv` with one serve scripts that embed each batch's speakers themselves.
+    """
+
+    def __init__(self, gan: bool = False, ref_model: nn.Module | None = None, dpo_loss: Any = None) -> None:
+        self.gan, self.ref_model, self.dpo_loss = gan, ref_model, dpo_loss
         self.step = 0
         self.epoch = 0
         self.rank = int(os.environ.get("RANK", 0))
@@ -84,7 +105,55 @@ class Executor:
         self._mirror = _Mirror()
         self._encoder: Any = None
         self._loop: _Loop | None = None
-        self._built_from: tuple[Any, ...] = (None,) * 4
+        self._built_from: tuple[Any, ...] = (None,) * 3
+        if ref_model is not None and self.rank == 0:
+            log.warning(
+                "This keeps CosyVoice's forward_dpo, which averages log-probabilities over the ignored "
+                "positions, and draws other layouts for the policy and the reference. "
+                "`lockstep train --model llm --dpo` does neither."
+            )
+
+    def train_one_epoc(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        scheduler: Any,
+        train_data_loader: Iterable[Any],
+        cv_data_loader: Iterable[Any] | None,
+        writer: Any,
+        info_dict: dict[str, Any],
+        scaler: Any,
+        group_join: Any,
+        ref_model: nn.Module | None = None,
+    ) -> None:
+        """Train for an epoch, then validate and save.
+
+        `info_dict["dtype"]` sets the precision, so `scaler` is ignored, like `group_join`. As in CosyVoice,
+        the reference is the constructor's.
+        """
+        loop = self._attach(model, [("", optimizer, scheduler)], writer, info_dict, _NOT_GIVEN)
+        prefers = self.ref_model is not None and self.dpo_loss is not None
+        with loop.model.register_forward_hook(self._add_preference) if prefers else nullcontext():
+            self._train(loop, train_data_loader, _counted_once(cv_data_loader, loop))
+
+    def train_one_epoc_gan(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        scheduler: Any,
+        optimizer_d: Optimizer,
+        scheduler_d: Any,
+        train_data_loader: Iterable[Any],
+        cv_data_loader: Iterable[Any] | None,
+        writer: Any,
+        info_dict: dict[str, Any],
+        scaler: Any,
+        group_join: Any,
+    ) -> None:
+        """As `train_one_epoc`. Each step updates the discriminator, then the generator."""
+        turns = [("discriminator", optimizer_d, scheduler_d), ("generator", optimizer, scheduler)]
+        loop = self._attach(model, turns, writer, info_dict, _NOT_GIVEN)
+        self._train(loop, train_data_loader, _counted_once(cv_data_loader, loop))
 
     def train_one_epoch(
         self,
@@ -99,51 +168,94 @@ class Executor:
         group_join: Any,
     ) -> None:
         """Train for an epoch, then validate and save. `group_join` is ignored: ranks always join."""
-        loop = self._attach(model, optimizer, scheduler, writer, info_dict, spk_enc)
+        loop = self._attach(model, [("", optimizer, scheduler)], writer, info_dict, spk_enc)
+        self._train(loop, train_loader, cv_loader)
+
+    def cv(
+        self,
+        model: nn.Module,
+        cv_loader: Iterable[Any] | None = None,
+        writer: Any = None,
+        info_dict: dict[str, Any] | None = None,
+        spk_enc: Any = _NOT_GIVEN,
+        model_name: str = "model",
+        on_batch_end: bool = True,
+        *,
+        cv_data_loader: Iterable[Any] | None = None,
+    ) -> None:
+        """Validate, leave the result in `info_dict["loss_dict"]`, and save the weights as `model_name`.
+
+        CosyVoice's form is `cv(model, cv_data_loader, writer, info_dict, on_batch_end)`. It names the file
+        after the epoch, and takes every rank's loader for the whole CV data.
+        """
+        if isinstance(spk_enc, bool):
+            spk_enc, on_batch_end = _NOT_GIVEN, spk_enc
+        known_model, turns, _ = self._built_from
+        if known_model is not model:
+            idle = torch.optim.SGD(model.parameters(), lr=0.0)  # It never takes a step.
+            turns = [("generator" if self.gan else "", idle, None)]
+        loop = self._attach(model, turns, writer, {} if info_dict is None else info_dict, spk_enc)
+        cv_loader = cv_data_loader if cv_loader is None else cv_loader
+        if spk_enc is _NOT_GIVEN:
+            cv_loader = _counted_once(cv_loader, loop)
+            model_name = f"epoch_{self.epoch}_" + ("whole" if on_batch_end else f"step_{self.step + 1}")
+        loop.validate_and_save(cv_loader, model_name)
+
+    def _train(self, loop: _Loop, train_loader: Iterable[Any], cv_loader: Iterable[Any] | None) -> None:
         try:
             loop.train_one_epoch(train_loader, cv_loader)
         finally:
             self.step = loop.step
 
-    def cv(
-        self,
-        model: nn.Module,
-        cv_loader: Iterable[Any] | None,
-        writer: Any,
-        info_dict: dict[str, Any],
-        spk_enc: Any,
-        model_name: str = "model",
-        on_batch_end: bool = True,
-    ) -> None:
-        """Validate, leave the result in `info_dict["loss_dict"]`, and save the weights as `model_name`."""
-        known_model, optimizer, scheduler, _ = self._built_from
-        if known_model is not model:
-            optimizer, scheduler = torch.optim.SGD(model.parameters(), lr=0.0), None  # It never takes a step.
-        loop = self._attach(model, optimizer, scheduler, writer, info_dict, spk_enc)
-        loop.validate_and_save(cv_loader, model_name)
-
     def _attach(
         self,
         model: nn.Module,
-        optimizer: Optimizer,
-        scheduler: Any,
+        turns: Sequence[tuple[str, Optimizer, Any]],
         writer: Any,
         info: dict[str, Any],
         encoder: Any,
     ) -> _Loop:
+        """The loop for these arguments. `turns` has each phase's name, optimizer and scheduler."""
         if "model_dir" not in info:
             raise ExecutorError("info_dict has no 'model_dir'. Set it to the folder for the checkpoints.")
         settings = {key: info[key] for key in SHARED_KEYS if info.get(key) is not None}
+        if encoder is _NOT_GIVEN:
+            if info.get("train_engine") == "deepspeed":
+                raise ExecutorError(
+                    "This executor does not drive DeepSpeed. Pass --train_engine torch_ddp, or give the same "
+                    "flags to `lockstep train`, which shards the model with FSDP."
+                )
+            settings = {**COSYVOICE_SETTINGS, "precision": info.get("dtype", "fp32"), **settings}
         config = ExecutorConfig(**settings, device=str(torch.device(self.device)), keep_states=0)
-        if self._loop is None or self._built_from != (model, optimizer, scheduler, config):
-            self._built_from = model, optimizer, scheduler, config
-            loop = _Loop(model, optimizer, scheduler, config, frontend=self._embed, hooks=[self._mirror])
+        if self._loop is None or self._built_from != (model, turns, config):
+            self._built_from = model, turns, config
+            optimizers = ([Phase(*turn) for turn in turns], None) if turns[0][0] else turns[0][1:]
+            loop = _Loop(model, *optimizers, config, frontend=self._embed, hooks=[self._mirror])
             loop.continue_run(self._loop, started=self.step > 0 or self.epoch > 0)
             self._loop = loop
-        self._mirror.info, self._encoder = info, encoder
+        self._mirror.info, self._encoder = info, None if encoder is _NOT_GIVEN else encoder
         self._loop.borrow(writer)
         self._loop.step, self._loop.epoch = self.step, self.epoch
         return self._loop
+
+    def _add_preference(self, model: nn.Module, inputs: Any, result: dict[str, Any]) -> dict[str, Any] | None:
+        """A forward hook. CV, and a rank that only stands in, go without the preference term."""
+        if not model.training or "chosen_logps" not in result:
+            return None
+        # Outside DDP, whose forward would wait for ranks that have run out of batches.
+        reference: Any = getattr(self.ref_model, "module", self.ref_model)
+        with torch.no_grad():
+            known = reference.eval()(*inputs)
+        scores = [each[key] for each in (result, known) for key in ("chosen_logps", "rejected_logps")]
+        preference, chosen, rejected = self.dpo_loss(*scores)
+        return result | {
+            "loss": result["loss"] + preference,
+            "sft_loss": result["loss"],
+            "dpo_loss": preference,
+            "dpo_acc": (chosen > rejected).float().mean(),
+            "chosen_reward": chosen.mean(),
+            "reject_reward": rejected.mean(),
+        }
 
     def _embed(self, batch: dict[str, Any], device: torch.device) -> dict[str, Any]:
         encoder = self._encoder
@@ -155,3 +267,8 @@ class Executor:
         else:
             batch["embedding"] = encoder(encoder.fbank(waves))
         return batch
+
+
+def _counted_once(cv_loader: Iterable[Any] | None, loop: _Loop) -> Iterable[Any] | None:
+    """Each rank's loader has all the CV data, in an order of its own, so only that of rank 0 is read."""
+    return cv_loader if cv_loader is None or loop.rank == 0 else ()

@@ -38,7 +38,7 @@ def writing(path: Path) -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise ExecutorError(
                 f"Cannot write {path}: the disk is full or a limit is reached ({error.strerror}). Earlier "
-                "checkpoints are whole. Free some space, or set keep_last, and run the same command again."
+                "checkpoints are whole. Free some space, or set keep_last."
             ) from error
         raise ExecutorError(
             f"Cannot write {path}: {error.strerror}. Check the path and its rights."

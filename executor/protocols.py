@@ -37,6 +37,22 @@ class HasUnshippedKeys(Protocol):
     unshipped_keys: Sequence[str]
 
 
+class ConvertsWeights(Protocol):
+    def plain_weights(self, weights: Mapping[str, Any]) -> Mapping[str, Any]:
+        """What a weights file holds for a copy of the state dict, such as LoRA merged into its base.
+
+        It runs in the background while training goes on, so it must not read the model's own tensors.
+        """
+
+
+class CountsBatches(Protocol):
+    def step_counts(self, batch: Any) -> Mapping[str, float]:
+        """For a loss whose terms have different denominators: what this batch adds to each.
+
+        It sees the random numbers that the forward will see, whose batch has the sums as `step_totals`.
+        """
+
+
 class HasGrowingKeys(Protocol):
     #: Tensors besides embedding tables that have a row per symbol, and may have gained rows in `init_from`.
     growing_keys: Sequence[str]

@@ -1,5 +1,6 @@
 """The life of one step: for each phase, a backward per batch, one reduction and one update."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from .forward import ForwardRunner, with_turn
 from .join import StepBatches
 from .metrics.accumulator import BatchRecord, UpdateRecord
 from .optim.update import Updater
-from .protocols import CountsFlops, supports
+from .protocols import CountsBatches, CountsFlops, supports
 from .seeding import seed_all
 
 
@@ -58,11 +59,13 @@ class Step:
         reducer, records = strategy.reducers[turn], []
         own_weight = torch.zeros((), dtype=torch.float64, device=runner.device)
         updater.clear_gradients()  # The program may have left some, from a trial backward or in a hook.
+        totals = self._totals(turn)
         for number, (index, batch) in enumerate(self._passes):
             last = number == len(self._passes) - 1
             strategy.buffers.rewind_power_iterations()
             with explaining_memory(batch, runner.config.memory_advice), reducer.syncing(last):
                 batch = self._seeded_batch(number, turn, keep=len(strategy.reducers) > 1)
+                batch = {**batch, "step_totals": totals} if totals and batch is not None else batch
                 with runner.autocast():
                     result = reducer.forward(batch, real=index is not None)
                 weight, scalars = runner.read(result, batch)
@@ -80,6 +83,19 @@ class Step:
                     on_batch(batch, scalars)
         assert reduced is not None
         return reduced, records
+
+    def _totals(self, turn: str) -> dict[str, float]:
+        """What a model with several denominators counts in all ranks' batches."""
+        runner, model = self._runner, self._runner.strategy.model
+        if runner.config.loss_weight != "auto" or not supports(model, CountsBatches):
+            return {}
+        own = []
+        for index, batch in self._passes:
+            if index is not None:
+                seed_all(runner.device, runner.config.seed, self._epoch, index, *[turn] * bool(turn))
+                own.append(model.step_counts(with_turn(batch, turn)))
+        counts = [each for part in runner.strategy.ranks.all_gather(own) for each in part]
+        return {name: math.fsum(each[name] for each in counts) for name in (counts[0] if counts else ())}
 
     def _seeded_batch(self, number: int, turn: str, keep: bool) -> Any:
         """Random numbers depend on the batch and the phase alone. The frontend runs once for all phases."""

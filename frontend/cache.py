@@ -76,6 +76,14 @@ def digest(*values: Any) -> str:
     return hashlib.blake2b(json.dumps(values, sort_keys=True).encode(), digest_size=12).hexdigest()
 
 
+def file_hash(path: Path) -> str:
+    hasher = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(2**20):
+            hasher.update(block)
+    return hasher.hexdigest()[:32]
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn a full or read-only cache into an error that names the way out."""

@@ -25,16 +25,17 @@ ROOT = Path(__file__).resolve().parent.parent
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "pytest",
-        "torch._dynamo",
-        "torch.distributed.fsdp",
-        "torch.utils.tensorboard",
-        "lockstep.tools.training.command",
-        "lockstep.tools.scoring.command",
-    ]
-)
+_preloaded = []
+
+
+def preload(*modules):
+    """Have the server import these once for all ranks. Call it while tests are collected."""
+    _preloaded.extend(modules)
+    _context.set_forkserver_preload(_preloaded)
+
+
+preload("pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.utils.tensorboard")
+preload("lockstep.tools.training.command", "lockstep.tools.scoring.command")
 
 
 def free_port():

@@ -11,7 +11,7 @@ if not __package__:  # Run as a script, perhaps from a checkout that is not inst
 
 from lockstep.tools.arguments import Parser
 from lockstep.tools.cli import run
-from lockstep.tools.inference.flags import add_settings
+from lockstep.tools.inference.flags import add_settings, overrides_of
 
 
 def parse(argv: Sequence[str]) -> Any:
@@ -21,14 +21,28 @@ def parse(argv: Sequence[str]) -> Any:
     add("--out", required=True, type=Path, metavar="DIR", help="a new folder, or an export to replace")
     add("--onnx", action="store_true", help="add graphs that ONNX Runtime runs without torch")
     add("--no_speaker_encoder", action="store_true", help="leave out CAM++, which only prompts need")
+    add(
+        "--pretrained",
+        type=Path,
+        metavar="DIR",
+        help="copy this CosyVoice model's folder, with the checkpoints as its llm, flow or vocoder",
+    )
     add_settings(parser)
-    return parser.parse(argv)
+    args = parser.parse(argv)
+    if args.pretrained and (args.onnx or args.no_speaker_encoder or overrides_of(args)):
+        parser.error(
+            "--pretrained takes only --checkpoint and --out; CosyVoice's own export_onnx.py makes graphs"
+        )
+    return args
 
 
 def main(argv: Sequence[str]) -> None:
     args = parse(argv)
     logging.getLogger("lockstep.tools").info("Loading PyTorch and %s.", args.checkpoint[0])
-    from lockstep.tools.inference.export import export
+    if args.pretrained:
+        from lockstep.tools.cosyvoice.export import export
+    else:
+        from lockstep.tools.inference.export import export
 
     export(args)
 

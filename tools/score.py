@@ -11,6 +11,7 @@ if not __package__:  # Run as a script, perhaps from a checkout that is not inst
 
 from lockstep.tools.arguments import Parser, positive
 from lockstep.tools.cli import run
+from lockstep.tools.cosyvoice.flags import add_model_flags, check_model_flags
 from lockstep.tools.inference.flags import add_settings
 from lockstep.tools.scoring.options import MEASURES
 
@@ -38,18 +39,22 @@ def parse(argv: Sequence[str]) -> Any:
     add("--tensorboard_dir", type=Path, help="for --watch; by default tensorboard/score in the run's folder")
     add("--config", help="a recipe to lay over the stored one; a model of your own needs it")
     parser.add_device()
+    add_model_flags(parser)
     args = parser.parse(argv)
+    check_model_flags(parser, args)
 
     asked = {name for word in args.measures for name in word.split(",") if name}
     if unknown := sorted(asked - set(MEASURES)):
         parser.error(f"there is no measure '{unknown[0]}'; choose from {', '.join(MEASURES)}")
     args.measures = [name for name in MEASURES if name in asked or name == args.rank_by]
+    if args.model and args.measures:
+        parser.error("a part of CosyVoice does not speak alone, so with --model only losses are scored")
     if args.watch and (len(args.checkpoint) > 1 or args.checkpoint[0].is_file()):
         parser.error("--watch follows one run; give its folder as --checkpoint")
     if not (0 < args.poll_seconds < 1e6 and args.grace_seconds >= 0):
         parser.error("--poll_seconds must be above 0, and --grace_seconds 0 or more")
     for flag, path in (("--out", args.out), ("--html", args.html)):
-        if path is not None and (path.is_dir() or path.suffix in (".pt", ".yaml")):
+        if path is not None and (path.is_dir() or path.suffix in (".pt", ".yaml", ".yml")):
             parser.error(f"{flag} {path} is a folder or a checkpoint's name; give a file of its own")
     return args
 

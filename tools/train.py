@@ -13,6 +13,7 @@ if not __package__:  # Run as a script, perhaps from a checkout that is not inst
 
 from lockstep.tools.arguments import Parser, positive
 from lockstep.tools.cli import run
+from lockstep.tools.cosyvoice.flags import add_engine_flags, add_model_flags, check_model_flags
 
 
 def _step_range(text: str) -> tuple[int, int]:
@@ -46,7 +47,9 @@ def parse(argv: Sequence[str]) -> Any:
     add("--num_workers", type=int, help="loader processes per rank")
     add("--prefetch", type=int, help="batches that each of them reads ahead")
     add("--pin_memory", action="store_true", default=None, help="pin batches for the GPU, as is the default")
-    add("--use_amp", action="store_true", help="train in fp16 if the recipe says fp32")
+    add("--use_amp", action="store_true", help="fp16 if the recipe says fp32; with --model, bf16")
+    add("--dpo", action="store_true", help="train an llm on pairs of chosen and rejected speech tokens")
+    add("--ref_model", type=Path, metavar="FILE", help="DPO's reference; by default the starting weights")
     add(
         "--ddp.dist_backend",
         dest="dist_backend",
@@ -54,7 +57,11 @@ def parse(argv: Sequence[str]) -> Any:
         help="by default the device's own",
     )
     add("--timeout", type=float, metavar="SECONDS", help="end the job after this long without progress")
+    add_engine_flags(add_model_flags(parser))
     args = parser.parse(argv)
+    check_model_flags(parser, args)
+    if args.ref_model and not args.dpo:
+        parser.error("--ref_model is DPO's reference; add --dpo, or leave it out")
     if missing := [
         f"--{name}" for name in ("train_data", "model_dir") if not (args.print_config or getattr(args, name))
     ]:

@@ -15,7 +15,7 @@ from ..distributed.ranks import Ranks
 from ..errors import ExecutorError
 from ..optim.ema import Ema
 from ..progress import Progress
-from ..protocols import Stateful
+from ..protocols import ConvertsWeights, Stateful, supports
 from . import nested, state_files
 from .parts import ModelState, describe_run, identity_of
 from .resume import Resume
@@ -100,7 +100,8 @@ class CheckpointManager:
 
     def weights_due(self, name: str | None) -> list[WeightsFiles]:
         """The files to write: `name` if one is given, and `best` if the CV of this step has earned it."""
-        progress, due = self._progress, []
+        progress, model, due = self._progress, self._model.model, []
+        convert = model.plain_weights if supports(model, ConvertsWeights) else dict
         kinds: list[tuple[str, Any, dict[str, float]]] = [
             ("", self._model.model.state_dict, progress.cv_losses)
         ]
@@ -112,7 +113,7 @@ class CheckpointManager:
                 names.append("best" + suffix)
             if names:
                 shipped = {key: value for key, value in weights().items() if key not in self._model.unshipped}
-                due.append(WeightsFiles(names, shipped, self._info(losses, ema=bool(suffix))))
+                due.append(WeightsFiles(names, shipped, self._info(losses, ema=bool(suffix)), convert))
         return due
 
     def save(self, weights: list[WeightsFiles], with_state: bool) -> None:

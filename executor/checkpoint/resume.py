@@ -47,8 +47,8 @@ class Resume:
         if start.kind in ("own_state", "state"):
             self._from_state(StoredState(start.path), start.kind == "own_state", world_size)
         elif start.kind == "checkpoint":
-            self._from_weights(start.path)
-        elif start.kind == "init":
+            self._from_weights(start.path, start.loaded)
+        elif start.kind == "init" and not start.loaded:
             self._initialise(start.path)
 
     def _initialise(self, path: Path) -> None:
@@ -60,10 +60,13 @@ class Resume:
         if larger:
             self._say(logging.INFO, "These tables have new rows at their end: %s.", some_of(list(larger)))
 
-    def _from_weights(self, path: Path) -> None:
+    def _from_weights(self, path: Path, loaded: bool) -> None:
         config, progress, info = self._config, self._progress, read_info(path)
         weights, counters = read_weights(path)
-        self._load_weights(weights, path)
+        if not loaded:
+            self._load_weights(weights, path)
+        elif not (info or counters):  # A pretrained file, with no run to continue.
+            return
         refuse_changed_identity(info.get("identity", {}), identity_of(config), path, config.allow_changed)
         progress.step = progress.last_good_step = info.get("step", counters.get("step", 0))
         next_epoch = Position(counters.get("epoch", -1) + 1)

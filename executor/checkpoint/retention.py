@@ -10,7 +10,7 @@ from typing import Any
 from ..config import ExecutorConfig
 from ..errors import ExecutorError
 from ..files import PARTIAL, move_aside, writing
-from .weights_files import EMA_SUFFIX, NUMBERED, read_info, write_weights
+from .weights_files import EMA_SUFFIX, NUMBERED, info_path, read_info, write_weights
 
 #: Holds the run's id in a YAML whose `run_id` is the program's own, from `metadata`.
 OWN_ID = "lockstep_run_id"
@@ -31,7 +31,7 @@ class RunWeights:
         for staged in self._folder.glob(f".*.pt{PARTIAL}"):
             name = staged.name[1:].removesuffix(f".pt{PARTIAL}")
             # Both files are staged before the YAML is renamed. So if only this one is left, it is whole.
-            described = not staged.with_name(f".{name}.yaml{PARTIAL}").exists() and self._own_info(name)
+            described = not any(self._folder.glob(f".{name}.y*ml{PARTIAL}")) and self._own_info(name)
             with writing(staged):
                 if described and zipfile.is_zipfile(staged):
                     os.replace(staged, self._folder / f"{name}.pt")
@@ -46,8 +46,16 @@ class RunWeights:
     def write(self, name: str, weights: Mapping[str, Any], info: Mapping[str, Any]) -> None:
         path = self._folder / f"{name}.pt"
         if path.exists() and not self._own_info(name):
-            move_aside([path, path.with_suffix(".yaml")], self._folder)
-        write_weights(path, weights, {OWN_ID if "run_id" in info else "run_id": self._run_id, **info})
+            move_aside([path, info_path(path)], self._folder)
+        if self._config.counters_in_weights:
+            weights = {**weights, "epoch": info["epoch"], "step": info["step"]}
+        scored_epoch = name == f"epoch_{info['epoch']}_whole" and math.isfinite(
+            info["loss_dict"].get("loss", math.nan)
+        )
+        unlisted = self._config.yaml_for_epochs_only and not scored_epoch
+        write_weights(
+            path, weights, {OWN_ID if "run_id" in info else "run_id": self._run_id, **info}, unlisted
+        )
         if self._numbered is not None and NUMBERED.fullmatch(name):
             self._numbered[name] = dict(info)
 
@@ -76,7 +84,7 @@ class RunWeights:
     def _find_numbered(self) -> dict[str, dict[str, Any]]:
         """A deletion that a kill cut short is completed here."""
         found = {}
-        for name in {path.stem.removesuffix(EMA_SUFFIX) for path in self._folder.glob("epoch_*.yaml")}:
+        for name in {path.stem.removesuffix(EMA_SUFFIX) for path in self._folder.glob("epoch_*.y*ml")}:
             if NUMBERED.fullmatch(name) and (
                 info := self._own_info(name) or self._own_info(name + EMA_SUFFIX)
             ):
@@ -89,8 +97,8 @@ class RunWeights:
     def _delete(self, name: str) -> None:
         for each in (name + EMA_SUFFIX, name):
             if self._own_info(each):
-                (self._folder / f"{each}.pt").unlink(missing_ok=True)
-                (self._folder / f"{each}.yaml").unlink(missing_ok=True)
+                for suffix in (".pt", ".yml", ".yaml"):
+                    (self._folder / f"{each}{suffix}").unlink(missing_ok=True)
 
     def _score(self, info: Mapping[str, Any]) -> float:
         """Scores on other CV data cannot be compared with today's."""

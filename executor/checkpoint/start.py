@@ -20,6 +20,8 @@ class StartPoint:
 
     kind: Literal["fresh", "own_state", "state", "checkpoint", "init"]
     path: Path = Path()
+    #: Whether the caller has put the weights of this file into the model already.
+    loaded: bool = False
 
 
 def find_start(config: ExecutorConfig) -> StartPoint:

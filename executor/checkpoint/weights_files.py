@@ -28,9 +28,15 @@ def check_version(found: Any, known: int, path: Path) -> None:
         )
 
 
+def info_path(weights: Path) -> Path:
+    """Where the YAML of a weights file is, or would be."""
+    usual, unlisted = weights.with_suffix(".yaml"), weights.with_suffix(".yml")
+    return unlisted if not usual.exists() and unlisted.exists() else usual
+
+
 def read_info(weights: Path) -> dict[str, Any]:
     """The YAML beside a weights file. Empty if there is none, or if Lockstep did not write it."""
-    path = weights.with_suffix(".yaml")
+    path = info_path(weights)
     try:
         text = path.read_text(encoding="utf-8-sig")
         if not re.search(r"^format_version:", text, re.MULTILINE):
@@ -117,9 +123,16 @@ def grown(model: nn.Module, stored: Mapping[str, Any]) -> dict[str, torch.Tensor
     }
 
 
-def write_weights(path: Path, weights: Mapping[str, Any], info: Mapping[str, Any]) -> None:
-    """The YAML appears first, so whoever sees a weights file can read what it is."""
+def write_weights(
+    path: Path, weights: Mapping[str, Any], info: Mapping[str, Any], unlisted: bool = False
+) -> None:
+    """The YAML appears first, so whoever sees a weights file can read what it is.
+
+    An `unlisted` YAML ends in .yml, which hides it from CosyVoice's average_model.py.
+    """
     version = {"format_version": FORMAT_VERSION}
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)  # The slow one would hold the GIL from training.
     text = yaml.dump({**version, **info, **version}, Dumper=dumper, sort_keys=False, allow_unicode=True)
-    write_atomically({path.with_suffix(".yaml"): text, path: weights})
+    write_atomically({path.with_suffix(".yml" if unlisted else ".yaml"): text, path: weights})
+    if unlisted:
+        path.with_suffix(".yaml").unlink(missing_ok=True)

@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from concurrent.futures import wait as wait_for
 from copy import deepcopy
@@ -28,6 +28,8 @@ class WeightsFiles:
     names: list[str]
     weights: Mapping[str, Any]
     info: dict[str, Any]
+    #: Makes the file's content of the host's copy of `weights`.
+    convert: Callable[[Mapping[str, Any]], Mapping[str, Any]] = dict
 
 
 @dataclass
@@ -153,8 +155,9 @@ class BackgroundWriter:
             self._refuse_nonfinite(each.weights, "", step)
         self._refuse_nonfinite(checkpoint.tensors or {}, "model/", step)
         for each in checkpoint.files:
+            weights = each.convert(each.weights)
             for name in each.names:
-                self._files.write(name, each.weights, each.info)
+                self._files.write(name, weights, each.info)
                 log.info("Saved %s.pt", self._folder / name)
         if checkpoint.tensors is not None:
             path = state_files.state_path(self._folder, serial, step)
@@ -173,5 +176,5 @@ class BackgroundWriter:
             if tensor is not None and not tensor.sum().isfinite() and not tensor.isfinite().all():
                 raise Diverged(
                     f"Parameter {name} is not finite at step {step}, so nothing was saved and the earlier "
-                    "checkpoints are untouched. Lower the learning rate and run the same command again."
+                    "checkpoints are untouched. Lower the learning rate."
                 )

@@ -200,8 +200,7 @@ class MetricAccumulator:
         if streak >= self._limit:
             raise Diverged(
                 f"{message} That makes {streak} in a row (max_nonfinite), so the run stops. Check that "
-                "data, or lower the learning rate; the same command then goes on from the last healthy "
-                "state. To look into it, replay with --debug."
+                "data, or lower the learning rate."
             )
         if self._ranks.rank == 0:
             log.warning("%s", message)

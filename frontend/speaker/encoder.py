@@ -11,7 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
 from torchaudio.compliance.kaldi import get_mel_banks
 
+from ..cache import file_hash
 from .campplus import CAMPlusPlus, State, untrained_state
+from .onnx_network import OnnxNetwork
 from .weights import DEFAULT_WEIGHTS, content_hash, locate, read_state
 
 logger = logging.getLogger("lockstep.frontend")
@@ -28,7 +30,7 @@ Lengths = Tensor | Sequence[int] | None
 class SpeakerEncoderConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    # A ModelScope id, a file, a folder, or "untrained".
+    # A ModelScope id, a state dict's or an ONNX file, a folder, or "untrained".
     weights: str = Field(default=DEFAULT_WEIGHTS, min_length=1)
     embedding: Literal["utterance", "speaker_mean"] = "utterance"
     # Take the embeddings that the shards hold instead of running the encoder.
@@ -44,11 +46,11 @@ class SpeakerEncoder(nn.Module):
     window: Tensor
     filters: Tensor
 
-    def __init__(self, state: State, identity: str) -> None:
+    def __init__(self, state: State | OnnxNetwork, identity: str) -> None:
         super().__init__()
         self.identity = identity
-        self.network = CAMPlusPlus(state)
-        self.dim = len(self.network.bias)
+        self.network = state if isinstance(state, OnnxNetwork) else CAMPlusPlus(state)
+        self.dim = self.network.dim if isinstance(self.network, OnnxNetwork) else len(self.network.bias)
         filters, _ = get_mel_banks(_BINS, _FFT, float(RATE), 20.0, 0.0, 100.0, -500.0, 1.0)
         self.register_buffer("filters", F.pad(filters, (0, 1)).T.contiguous(), persistent=False)
         self.register_buffer("window", torch.hann_window(_WINDOW, periodic=False) ** 0.85, persistent=False)
@@ -62,7 +64,10 @@ class SpeakerEncoder(nn.Module):
         if weights == "untrained":
             logger.warning("The speaker encoder is untrained: good for a demo or a test, not for real voices")
             return cls(untrained_state(), "untrained")
-        state = read_state(locate(os.fspath(weights), cache_dir))
+        path = locate(os.fspath(weights), cache_dir)
+        if path.suffix.lower() == ".onnx":
+            return cls(OnnxNetwork(path), file_hash(path))
+        state = read_state(path)
         return cls(state, content_hash(state))
 
     def train(self, mode: bool = True) -> "SpeakerEncoder":

@@ -52,8 +52,8 @@ def read_state(path: Path) -> dict[str, Tensor]:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can fail in any way
         raise DataError(
-            f"{path} is not a PyTorch state dict ({type(error).__name__}); an ONNX export or an "
-            f"unfinished download will not do. {_WAY_OUT}"
+            f"{path} is not a PyTorch state dict ({type(error).__name__}); an unfinished "
+            f"download will not do. {_WAY_OUT}"
         ) from error
     if not isinstance(state, dict) or not all(isinstance(value, Tensor) for value in state.values()):
         raise DataError(f"{path} does not hold a plain state dict of CAM++. {_WAY_OUT}")
@@ -83,7 +83,8 @@ def content_hash(state: dict[str, Tensor]) -> str:
 
 def _file_in(folder: Path) -> Path:
     files = sorted(path for path in folder.iterdir() if path.suffix in _SUFFIXES)
-    files = [path for path in files if path.name.startswith("campplus")] or files
+    exported = [path for path in [folder / "campplus.onnx"] if path.is_file()]  # a CosyVoice model's folder
+    files = [path for path in files if path.name.startswith("campplus")] or exported or files
     if len(files) != 1:
         found = ", ".join(path.name for path in files) or "none"
         raise DataError(f"{folder} should hold one .pt or .bin weight file, but has: {found}. {_WAY_OUT}")

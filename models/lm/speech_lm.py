@@ -13,6 +13,7 @@ from ..layers.basic import Linear, length_mask, weight_flops
 from ..layers.statistics import Standardising
 from ..layers.transformer import Transformer
 from .gpt import IGNORED, Sampler, check_ids, perplexity_of, token_report
+from .preference import TokenScoring
 
 _KEYS = ("text", "text_lengths", "embedding", "speech_token", "speech_token_lengths")
 
@@ -32,6 +33,12 @@ class SpeechTokenLM(Standardising):
 
     def forward(self, batch: Mapping[str, Any], device: torch.device | str) -> dict[str, Tensor]:
         """Loss and accuracy per speech token, the closing boundary included."""
+        return token_report(*self.logits_and_targets(batch, device), per_example=not self.training)
+
+    def logits_and_targets(
+        self, batch: Mapping[str, Any], device: torch.device | str
+    ) -> tuple[Tensor, Tensor]:
+        """(B, S + 1, V) and (B, S + 1), for S speech tokens."""
         if "speech_token" not in batch:
             raise ModelError("the batch has no speech_token; train this model on shards with that column")
         text, text_lengths, embedding, speech, lengths = (
@@ -43,8 +50,7 @@ class SpeechTokenLM(Standardising):
         position = torch.arange(speech.shape[1] + 1, device=speech.device)
         targets = F.pad(speech, (0, 1)).masked_fill(position == lengths[:, None], self.boundary)
         targets = targets.masked_fill(position > lengths[:, None], IGNORED)
-        logits = self.head(self._states(text, text_lengths, embedding, speech))
-        return token_report(logits, targets, per_example=not self.training)
+        return self.head(self._states(text, text_lengths, embedding, speech)), targets
 
     @torch.no_grad()
     def generate(
@@ -92,6 +98,18 @@ class SpeechTokenLM(Standardising):
         source = torch.where(position > text_lengths[:, None], position + gap, position)
         hidden = self.transformer(_rows(parts, source.clamp(max=parts.shape[1] - 1)))
         return _rows(hidden, position[: spoken.shape[1]] + text_lengths[:, None] + 1)
+
+
+def _score(
+    model: SpeechTokenLM, batch: Mapping[str, Any], device: Any
+) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+    logits, targets = model.logits_and_targets(batch, device)
+    losses = F.cross_entropy(logits.float().flatten(0, 1), targets.flatten(), reduction="none")
+    counts = (targets != IGNORED).sum(1)
+    return token_report(logits, targets, per_example=False), -losses.view_as(targets).sum(1), counts
+
+
+TOKEN_SCORING = TokenScoring(_score, lambda _, batch: float((batch["speech_token_lengths"] + 1).sum()))
 
 
 def _rows(x: Tensor, index: Tensor) -> Tensor:

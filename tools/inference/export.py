@@ -46,8 +46,10 @@ def export(args: Any) -> None:
         raise UsageError(f"{trained.path} holds weights that are not numbers. Export an earlier checkpoint.")
     if isinstance(synthesizer.vocoder, Vocos):
         parts[exported.VOCODER] = synthesizer.vocoder.state_dict()
-    if not args.no_speaker_encoder and (state := _speaker_encoder(synthesizer)):
-        parts[exported.SPEAKER_ENCODER] = state
+    encoder = None if args.no_speaker_encoder else _speaker_encoder(synthesizer)
+    graphs = {exported.SPEAKER_GRAPH: encoder} if encoder and encoder.suffix.lower() == ".onnx" else {}
+    if encoder and not graphs:
+        parts[exported.SPEAKER_ENCODER] = read_state(encoder)
 
     with writing(out):
         out.absolute().parent.mkdir(parents=True, exist_ok=True)
@@ -58,7 +60,11 @@ def export(args: Any) -> None:
             staged = Path(scratch)
             for name, tensors in parts.items():
                 (staged / name).write_bytes(save({key: value.contiguous() for key, value in tensors.items()}))
-            settings = json.dumps(_settings(trained, synthesizer, set(parts)), indent=1, ensure_ascii=False)
+            for name, path in graphs.items():
+                (staged / name).write_bytes(path.read_bytes())
+            settings = json.dumps(
+                _settings(trained, synthesizer, {*parts, *graphs}), indent=1, ensure_ascii=False
+            )
             (staged / exported.SETTINGS).write_text(settings + "\n", encoding="utf-8")
             if args.onnx:
                 write_graphs(staged, model, synthesizer)
@@ -68,15 +74,15 @@ def export(args: Any) -> None:
     log.info("Wrote %s: %.1f MB, %d named voices.", out, size, len(synthesizer.speakers))
 
 
-def _speaker_encoder(synthesizer: Synthesizer) -> dict[str, torch.Tensor]:
+def _speaker_encoder(synthesizer: Synthesizer) -> Path | None:
     """The CAM++ weights that prompts need, where the model was trained with a file of them."""
     recipe = synthesizer.task.recipe
     config = recipe.speaker_encoder
     if not synthesizer.takes_embedding or config.stored or config.weights == "untrained":
-        return {}
+        return None
     try:
         _ = synthesizer.task.encoder  # It refuses other weights than those of training.
-        return read_state(locate(config.weights, recipe.data.cache_dir))
+        return locate(config.weights, recipe.data.cache_dir)
     except DataError as error:
         raise UsageError(
             f"{error}\nOr add --no_speaker_encoder, to export the named voices alone."
@@ -88,8 +94,8 @@ def _settings(trained: Trained, synthesizer: Synthesizer, files: set[str]) -> di
     recipe = task.recipe.model_dump(mode="json", include=set(MODEL_SECTIONS))
     recipe["synthesis"]["vocoder"] = exported.VOCODER if exported.VOCODER in files else "griffin_lim"
     encoder = recipe["speaker_encoder"]
-    if exported.SPEAKER_ENCODER in files:
-        encoder["weights"] = exported.SPEAKER_ENCODER
+    if own := files & {exported.SPEAKER_ENCODER, exported.SPEAKER_GRAPH}:
+        encoder["weights"] = own.pop()
     elif encoder["weights"] not in (*PUBLISHED, "untrained"):
         encoder["weights"] = DEFAULT_WEIGHTS
     if recipe["text"]["tokenizer"]:

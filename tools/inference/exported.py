@@ -9,9 +9,17 @@ from ..errors import UsageError
 FORMAT_VERSION = 1
 SETTINGS = "voice.json"
 MODEL, VOCODER, SPEAKER_ENCODER = "model.safetensors", "vocoder.safetensors", "speaker_encoder.safetensors"
+SPEAKER_GRAPH = "speaker_encoder.onnx"  # In place of the weights, where training had such a file.
 GRAPHS = {name: f"{name}.onnx" for name in ("encoder", "decoder", "vocoder")}
 #: All that an export may write. Other files in its folder are the user's.
-FILES = (MODEL, VOCODER, SPEAKER_ENCODER, *GRAPHS.values(), *(f"{name}.data" for name in GRAPHS.values()))
+FILES = (
+    MODEL,
+    VOCODER,
+    SPEAKER_ENCODER,
+    SPEAKER_GRAPH,
+    *GRAPHS.values(),
+    *(f"{name}.data" for name in GRAPHS.values()),
+)
 _SECTIONS = ("model", "mel", "text", "speaker_encoder", "synthesis")
 
 
@@ -43,7 +51,7 @@ def as_checkpoint(folder: Path) -> dict[str, Any]:
     recipe, folder = settings["recipe"], folder.absolute()
     if recipe["synthesis"].get("vocoder") == VOCODER:
         recipe["synthesis"]["vocoder"] = str(folder / VOCODER)
-    if recipe["speaker_encoder"].get("weights") == SPEAKER_ENCODER:
-        recipe["speaker_encoder"]["weights"] = str(folder / SPEAKER_ENCODER)
+    if recipe["speaker_encoder"].get("weights") in (SPEAKER_ENCODER, SPEAKER_GRAPH):
+        recipe["speaker_encoder"]["weights"] = str(folder / recipe["speaker_encoder"]["weights"])
     recipe["train_conf"] = {"max_steps": 1}  # A recipe must have an end, though nothing is trained here.
     return settings

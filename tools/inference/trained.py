@@ -17,7 +17,7 @@ from lockstep.executor.differences import differences
 
 from ..errors import UsageError
 from ..training.networks import build_model
-from ..training.recipe import Recipe, load_recipe, names_code
+from ..training.recipe import COSYVOICE, Recipe, load_recipe, names_code
 from ..training.tasks import Task, learnt_in, task_for
 from . import exported
 
@@ -25,6 +25,7 @@ log = logging.getLogger("lockstep.tools")
 
 #: The sections that say what a model is, what its inputs mean, and how it speaks best.
 MODEL_SECTIONS = ("model", "mel", "text", "speaker_encoder", "synthesis")
+_COSYVOICE_FLAGS = "train and score take --config with --model, and export takes --pretrained."
 
 
 @dataclass
@@ -117,7 +118,12 @@ def describe(path: Path) -> dict[str, Any]:
     if not isinstance(info.get("recipe"), dict):
         raise UsageError(
             f"{path.with_suffix('.yaml')} is missing or holds no recipe, so the model cannot be rebuilt. "
-            "Copy it from the run's folder together with the weights."
+            "Copy it from the run's folder together with the weights. For a CosyVoice model, "
+            + _COSYVOICE_FLAGS
+        )
+    if info["recipe"].get("model", {}).get("name") == COSYVOICE:
+        raise UsageError(
+            f"{path} is a part of CosyVoice, whose code only the command line may name: {_COSYVOICE_FLAGS}"
         )
     return info
 

@@ -12,11 +12,13 @@ import torch
 from lockstep.executor.checkpoint.weights_files import (
     NUMBERED,
     check_version,
+    info_path,
     read_info,
     read_weights,
     write_weights,
 )
 
+from ..cosyvoice.run_folder import is_cosyvoice, read_any_info
 from ..errors import UsageError
 from .checkpoints import name_order, place_in_run, weights_files
 from .ranking import FORMAT_VERSION
@@ -30,7 +32,7 @@ def candidates(folder: Path, ema: bool) -> Infos:
     """One file for each step of the folder's latest run, oldest first. No earlier average is among them."""
     if not folder.is_dir():
         raise UsageError(f"{folder} is no folder. Give the run's folder as --src_path.")
-    infos = {path: read_info(path) for path in weights_files(folder)}
+    infos = {path: read_any_info(path) for path in weights_files(folder)}
     infos = {
         p: i for p, i in infos.items() if "step" in i and "averaged" not in i and bool(i.get("ema")) == ema
     }
@@ -110,8 +112,8 @@ def _layout(weights: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_target(target: Path, folder: Path) -> None:
-    beside = target.with_suffix(".yaml")
-    if target.is_dir() or target == beside:
+    beside = info_path(target)
+    if target.is_dir() or target.suffix in (".yaml", ".yml"):
         raise UsageError(f"--dst_model needs the name of a weights file, such as {folder / 'average.pt'}.")
     stem = target.stem.removesuffix("_ema")
     if target.parent.resolve() == folder.resolve() and (stem == "best" or NUMBERED.fullmatch(stem)):
@@ -127,7 +129,6 @@ def write_average(args: Any) -> None:
     # Without a run_id, no run takes the file for its own. The sources' losses say nothing of their average.
     info = {key: value for key, value in infos[paths[-1]].items() if key not in ("run_id", "format_version")}
     sources = [{"checkpoint": path.name, "step": infos[path]["step"]} for path in paths]
-    write_weights(
-        args.dst_model, average(paths), {**info, "tag": "AVERAGE", "loss_dict": {}, "averaged": sources}
-    )
+    info |= {"tag": "AVERAGE", "loss_dict": {}, "averaged": sources}
+    write_weights(args.dst_model, average(paths), info, unlisted=is_cosyvoice(info))
     log.info("Wrote the average of %s to %s.", ", ".join(path.name for path in paths), args.dst_model)

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lockstep.executor import ExecutorError
-from lockstep.executor.checkpoint.weights_files import read_info, read_weights
+from lockstep.executor.checkpoint.weights_files import info_path, read_weights
 from lockstep.executor.errors import DamagedFile
 from lockstep.executor.files import PARTIAL
 
@@ -19,11 +19,13 @@ from ..inference.trained import describe
 
 log = logging.getLogger("lockstep.tools")
 
+Describe = Callable[[Path], dict[str, Any]]
+
 
 def stamp_of(path: Path) -> str | None:
     """Changes when the weights or their YAML do. None if either is missing."""
     try:
-        stats = [each.stat() for each in (path, path.with_suffix(".yaml"))]
+        stats = [each.stat() for each in (path, info_path(path))]
     except OSError:
         return None
     return " ".join(f"{stat.st_size}:{stat.st_mtime_ns}" for stat in stats)
@@ -39,7 +41,7 @@ class Checkpoint:
     weights: dict[str, Any]
 
     @classmethod
-    def read(cls, path: Path) -> "Checkpoint":
+    def read(cls, path: Path, describe: Describe = describe) -> "Checkpoint":
         stamp = stamp_of(path)
         checkpoint = cls(path, stamp, describe(path), read_weights(path)[0])
         if _is_between_renames(path) or stamp_of(path) != stamp:
@@ -61,7 +63,7 @@ def _is_between_renames(path: Path) -> bool:
     try:
         waiting, described, old = (
             each.stat().st_mtime_ns
-            for each in (path.with_name(f".{path.name}{PARTIAL}"), path.with_suffix(".yaml"), path)
+            for each in (path.with_name(f".{path.name}{PARTIAL}"), info_path(path), path)
         )
     except OSError:
         return False
@@ -82,27 +84,25 @@ def weights_files(folder: Path) -> list[Path]:
     return sorted((path for path in folder.glob("*.pt") if not path.name.startswith(".")), key=name_order)
 
 
-def checkpoints_in(folder: Path) -> dict[Path, dict[str, Any]]:
+def checkpoints_in(folder: Path, describe: Describe = describe) -> dict[Path, dict[str, Any]]:
     """Each set of weights once, with its YAML, oldest first."""
     found: dict[Any, tuple[Path, dict[str, Any]]] = {}
     for path in weights_files(folder):
         try:
-            info = read_info(path)
-        except ExecutorError as error:
-            log.warning("Leaving out %s. %s", path.name, error)
+            info = describe(path)
+        except (ExecutorError, UsageError) as error:
+            if path.exists():
+                log.warning("Leaving out %s. %s", path.name, error)
             continue
-        if "recipe" in info:
-            found.setdefault(place_in_run(info), (path, info))
-        elif path.exists():
-            log.warning("Leaving out %s, which has no YAML with a recipe beside it.", path)
+        found.setdefault(place_in_run(info), (path, info))
     return dict(sorted(found.values(), key=lambda item: (item[1].get("step", 0), name_order(item[0]))))
 
 
-def expand(paths: Sequence[Path]) -> dict[Path, dict[str, Any]]:
+def expand(paths: Sequence[Path], describe: Describe = describe) -> dict[Path, dict[str, Any]]:
     """The files to score, each with its YAML."""
     files: dict[Path, dict[str, Any]] = {}
     for path in paths:
-        if not (inside := checkpoints_in(path) if path.is_dir() else {path: describe(path)}):
+        if not (inside := checkpoints_in(path, describe) if path.is_dir() else {path: describe(path)}):
             raise UsageError(
                 f"{path} holds no checkpoint. Name a run's folder, or wait for some with --watch."
             )

@@ -10,6 +10,7 @@ from lockstep.executor import ExecutorError
 from lockstep.executor.distributed.ranks import Ranks
 from lockstep.frontend.progress import progress
 
+from ..cosyvoice.scoring import CosyVoiceScorer
 from ..errors import UsageError
 from ..inference.flags import overrides_of
 from .checkpoints import expand
@@ -23,7 +24,7 @@ log = logging.getLogger("lockstep.tools")
 
 
 def score_all(paths: Sequence[Path], scorer: Scorer, ranks: Ranks, rank_by: str) -> list[Score]:
-    scores, files = [], ranks.broadcast_object(expand(paths) if ranks.rank == 0 else {})
+    scores, files = [], ranks.broadcast_object(expand(paths, scorer.describe) if ranks.rank == 0 else {})
     scorer.agree_on_terms(files)
     with progress("Scoring", len(files), "checkpoint") as advance:
         for path in files:
@@ -63,7 +64,7 @@ def score(args: Any) -> None:
         samples=args.samples if args.html else 0,
     )
     ranks = Ranks(args.device, "gloo")  # Only results travel, so ranks may also share a GPU.
-    scorer = Scorer(options, ranks, args.rank_by)
+    scorer = CosyVoiceScorer(options, ranks, args) if args.model else Scorer(options, ranks, args.rank_by)
     with ranks.watchdog.watching(None):
         if args.watch:
             watcher = Watcher(args.checkpoint[0], scorer, ranks, args.rank_by, args.tensorboard_dir)

@@ -16,7 +16,7 @@ from lockstep.frontend.cache import digest
 from lockstep.models.vocoders.gan import VocosGAN
 
 from ..errors import UsageError
-from ..inference.trained import Trained
+from ..inference.trained import Trained, describe
 from ..training.assembly import share_threads
 from ..training.networks import build_model
 from ..training.tasks import Task
@@ -45,6 +45,9 @@ class _Inputs:
 class Scorer:
     """All ranks take part in every method, and get the same result."""
 
+    #: Gives a checkpoint's YAML, or says why the file cannot be scored.
+    describe = staticmethod(describe)
+
     def __init__(self, options: Options, ranks: Ranks, rank_by: str = "loss") -> None:
         self.options, self._ranks, self._rank_by = options, ranks, rank_by
         self.terms = Terms()
@@ -57,7 +60,7 @@ class Scorer:
         """Raises ExecutorError on all ranks unless all have read the same whole file."""
         checkpoint, fault = None, None
         try:
-            checkpoint = Checkpoint.read(path)
+            checkpoint = Checkpoint.read(path, self.describe)
         except (ExecutorError, UsageError) as error:
             fault = str(error)
         faults, stamps = zip(*self._ranks.all_gather((fault, checkpoint and checkpoint.stamp)), strict=True)

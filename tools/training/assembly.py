@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,8 +27,8 @@ from lockstep.frontend import Corpus
 from lockstep.frontend.loading.workers import cores_per_rank
 
 from ..errors import UsageError
-from ..inference.trained import inherited, refuse_other_inputs
-from . import plugins
+from ..inference.trained import describe, inherited, refuse_other_inputs
+from . import finetuning, plugins
 from .debugging import debug_loader, debug_options
 from .listening import listening_hooks
 from .networks import build_for_training
@@ -52,6 +52,7 @@ class Launch:
     debug_steps: int | None = None
     #: Fields of ExecutorConfig that no recipe holds: paths, device, backend.
     options: dict[str, Any] = field(default_factory=dict)
+    make_task: Callable[[Recipe, torch.device, dict[str, Any]], Task] = task_for
 
 
 @dataclass
@@ -84,8 +85,8 @@ def recipe_of(launch: Launch) -> Recipe:
     if not own and not source.is_file():
         raise UsageError(f"--init_from needs a weights file, and there is none at {source}. Check the path.")
     path = own[-1] if own else source
-    info = read_info(path)
-    return load_recipe(launch.config, launch.overrides, inherited(info, path) if "recipe" in info else None)
+    info = describe(path) if "recipe" in read_info(path) else None
+    return load_recipe(launch.config, launch.overrides, inherited(info, path) if info else None)
 
 
 def share_threads(recipe: Recipe, device: torch.device) -> None:
@@ -123,7 +124,9 @@ def assemble(launch: Launch, recipe: Recipe, ranks: Ranks) -> Run:
     hooks = [_own_hook(plugin.name, plugin.args) for plugin in recipe.hooks]
     start = _find_start(launch, recipe, ranks)
     recipe = _with_stored_padding(recipe, start, launch).following(start.stored.get("recipe"))
-    task = task_for(recipe, ranks.device, learnt_in(start.stored))
+    task = launch.make_task(recipe, ranks.device, learnt_in(start.stored))
+    if conf.dpo:
+        task.token_scoring()  # It refuses other models, ahead of any slow work.
     train, cv, identity = _read_data(launch, task, start, ranks)
     loaders = _loaders(task, train, cv, ranks)
     run_steps = _run_steps(recipe, loaders[0], ranks.world_size)
@@ -131,14 +134,22 @@ def assemble(launch: Launch, recipe: Recipe, ranks: Ranks) -> Run:
         run_steps = _run_steps(recipe, loaders[0], start.state["world_size"])
         loaders[0] = debug_loader(task, train, loaders[0], start.state)
 
-    model = build_for_training(task, ranks)
-    if start.point.kind == "fresh":
+    metadata = {"recipe": recipe.model_dump(mode="json"), "run_steps": run_steps, **task.learnt}
+    adapt = None
+    if finetuning.is_adapted(task):
+        sources = ranks.on_rank_zero(
+            partial(finetuning.find_sources, task, start.point, start.stored, launch.options)
+        )
+        adapt = partial(finetuning.adapt, task=task, sources=sources)
+        metadata[finetuning.FROZEN_KEY], start.point = sources.frozen, replace(start.point, loaded=True)
+    model = build_for_training(task, ranks, adapt)
+    if start.point.kind == "fresh" and adapt is None:
         task.prepare_model(model)
     config = ExecutorConfig(
         **start.settings,
         memory_advice=task.memory_advice,
         weight_unit=task.weight_unit,
-        metadata={"recipe": recipe.model_dump(mode="json"), "run_steps": run_steps, **task.learnt},
+        metadata=metadata,
         identity=identity,
     )
     hooks += listening_hooks(task, cv, model)
@@ -187,7 +198,7 @@ def _with_stored_padding(recipe: Recipe, start: _Start, launch: Launch) -> Recip
 
 def _read_data(launch: Launch, task: Task, start: _Start, ranks: Ranks) -> tuple[Any, Any, dict[str, Any]]:
     """The training data, the CV data or None, and the run's identity."""
-    identity = {"model": _model_identity(task.recipe), **task.settings()}
+    identity = {"model": _model_identity(task.recipe), **task.settings(), **finetuning.identity(task)}
     before, source = start.stored["identity"] if start.continues else {}, start.point.path
     refuse_changed_identity(before, identity, source)  # Ahead of any slow work.
     if start.point.kind == "init":
@@ -264,7 +275,9 @@ def _own_hook(name: str, args: dict[str, Any]) -> Hook:
 
 
 def _model_identity(recipe: Recipe) -> dict[str, Any]:
-    model = recipe.model.model_dump(mode="json", exclude={"activation_checkpointing", "meta_init"})
+    model = recipe.model.model_dump(
+        mode="json", exclude={"activation_checkpointing", "meta_init", "run_all_stages"}
+    )
     model["name"] = plugins.class_name(model["name"]) if names_code(model["name"]) else model["name"]
     return model | {"embedding": recipe.speaker_encoder.model_dump(exclude={"weights"})}
 

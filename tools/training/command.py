@@ -1,5 +1,7 @@
 """What `lockstep train` does with its flags."""
 
+import json
+import logging
 import os
 from typing import Any
 
@@ -9,8 +11,12 @@ import yaml
 from lockstep.executor.distributed.ranks import Ranks
 from lockstep.executor.metrics.text_log import keeping_text_log
 
+from ..cosyvoice.recipe import SECTIONS
+from ..cosyvoice.training import prepare_launch
 from ..errors import UsageError
 from .assembly import Launch, assemble, recipe_of
+
+log = logging.getLogger("lockstep.tools")
 
 OPTIONS = (
     "model_dir",
@@ -35,6 +41,14 @@ def launch_of(args: Any) -> Launch:
         for flag, key in FLAGS_FOR_KEYS.items()
         if getattr(args, flag) is not None
     ]
+    if args.dpo:
+        reference = {"reference": str(args.ref_model)} if args.ref_model else {}
+        overrides += [f"train_conf.dpo={json.dumps(reference, ensure_ascii=False)}"]
+    if args.train_engine == "deepspeed":
+        log.info(
+            "--train_engine deepspeed means FSDP here. All settings come from train_conf, none from its JSON."
+        )
+        overrides += ["train_conf.parallel=fsdp"]
     overrides += args.overrides
     if args.debug:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -47,14 +61,13 @@ def launch_of(args: Any) -> Launch:
 
 def train(args: Any) -> None:
     launch = launch_of(args)
-    recipe = recipe_of(launch)
-    if args.use_amp and recipe.train_conf.precision == "fp32":
+    recipe = prepare_launch(args, launch) if args.model else recipe_of(launch)
+    if args.use_amp and not args.model and recipe.train_conf.precision == "fp32":
         launch.overrides = [*launch.overrides, "train_conf.precision=fp16"]
         recipe = recipe_of(launch)
     if args.print_config:
-        return print(
-            yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True), end=""
-        )
+        shown = recipe.model_dump(mode="json", include=set(SECTIONS) if args.model else None)
+        return print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
     ranks = Ranks(args.device, args.dist_backend, recipe.train_conf.timeout)
     # In fp16, overflows are how the loss scale is found.
     anomalies = torch.autograd.set_detect_anomaly(args.debug, check_nan=recipe.train_conf.precision != "fp16")

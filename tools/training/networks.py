@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 
@@ -33,20 +34,31 @@ def build_model(task: Task) -> nn.Module:
     return model
 
 
-def build_for_training(task: Task, ranks: Ranks) -> nn.Module:
-    """The same initial weights at any world size. Under FSDP a rank holds one whole block at a time."""
+def build_for_training(
+    task: Task, ranks: Ranks, adapt: Callable[[nn.Module], None] | None = None
+) -> nn.Module:
+    """The same initial weights at any world size. Under FSDP a rank holds one whole block at a time.
+
+    That is unless it is to `adapt` the model, which gets the whole of it on the CPU.
+    """
     conf, config = task.recipe.train_conf, task.recipe.model
     model = _construct(task)
+    if adapt is not None:
+        _initialise(model, model, conf.seed)
+        _set_statistics(model, task)
+        adapt(model)
     _freeze(model, conf.freeze)
     sharded = conf.parallel == "fsdp" and ranks.world_size > 1
     _announce(model, conf, ranks, sharded)
     if sharded:
+        name = type(model).__name__
         shard(model, ranks, before=lambda part: _initialise(model, part, conf.seed))
+        type(model).__name__ = name  # FSDP has made a class of its own, and CosyVoice's llm checks the name.
     else:
         _initialise(model, model, conf.seed)
         model.to(ranks.device)
-    if hasattr(model, "set_statistics"):
-        model.set_statistics(**task.statistics())  # type: ignore[operator]
+    if adapt is None:
+        _set_statistics(model, task)
     for block in blocks_of(model):
         if isinstance(config, OwnModel) and config.activation_checkpointing:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
@@ -56,7 +68,14 @@ def build_for_training(task: Task, ranks: Ranks) -> nn.Module:
     return model
 
 
+def _set_statistics(model: nn.Module, task: Task) -> None:
+    if hasattr(model, "set_statistics"):
+        model.set_statistics(**task.statistics())  # type: ignore[operator]
+
+
 def _construct(task: Task) -> nn.Module:
+    if (model := task.construct()) is not None:
+        return model
     config, sizes = task.recipe.model, task.sizes()
     seed_all(CPU, task.recipe.train_conf.seed, "model")
     if isinstance(config, OwnModel):

@@ -12,6 +12,7 @@ from pydantic import (
     Field,
     FieldSerializationInfo,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     Tag,
     field_serializer,
@@ -25,12 +26,15 @@ from lockstep.executor.config import LoopSettings
 from lockstep.executor.optim.build import OptimSettings
 from lockstep.frontend import DataConfig, MelConfig, SpeakerEncoderConfig, TextConfig
 from lockstep.frontend.loading.workers import default_workers
+from lockstep.models.lm.preference import DpoConfig
 
 from ..inference.settings import ListeningSection, SynthesisSection
 from .model_table import MODELS
 
 DATASETS = sorted({spec.dataset for spec in MODELS.values()})
 OWN = "file.py:Class"
+#: The model's name in a recipe that was made of a CosyVoice YAML.
+COSYVOICE = "cosyvoice"
 
 
 def names_code(name: Any) -> bool:
@@ -105,6 +109,14 @@ class PhaseSection(OptimSettings):
     grad_clip: Annotated[float, Field(ge=0)] | None = None
 
 
+class LoraSection(Section):
+    rank: PositiveInt = 16
+    #: An adapter's output is scaled by alpha / rank. By default twice the rank.
+    alpha: PositiveFloat | None = None
+    #: Names of layers, their endings or the parts that hold them. By default the blocks' linear layers.
+    targets: list[str] = []
+
+
 class TrainConf(LoopSettings, OptimSettings):
     #: In the order in which a step takes them.
     phases: dict[str, PhaseSection] = {}
@@ -113,6 +125,8 @@ class TrainConf(LoopSettings, OptimSettings):
     compile: bool = False
     threads: PositiveInt | None = None
     freeze: list[str] = []
+    lora: LoraSection | None = None
+    dpo: DpoConfig | None = None
     #: Score as many training batches as there are CV batches, beside each CV.
     estimate_train_loss: bool = False
 

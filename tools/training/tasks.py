@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
-from lockstep.executor.checkpoint.weights_files import load_weights
+from lockstep.executor.checkpoint.weights_files import grown, load_weights, read_info, read_weights
 from lockstep.executor.seeding import seed_all
 from lockstep.frontend import Corpus, SpeakerEmbeddings, SpeakerEncoder, SpeechLoader, Vocabulary
 from lockstep.frontend.cache import digest
@@ -18,6 +19,8 @@ from lockstep.frontend.loading.indexed import DealtStream, IndexedLoader
 from lockstep.frontend.speaker.voices import pack_voices, usual_languages
 from lockstep.frontend.text.token_stream import TokenCodec, TokenStream
 from lockstep.models.config import VocoderConfig
+from lockstep.models.lm.preference import TokenScoring
+from lockstep.models.lm.speech_lm import TOKEN_SCORING
 
 from ..errors import UsageError
 from . import plugins
@@ -32,6 +35,8 @@ class Task(ABC):
     """`learnt` holds what was learnt from the training data. With the recipe it rebuilds the model."""
 
     weight_unit = "examples"
+    #: Whether `load_start` takes files that the executor would refuse.
+    loads_leniently = False
     memory_advice = "Lower dataset.batch_size, and raise train_conf.batches_per_step to keep the step's size."
 
     def __init__(self, recipe: Recipe, device: torch.device, learnt: dict[str, Any] | None = None) -> None:
@@ -66,6 +71,23 @@ class Task(ABC):
 
     def prepare_model(self, model: Any) -> None:  # noqa: B027
         """Load published weights into the model of a run that starts from no checkpoint."""
+
+    def construct(self) -> nn.Module | None:
+        """The model, if it is not the recipe that names it."""
+        return None
+
+    def load_start(self, model: nn.Module, path: Path) -> list[str]:
+        """Give a whole model the weights of a file. Returns the keys of the tables that have gained rows."""
+        weights = read_weights(path)[0]
+        larger = grown(model, weights) if read_info(path) else {}
+        load_weights(model, weights | larger, path)
+        return list(larger)
+
+    def token_scoring(self) -> TokenScoring:
+        """How DPO reads the model."""
+        if self.recipe.model.name != "speech_lm":
+            raise UsageError("DPO is for speech_lm and for the llm of CosyVoice 2. Leave train_conf.dpo out.")
+        return TOKEN_SCORING
 
     def hold_out(self, data: Any) -> tuple[Any, Any]:
         """Training and CV data, where no CV data was given."""

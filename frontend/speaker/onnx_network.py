@@ -1,0 +1,64 @@
+"""A speaker network in an ONNX file, such as CosyVoice's campplus.onnx."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..errors import DataError
+
+logger = logging.getLogger("lockstep.frontend")
+
+
+class OnnxModel:
+    """Takes the file's inputs in their order and gives its first output.
+
+    A call uses one thread, so its result does not depend on the machine's load. Threads may call at once.
+    """
+
+    def __init__(self, path: Path, device: torch.device | None = None) -> None:
+        try:
+            import onnxruntime
+        except ImportError:
+            raise DataError(f"{path} needs ONNX Runtime: pip install onnxruntime") from None
+        self.path = path
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        providers: list[Any] = ["CPUExecutionProvider"]
+        if device is not None and device.type == "cuda":
+            if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+                providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0}))
+            else:
+                logger.warning("%s runs on the CPU. With onnxruntime-gpu it would use the GPU.", path.name)
+        try:
+            self._session = onnxruntime.InferenceSession(str(path), options, providers=providers)
+        except Exception as error:  # its errors share no base class
+            raise DataError(f"{path} is damaged or no ONNX model ({error}). Download it again.") from None
+        self._names = [each.name for each in self._session.get_inputs()]
+
+    def __call__(self, *inputs: np.ndarray) -> np.ndarray:
+        try:
+            return self._session.run(None, dict(zip(self._names, inputs, strict=True)))[0]
+        except Exception as error:
+            shapes = " and ".join(str(each.shape) for each in inputs)
+            raise DataError(
+                f"{self.path} fails on inputs shaped {shapes} ({error}). Check that it is the right file."
+            ) from None
+
+
+class OnnxNetwork(nn.Module):
+    """Runs on the CPU, one clip at a time, since the file takes no lengths."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.path, self._model = path, OnnxModel(path)
+        self.dim = self._model(np.zeros((1, 200, 80), np.float32)).size
+
+    def forward(self, clips: Sequence[Tensor]) -> Tensor:
+        """B clips of (T_i, 80) to (B, dim)."""
+        vectors = [self._model(clip.cpu().numpy()[None]).ravel() for clip in clips]
+        return torch.from_numpy(np.stack(vectors)).to(clips[0].device)

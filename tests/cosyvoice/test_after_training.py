@@ -1,0 +1,294 @@
+"""Scoring, averaging and exporting, and what the shrunken real models learn."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import yaml
+
+from lockstep.executor.checkpoint.weights_files import read_info
+from lockstep.tools import average, export, score, synthesize
+from lockstep.tools.benchmarks import cosyvoice_on_cpu, small_cosyvoice
+from tests.cosyvoice import workshop
+from tests.cosyvoice.test_their_script import config_for, largest_difference, script, their_average
+from tests.tools import runs
+
+
+def train_parts(shop, folder, parts, *more):
+    for part in parts:
+        runs.fit(shop.words(part, *more), folder / part)
+
+
+def scores_of(shop, part, out, *checkpoints):
+    words = ["--model", part, "--config", shop.yaml, "--cv_data", shop.root / "cv/data.list", "--device=cpu"]
+    words += ["--onnx_path", shop.pretrained, "--out", out, "--checkpoint", *checkpoints]
+    score.main(list(map(str, [*words, "--html", out.with_suffix(".html")])))
+    return {row["checkpoint"].rpartition("/")[2]: row for row in json.loads(out.read_text())}
+
+
+@pytest.fixture(scope="module")
+def trained(stand_in, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    more = "train_conf.max_epoch=3", "train_conf.seed=3", "train_conf.save_per_step=2"
+    stand_in.launch(train_parts, 1, folder, ("llm", "flow", "hifigan"), *more)
+    return folder
+
+
+@pytest.mark.parametrize("part, figure", [("llm", "loss"), ("flow", "loss"), ("hifigan", "loss_mel")])
+def test_score_repeats_the_cv_of_training(stand_in, trained, tmp_path, part, figure):
+    start = stand_in.pretrained / f"{part.replace('hifigan', 'hift')}.pt"
+    rows = stand_in.launch(scores_of, 2, part, tmp_path / "out.json", trained / part, start, check=False)
+    rows = rows.results[0] or pytest.fail(rows.log)
+    stored = read_info(trained / part / "epoch_2_whole.pt")["loss_dict"][figure]
+    assert rows["epoch_2_whole.pt"]["loss_dict"]["loss"] == pytest.approx(stored, rel=1e-6)
+    assert rows[start.name]["rank"] == len(rows) > 3
+
+
+def test_a_checkpoint_never_names_the_code(stand_in, trained):
+    for main, more in (
+        (score.main, ["--cv_data", "x"]),
+        (synthesize.main, ["--text", "a", "--out", "x.wav"]),
+    ):
+        message = workshop.refusal(main, ["--checkpoint", trained / "llm/best.pt", *more])
+        assert "--config with --model" in message
+
+
+def write_as_cosyvoice(folder, weights, losses):
+    """A run's folder with the files that CosyVoice's executor writes, from scaled `weights`."""
+    folder.mkdir()
+    infos = {
+        "init": {"epoch": -1, "step": 0},
+        "epoch_0_step_5": {"epoch": 0, "step": 4, "loss_dict": {"loss": 9}},
+    }
+    infos |= {
+        f"epoch_{n}_whole": {"epoch": n, "step": 4 + 10 * n, "loss_dict": {"loss": x}}
+        for n, x in enumerate(losses)
+    }
+    for name, info in infos.items():
+        scaled = {key: value * (info["epoch"] + 1) for key, value in weights.items()}
+        torch.save({**scaled, "epoch": info["epoch"], "step": info["step"]}, folder / f"{name}.pt")
+        (folder / f"{name}.yaml").write_text(yaml.dump({**info, "tag": "CV", "betas": (0.9, 0.99)}))
+    return folder
+
+
+def test_a_folder_that_cosyvoice_trained_is_averaged_scored_and_exported(stand_in, tmp_path):
+    weights = stand_in.start("flow")
+    run = write_as_cosyvoice(tmp_path / "run", weights, [2.0, 3.0, 1.0, float("nan")])
+    average.main(["--src_path", str(run), "--dst_model", str(run / "flow.pt"), "--num=2", "--val_best"])
+    torch.testing.assert_close(
+        torch.load(run / "flow.pt"), {key: 2 * value for key, value in weights.items()}
+    )
+    assert not (run / "flow.yaml").exists()  # CosyVoice's own script would stumble over it.
+    rows = stand_in.launch(scores_of, 1, "flow", tmp_path / "out.json", run).results[0]
+    assert set(rows) == {path.name for path in run.glob("*.pt")}
+    export.main(
+        ["--checkpoint", str(run), "--pretrained", str(stand_in.pretrained), "--out", str(tmp_path / "out")]
+    )
+    torch.testing.assert_close(
+        torch.load(tmp_path / "out/flow.pt"), {key: 3 * value for key, value in weights.items()}
+    )
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_an_export_replaces_its_parts_and_all_that_was_made_of_them(stand_in, trained, tmp_path):
+    source, out = shutil.copytree(stand_in.pretrained, tmp_path / "source"), tmp_path / "out"
+    stale = {
+        "flow.encoder.fp16.zip",
+        "flow.decoder.estimator.fp32.onnx",
+        "flow.decoder.estimator.fp16.mygpu.plan",
+    }
+    for name in (*stale, "hifigan.pt", "llm.llm.fp32.zip", "llm.rl.pt", "vllm/model", "spk2info.pt"):
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text(name)
+    older = {"parametrizations.weight.original0": "weight_g", "parametrizations.weight.original1": "weight_v"}
+    hift = {
+        f"layers.0.{older.get(key[9:], key[9:])}": value
+        for key, value in torch.load(source / "hift.pt").items()
+    }
+    torch.save(hift, source / "hift.pt")
+    before = contents(source)
+
+    def exporting(*checkpoints, to=out):
+        return workshop.refusal(
+            export.main, ["--pretrained", source, "--out", to, "--checkpoint", *checkpoints]
+        )
+
+    assert exporting(trained / "llm") == "no error"
+    assert set(before) - set(contents(out)) == {"llm.llm.fp32.zip", "vllm/model"}
+    assert exporting(trained / "flow/epoch_0_whole.pt", trained / "hifigan") == "no error"
+    after = contents(out)
+    assert set(before) - set(after) == {*stale, "hifigan.pt"}
+    assert {name for name in after if after[name] != before.get(name)} == {
+        "flow.pt",
+        "hift.pt",
+        "lockstep_export.json",
+    }
+    best = torch.load(trained / "hifigan/best.pt")
+    torch.testing.assert_close({f"generator.{k}": v for k, v in torch.load(out / "hift.pt").items()}, best)
+
+    torch.save({"tokens.weight": torch.ones(3)}, tmp_path / "other.pt")
+    assert "nearest to flow.pt" in exporting(tmp_path / "other.pt")
+    assert "both the llm" in exporting(trained / "llm", trained / "llm/best.pt")
+    assert all("overlaps" in exporting(trained / "llm", to=to) for to in (source, source / "new", tmp_path))
+    assert "is no export" in exporting(trained / "llm", to=trained / "flow")
+    (out / "notes.txt").write_text("mine")
+    assert "has gained notes.txt" in exporting(trained / "llm")
+    assert contents(source) == before and contents(out) == after | {"notes.txt": b"mine"}
+
+
+def test_their_average_is_right_on_our_run_and_ours_on_theirs(shop_of, tmp_path):
+    shop = shop_of(2)
+    more = "train_conf.max_epoch=3", "train_conf.save_per_step=1", "train_conf.optim_conf.lr=1e-3"
+    shop.launch(train_parts, 1, tmp_path, ["llm"], *more)
+    config = config_for(shop, tmp_path / "train.yaml", max_epoch=3)
+    shop.launch(script, 1, "theirs", config, "llm", shop.root / "train/data.list", tmp_path / "theirs")
+    for run in (tmp_path / "llm", tmp_path / "theirs"):
+        rows = shop.launch(scores_of, 1, "llm", tmp_path / "out.json", run).results[0]
+        assert rows["epoch_2_whole.pt"]["rank"] < rows["epoch_0_whole.pt"]["rank"]
+        files = [torch.load(run / f"epoch_{epoch}_whole.pt") for epoch in (1, 2)]
+        mean = {key: (files[0][key] + files[1][key]) / 2 for key in shop.start("llm")}
+        assert largest_difference(their_average(shop, run, 2), mean) == 0
+    average.main(["--src_path", str(run), "--dst_model", str(run / "llm.pt"), "--num=2", "--val_best"])
+    assert largest_difference(torch.load(run / "llm.pt"), mean) < 1e-6
+
+
+def cv_curve(run, figure):
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [row[figure] for row in rows if figure in row]
+
+
+def said(shop, run, texts):
+    """The likeliest speech tokens for each text."""
+    model = workshop.task_of(shop.words("llm")).config.model
+    model.load_state_dict(torch.load(run / "best.pt"))
+    model.sampling = lambda scores, *_: int(scores.argmax())
+    tokenizer, none = (
+        model.eval() and workshop.task_of(shop.words("llm")).config.values["get_tokenizer"](),
+        torch.zeros(1, 0).int(),
+    )
+    ids = [torch.tensor([tokenizer.encode(text)]) for text in texts]
+    zero = torch.tensor([0])
+    return [
+        list(model.inference(each, torch.tensor([each.shape[1]]), none, zero, none, zero, none))
+        for each in ids
+    ]
+
+
+def test_the_llm_and_the_flow_learn_a_made_up_mapping(shop_of, tmp_path):
+    shop, rows = shop_of(2), [row for row in workshop.made_up_rows(900, 10) if len(row["text"]) <= 4]
+    unseen = ["abca", "dcb", "bdda", "cad", "dbac"]
+    data = workshop.write_shards(tmp_path / "data", [row for row in rows if row["text"] not in unseen])
+    words = ["--train_data", data, "train_conf.accum_grad=1", "data.max_frames=500", "train_conf.keep_last=1"]
+    words += [
+        "train_conf.scheduler=cosine",
+        "train_conf.scheduler_conf.warmup_steps=20",
+        "train_conf.keep_states=0",
+    ]
+    cv = workshop.write_shards(tmp_path / "cv", [row for row in rows if row["text"] in unseen])
+
+    def fit(part, *more):
+        shop.launch(fit_words, 1, shop.words(part, *words[2:], *more, data=(data, cv)), tmp_path / part)
+        return cv_curve(tmp_path / part, "CV/loss")
+
+    llm = fit(
+        "llm", "train_conf.optim_conf.lr=1e-3", "train_conf.max_epoch=40", "train_conf.save_per_epoch=5"
+    )
+    spoken = shop.launch(said, 1, tmp_path / "llm", unseen).results[0]
+    right = sum(tokens == workshop.tokens_of(text) for tokens, text in zip(spoken, unseen, strict=True))
+    print(f"llm: CV loss {llm[0]:.3f} to {llm[-1]:.3f}, {right} of {len(unseen)} unseen texts right")
+    assert right >= 4
+    flow = fit(
+        "flow", "train_conf.optim_conf.lr=2e-3", "train_conf.max_epoch=12", "train_conf.save_per_epoch=2"
+    )
+    heard = shop.launch(letters_heard, 1, tmp_path / "flow", cv).results[0]
+    print(f"flow: CV loss {flow[0]:.3f} to {flow[-1]:.3f}, {heard:.0%} of frames nearest to the right letter")
+    assert heard > 0.8
+
+
+def fit_words(shop, words, folder):
+    runs.fit(words, folder)
+
+
+def letters_heard(shop, run, data):
+    """The share of generated frames that lie nearest to the mean real frame of their own letter."""
+    task = workshop.task_of(shop.words("flow"))
+    batch = next(iter(task.loader(task.read([str(data)], train=False), train=False)))
+    flow, none, zero = task.config.model.eval(), torch.zeros(1, 0).int(), torch.tensor([0])
+    flow.load_state_dict(torch.load(run / "best.pt"))
+    real, made, letters = [], [], []
+    for row, length in enumerate(batch["speech_token_len"]):
+        tokens, prompt = (
+            batch["speech_token"][row : row + 1, :length],
+            (none, zero, torch.zeros(1, 0, 80), zero),
+        )
+        made.append(
+            flow.inference(tokens, length[None], *prompt, batch["embedding"][row : row + 1], False, True)[0][
+                0
+            ].T
+        )
+        real.append(batch["speech_feat"][row, : 2 * length])
+        letters.append(tokens[0].repeat_interleave(2) // workshop.TOKENS_PER_LETTER)
+    real, made, letters = map(torch.cat, (real, made, letters))
+    means = torch.stack([real[letters == letter].mean(0) for letter in range(4)])
+    return float((torch.cdist(made, means).argmin(1) == letters).float().mean())
+
+
+@pytest.mark.parametrize("kind", ["stand-in", 2])
+def test_the_preference_term_alone_raises_the_margin_from_zero(shop_of, tmp_path, kind):
+    shop = shop_of(kind)
+    more = ["--dpo", "--ref_model", shop.pretrained / "llm.pt", "train_conf.dpo.sft_weight=0"]
+    more += ["train_conf.log_interval=1", "train_conf.max_epoch=8", "train_conf.batches_per_step=99"]
+    more += [f"train_conf.optim_conf.lr={1e-4 if shop.is_real else 1e-2}", "train_conf.save_per_epoch=0"]
+    shop.launch(train_parts, 1, tmp_path, ["llm"], *more)
+    margins = cv_curve(tmp_path / "llm", "TRAIN/margin")
+    print(f"{kind}: margin {margins[0]} to {margins[-1]:.3f}")
+    assert margins[0] == 0 and margins[-1] > 0.1
+
+
+def speak(shop, folder, prompt):
+    """With CosyVoice's own loader and front end."""
+    import torchaudio
+    from cosyvoice.cli.cosyvoice import AutoModel
+
+    torchaudio.load = cosyvoice_on_cpu.read_with_soundfile
+    model = AutoModel(model_dir=str(folder))
+    text = workshop.INSTRUCT * (shop.version == 3) + "ab"
+    wavs = [
+        each["tts_speech"]
+        for each in model.inference_zero_shot("abcd", text, str(prompt), text_frontend=False)
+    ]
+    return torch.cat(wavs, 1), {
+        name: getattr(model.model, name).state_dict() for name in ("llm", "flow", "hift")
+    }
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_cosyvoice_loads_the_export_strictly_and_speaks(shop_of, tmp_path, version):
+    shop = shop_of(version)
+    if version == 3:  # Its inference insists on the real id of <|endofprompt|>.
+        shop = workshop.Workshop(shutil.copytree(shop.root, tmp_path / "shop"), version, shop.paths)
+        folder = shop.pretrained / "CosyVoice-BlankEN"
+        small_cosyvoice.write_text_model(folder, hidden_size=32, vocab_size=152_000)
+        symbols = json.loads((folder / "vocab.json").read_text())
+        symbols |= {f"<unused{number}>": number for number in range(len(symbols), 151_644)}
+        (folder / "vocab.json").write_text(json.dumps(symbols))
+        shop.launch(workshop.write_weights, 1)
+    more = "train_conf.max_epoch=1", "train_conf.optim_conf.lr=1e-4"
+    shop.launch(train_parts, 1, tmp_path, ["flow", "hifigan"], *more)
+    shop.launch(train_parts, 1, tmp_path, ["llm"], *more, "train_conf.lora.rank=2")
+    checkpoints = [str(tmp_path / part) for part in ("llm", "flow", "hifigan")]
+    export.main(
+        ["--pretrained", str(shop.pretrained), "--out", str(tmp_path / "out"), "--checkpoint", *checkpoints]
+    )
+    (tmp_path / "prompt.wav").write_bytes(workshop.made_up_rows(1, 9)[0]["audio_data"])
+    wav, loaded = shop.launch(speak, 1, tmp_path / "out", tmp_path / "prompt.wav").results[0]
+    print(f"version {version}: {wav.shape[1]} samples")
+    assert wav.shape[1] > 2000 and wav.isfinite().all() and wav.std() > 0
+    loaded["hifigan"] = {f"generator.{key}": value for key, value in loaded.pop("hift").items()}
+    for part, weights in loaded.items():
+        assert largest_difference(weights, torch.load(tmp_path / part / "best.pt")) == 0
+        assert largest_difference(weights, shop.start(part)) > 0

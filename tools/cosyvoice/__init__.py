@@ -1,0 +1,1 @@
+"""Training, scoring and exporting the models of a CosyVoice checkout, from its own YAML."""

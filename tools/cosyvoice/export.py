@@ -1,0 +1,158 @@
+"""`lockstep export --pretrained`: a copy of a CosyVoice model's folder, with trained parts in place."""
+
+import json
+import logging
+import math
+import shutil
+import tempfile
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from lockstep.executor.checkpoint.weights_files import read_weights, some_of
+from lockstep.executor.files import write_atomically, writing
+
+from ..errors import UsageError
+from ..inference.trained import resolved
+from .parts import with_present_names
+from .run_folder import read_any_info
+
+log = logging.getLogger("lockstep.tools")
+
+FORMAT_VERSION = 1
+MANIFEST = "lockstep_export.json"
+PARTS = ("llm", "flow", "hift")
+#: Besides the files that are named after it: what else is made of a part's weights.
+_DERIVED = {"llm": ("vllm",), "hift": ("hifigan.pt",)}
+
+Weights = dict[str, Any]
+
+
+def export(args: Any) -> None:
+    """It runs no YAML: a checkpoint is the part whose keys and shapes it has."""
+    source, out = args.pretrained, args.out
+    if missing := [f"{part}.pt" for part in PARTS if not (source / f"{part}.pt").is_file()]:
+        raise UsageError(
+            f"{source} lacks {', '.join(missing)}. Give a CosyVoice model's folder as --pretrained."
+        )
+    paths = [_chosen(path) for path in args.checkpoint]
+    _check_out(out, [source, *paths])
+    originals = {part: _shipped(read_weights(source / f"{part}.pt")[0]) for part in PARTS}
+    parts: dict[str, tuple[Path, Weights]] = {}
+    for path in paths:
+        part, weights = _identified(path, originals, source)
+        if part in parts:
+            raise UsageError(f"{parts[part][0]} and {path} are both the {part}. Give one of them.")
+        parts[part] = path, weights
+    with writing(out):
+        target = out.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # Beside the target, so that an export that fails leaves an earlier one as it was.
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
+            staged = Path(scratch) / "new"
+            stale = _write(staged, source, parts)
+            if target.exists():
+                target.rename(staged.with_name("old"))
+            staged.rename(target)
+    for part, (path, _) in parts.items():
+        log.info("%s is %s.", out / f"{part}.pt", path)
+    if stale:
+        log.info("Left out, since they were made of the old weights: %s.", ", ".join(stale))
+
+
+def _chosen(path: Path) -> Path:
+    """A run's folder stands for its best weights."""
+    if not path.is_dir():
+        return path
+    losses = {
+        each: read_any_info(each).get("loss_dict", {}).get("loss", math.nan)
+        for each in path.glob("epoch_*.pt")
+    }
+    scored = sorted(each for each, loss in losses.items() if math.isfinite(loss))
+    return (
+        min(scored, key=losses.__getitem__) if scored and not (path / "best.pt").exists() else resolved(path)
+    )
+
+
+def _check_out(out: Path, inputs: list[Path]) -> None:
+    target = out.resolve()
+    for path in inputs:
+        if path.resolve().is_relative_to(target) or target.is_relative_to(path.resolve()):
+            raise UsageError(
+                f"--out {out} overlaps {path}, which is never changed. Give a folder of its own."
+            )
+    if out.exists() and not (out / MANIFEST).is_file() and (not out.is_dir() or any(out.iterdir())):
+        raise UsageError(f"{out} exists and is no export. Give a new or an empty folder as --out.")
+    if (out / MANIFEST).is_file():
+        try:
+            written = json.loads((out / MANIFEST).read_bytes())["files"]
+        except (ValueError, KeyError, TypeError):
+            written = []
+        if added := sorted({each.name for each in out.iterdir()} - {*written, MANIFEST}):
+            raise UsageError(
+                f"{out} has gained {some_of(added)} since its export. Move that away, or change --out."
+            )
+
+
+def _shipped(weights: Mapping[str, Any]) -> Weights:
+    """Of a GAN, the generator under its own keys."""
+    if not any(key.startswith("generator.") for key in weights):
+        return dict(weights)
+    return {
+        key.removeprefix("generator."): value
+        for key, value in weights.items()
+        if key.startswith("generator.")
+    }
+
+
+def _identified(path: Path, originals: dict[str, Weights], source: Path) -> tuple[str, Weights]:
+    weights = _shipped(read_weights(path)[0])
+
+    def layout(of: Weights) -> dict[str, Any]:
+        return {key: tuple(getattr(value, "shape", ())) for key, value in with_present_names(of).items()}
+
+    own, layouts = layout(weights), {part: layout(original) for part, original in originals.items()}
+    part = max(PARTS, key=lambda each: len(own.keys() & layouts[each].keys()))
+    if differing := sorted({key for key, _ in own.items() ^ layouts[part].items()}):
+        raise UsageError(
+            f"{path} is none of the models in {source}. It is nearest to {part}.pt, but differs in "
+            f"{some_of(differing)}. Give the folder that the run started from as --pretrained."
+        )
+    if not all(value.isfinite().all() for value in weights.values()):
+        raise UsageError(f"{path} holds weights that are not numbers. Export an earlier checkpoint.")
+    return part, weights
+
+
+def _is_stale(name: str, replaced: Collection[str]) -> bool:
+    """Such as flow.encoder.fp16.zip, or a TensorRT plan. llm.rl.pt is a model of its own."""
+    return any(
+        name in _DERIVED.get(part, ()) or (name.startswith(f"{part}.") and not name.endswith(".pt"))
+        for part in replaced
+    )
+
+
+def _write(folder: Path, source: Path, parts: dict[str, tuple[Path, Weights]]) -> list[str]:
+    """Returns the names that were left out as stale. It makes no links, which could write through."""
+    folder.mkdir()
+    entries = [
+        each for each in sorted(source.iterdir()) if not each.name.startswith(".") and each.name != MANIFEST
+    ]
+    stale = [each.name for each in entries if _is_stale(each.name, parts)]
+    for entry in entries:
+        if entry.name in stale or entry.name in (f"{part}.pt" for part in parts):
+            continue
+        if entry.is_dir():
+            shutil.copytree(entry, folder / entry.name, copy_function=shutil.copyfile)
+        else:
+            shutil.copyfile(entry, folder / entry.name)
+    write_atomically({folder / f"{part}.pt": weights for part, (_, weights) in parts.items()})
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "replaced": {
+            part: {"file": path.name, "step": read_any_info(path).get("step")}
+            for part, (path, _) in parts.items()
+        },
+        "files": sorted(each.name for each in folder.iterdir()),
+    }
+    write_atomically({folder / MANIFEST: json.dumps(manifest, indent=1) + "\n"})
+    return stale

@@ -1,0 +1,168 @@
+"""CosyVoice's models: what each reads of a batch, its loss's denominator, and its weights."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lockstep.executor.checkpoint.weights_files import read_weights, some_of
+from lockstep.models.lm.preference import TokenScoring
+
+from ..errors import UsageError
+
+log = logging.getLogger("lockstep.tools")
+
+Batch = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class PartSpec:
+    #: The version of its speech tokens, where the class tells.
+    version: int | None
+    #: Of `speech_token`, `embedding`, `speech_feat`, `instruct` and `whisper_feat`.
+    reads: frozenset[str]
+
+
+_FLOW = ("speech_token", "embedding", "speech_feat")
+#: By class. Any other is taken to read all that the pipeline makes.
+PARTS = {
+    "TransformerLM": PartSpec(1, frozenset({"speech_token", "embedding"})),
+    "Qwen2LM": PartSpec(2, frozenset({"speech_token"})),
+    "CosyVoice3LM": PartSpec(3, frozenset({"speech_token", "instruct"})),
+    "MaskedDiffWithXvec": PartSpec(1, frozenset(_FLOW)),
+    "CausalMaskedDiffWithXvec": PartSpec(2, frozenset(_FLOW)),
+    "CausalMaskedDiffWithDiT": PartSpec(3, frozenset(_FLOW)),
+    "HiFiGan": PartSpec(None, frozenset({"speech_feat"})),
+}
+_OLD_WEIGHT_NORM = {
+    ".weight_g": ".parametrizations.weight.original0",
+    ".weight_v": ".parametrizations.weight.original1",
+}
+
+
+def spec_of(model: nn.Module, part: str, run_all_stages: bool) -> PartSpec:
+    known = PARTS.get(type(model).__name__) if type(model).__module__.startswith("cosyvoice.") else None
+    if known is not None and not run_all_stages:
+        return known
+    everything = {"embedding", "speech_feat", "whisper_feat", *["speech_token"] * (part != "hifigan")}
+    return PartSpec(known and known.version, (known.reads if known else frozenset()) | everything)
+
+
+def prepare(model: Any, part: str) -> None:
+    """Have the model report its loss's denominator. Its class and its keys stay as they are."""
+    model.float().train()  # transformers gives its models in eval mode, and perhaps in bf16.
+    if part == "hifigan":
+        model.unshipped_keys = ("discriminator",)
+    if part != "llm" or hasattr(model, "criterion_ce"):
+        model.forward = MethodType({"llm": _llm, "flow": _flow, "hifigan": _hifigan}[part], model)
+    if type(model).__name__ in ("Qwen2LM", "CosyVoice3LM"):
+        # Only the hidden states are used, but the text model would also score its 152,000 tokens at each
+        # position, and fill a cache for decoding.
+        text_model = model.llm.model
+        text_model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :0])
+        text_model.config.use_cache = False
+
+
+def _flow(model: Any, batch: Batch, device: Any) -> dict[str, Any]:
+    return {"weight": float(batch["speech_feat_len"].sum()), **type(model).forward(model, batch, device)}
+
+
+def _hifigan(model: Any, batch: Batch, device: Any) -> dict[str, Any]:
+    return {"weight": len(batch["utts"]), **type(model).forward(model, batch, device)}
+
+
+def _llm(model: Any, batch: Batch, device: Any) -> dict[str, Any]:
+    if model.training:
+        return _with_targets(model, batch, device)[0]
+    result, sums, counts = _score(model, batch, device)
+    weights = counts if model.criterion_ce.normalize_length else torch.ones_like(counts)
+    smoothed = getattr(model.criterion_ce, "smoothing", 0)  # Then the loss is not made of these sums.
+    return result | ({} if smoothed else {"per_example": -sums / weights, "per_example_weight": weights})
+
+
+def _with_targets(model: Any, batch: Batch, device: Any) -> tuple[dict[str, Any], Tensor, Tensor]:
+    """The result, the logits (B, T, V) and the targets (B, T), which depend on a random layout."""
+    seen: list[Tensor] = []
+    with model.criterion_ce.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs)):
+        result = type(model).forward(model, batch, device)
+    logits, targets = seen[-2:]
+    return {"weight": _denominator(model, targets), **result}, logits, targets
+
+
+def _denominator(model: Any, targets: Tensor) -> Any:
+    criterion = model.criterion_ce
+    return (targets != criterion.padding_idx).sum() if criterion.normalize_length else len(targets)
+
+
+def _score(model: Any, batch: Batch, device: Any) -> tuple[dict[str, Any], Tensor, Tensor]:
+    result, logits, targets = _with_targets(model, batch, device)
+    ignored = model.criterion_ce.padding_idx
+    losses = F.cross_entropy(
+        logits.float().flatten(0, 1), targets.flatten().long(), ignore_index=ignored, reduction="none"
+    )
+    return result, -losses.view_as(targets).sum(1), (targets != ignored).sum(1).float()
+
+
+def _weight_of(model: Any, batch: Batch) -> float:
+    """Lets version 2 lay the batch out, with zeros for every embedding."""
+    mark = torch.zeros(1, 1, model.llm_input_size)
+    text, speech = (
+        (batch[key], mark.expand(*batch[key].shape, -1), batch[f"{key}_len"])
+        for key in ("text_token", "speech_token")
+    )
+    return float(_denominator(model, model.prepare_lm_input_target(mark, *text, mark, *speech)[0]))
+
+
+TOKEN_SCORING = TokenScoring(_score, _weight_of)
+
+
+def with_present_names(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """Vocoders that were saved with torch's earlier `weight_norm` name its two tensors differently."""
+    return {
+        next(
+            (key.removesuffix(old) + new for old, new in _OLD_WEIGHT_NORM.items() if key.endswith(old)), key
+        ): value
+        for key, value in weights.items()
+    }
+
+
+def fitted(weights: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Stored weights under the keys of the state dict `own`. A vocoder is a GAN's generator."""
+    if not any(key.startswith("generator.") for key in weights) and any(
+        k.startswith("generator.") for k in own
+    ):
+        weights = {f"generator.{key}": value for key, value in weights.items()}
+    renamed = with_present_names(weights)
+    return {old if old in own else new: weights[old] for old, new in zip(weights, renamed, strict=True)}
+
+
+def load_leniently(model: nn.Module, path: Path) -> None:
+    """Load what fits, name every key that is not loaded, and refuse a file of another model."""
+    own = model.state_dict()
+    weights = fitted(read_weights(path)[0], own)
+    shared = [key for key in own if key in weights]
+    shapes = [
+        f"{key} is {tuple(getattr(weights[key], 'shape', ()))} there and {tuple(own[key].shape)} here"
+        for key in shared
+        if getattr(weights[key], "shape", None) != own[key].shape
+    ]
+    if shapes or 2 * len(shared) < min(len(weights), len(own)) or not shared:
+        found = (
+            some_of(shapes) if shapes else f"only {len(shared)} of its {len(weights)} keys are the model's"
+        )
+        raise UsageError(
+            f"{path} does not fit this model: {found}. Check --model, and the version of --config."
+        )
+    model.load_state_dict({**own, **{key: weights[key] for key in shared}})
+    for keys, message in (
+        ([key for key in own if key not in weights], "%s lacks %d keys, which stay as they were built: %s"),
+        ([key for key in weights if key not in own], "%s has %d keys that the model lacks: %s"),
+    ):
+        if keys and log.isEnabledFor(logging.INFO):  # That is on rank 0.
+            log.warning(message, path, len(keys), ", ".join(keys))

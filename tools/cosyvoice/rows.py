@@ -1,0 +1,227 @@
+"""The rows of a corpus that a CosyVoice model can train on, completed with what they lack."""
+
+import csv
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lockstep.executor.files import writing
+from lockstep.frontend import Corpus, DataError
+from lockstep.frontend.errors import BadClip
+
+from .config import CosyVoiceConfig
+from .extraction import MAX_TOKEN_SECONDS, Embeddings, SpeechTokens, find_onnx
+from .parts import PartSpec
+from .stages import Pipeline
+from .text_tokens import TextTokens
+
+#: By how many tokens those of a row may differ from what its mel asks for. The surplus of either is cut off.
+TOKEN_SLACK = 2
+_CHUNK = 4096
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a run asks of its rows."""
+
+    config: CosyVoiceConfig
+    pipeline: Pipeline
+    spec: PartSpec
+    instruct: str | None
+    run_all_stages: bool
+    #: Whether each row needs rejected tokens.
+    pairs: bool
+    device: torch.device
+
+    @property
+    def frames_per_token(self) -> int | None:
+        """For the flows that take no other ratio."""
+        return getattr(self.config.model, "token_mel_ratio", None)
+
+    @property
+    def embedding_dim(self) -> int:
+        return self.config.values.get("spk_embed_dim", 192)
+
+
+class Rows:
+    """Screens the corpus as the YAML's stages would, ahead of planning, so that no batch is left short."""
+
+    def __init__(self, corpus: Corpus, needs: Needs) -> None:
+        self.corpus, self.needs, self.streams = corpus, needs, corpus.streams
+        self.kept = np.ones(len(corpus), bool)
+        #: The row, the reason and the cause.
+        self.dropped: list[tuple[int, str, str]] = []
+        self.text: TextTokens | None = None
+        self.embeddings: Embeddings | None = None
+        self.speech_tokens: SpeechTokens | None = None
+        self.speaker_means: dict[str, np.ndarray] = {}
+        #: (N,) the length of each row's `speech`, `speech_feat` and `speech_token`.
+        self.samples = self._samples()
+        self.frames = needs.pipeline.frames(self.samples)
+        self.token_counts = corpus.column("token_count").astype(np.int64)
+
+        self._screen()
+        self._check()
+        if "speech_token" in needs.spec.reads:
+            self._complete_tokens()
+        if "embedding" in needs.spec.reads:
+            self._complete_embeddings()
+        self._check()
+
+    def summary(self) -> str:
+        counts = Counter(reason for _, reason, _ in self.dropped).most_common()
+        dropped = ", ".join(f"{count:,} {reason}" for reason, count in counts)
+        return self.corpus.summary() + (f"; of these, dropped {dropped}" if counts else "")
+
+    def write_report(self, path: Path) -> None:
+        self.corpus.write_report(path)
+        table = self.corpus.table
+        with writing(path), open(path, "a", encoding="utf-8", newline="") as file:
+            csv.writer(file, delimiter="\t", lineterminator="\n").writerows(
+                (table["path"][row], 0, table["utt"][row], *why) for row, *why in sorted(self.dropped)
+            )
+
+    def _samples(self) -> np.ndarray:
+        """A row whose stated duration was taken on trust has no rate yet."""
+        corpus, pipeline = self.corpus, self.needs.pipeline
+        self._rates, samples = corpus.column("sample_rate"), corpus.column("samples")
+        stated = np.rint(corpus.column("seconds") * pipeline.sample_rate)
+        known = self._rates > 0
+        return pipeline.samples(
+            np.where(known, samples, stated), np.where(known, self._rates, pipeline.sample_rate)
+        )
+
+    def _drop(self, mask: np.ndarray, reason: str, cause: Callable[[int], str]) -> None:
+        self.dropped += [(row, reason, cause(row)) for row in np.flatnonzero(mask & self.kept).tolist()]
+        self.kept &= ~mask
+
+    def _drop_faults(self, faults: dict[int, BadClip]) -> None:
+        self.dropped += [(row, fault.reason, fault.detail) for row, fault in faults.items()]
+        self.kept[list(faults)] = False
+
+    def _screen(self) -> None:
+        corpus, needs, pipeline = self.corpus, self.needs, self.needs.pipeline
+        if "instruct" in needs.spec.reads and not needs.instruct:
+            advice = "give a column or a Kaldi file `instruct`, or one for all as model.instruct=TEXT"
+            self._drop(~corpus.has("instruct"), "no_instruct", lambda _: f"version 3 needs it; {advice}")
+        if needs.pairs:
+            lacking = ~corpus.has("reject_speech_token")
+            self._drop(
+                lacking, "no_reject_speech_token", lambda _: "DPO needs a rejected sequence for each row"
+            )
+        if not pipeline.filters_raw_rows:
+            return
+        rates, least = self._rates, pipeline.settings("resample")["min_sample_rate"]
+        low = (rates > 0) & (rates < least) & (rates != pipeline.sample_rate)
+        self._drop(low, "low_sample_rate", lambda row: f"it has {rates[row]} Hz; min_sample_rate is {least}")
+        self.text = TextTokens(corpus, pipeline.row_stages[0], needs.instruct)
+        lengths, seconds, limits = self.text.lengths, corpus.column("seconds"), pipeline.settings("filter")
+        density = lengths / (100 * seconds)
+        for values, key, reason in (
+            (lengths, "token_min_length", "too_few_text_tokens"),
+            (lengths, "token_max_length", "too_many_text_tokens"),
+            (density, "min_output_input_ratio", "text_too_sparse"),
+            (density, "max_output_input_ratio", "text_too_dense"),
+        ):
+            if key in limits:
+
+                def cause(row: int, key: str = key) -> str:
+                    return f"{lengths[row]} text tokens in {seconds[row]:.2f} s; {key} is {limits[key]}"
+
+                self._drop(values < limits[key] if "min" in key else values > limits[key], reason, cause)
+
+    def _lacking(self, column: str, what: str) -> tuple[np.ndarray, str]:
+        lacking = self.kept & ~self.corpus.has(column)
+        return lacking, f"{lacking.sum():,} utterances of {', '.join(self.corpus.sources)} have no {what}"
+
+    def _complete_tokens(self) -> None:
+        corpus, needs, pipeline, model = self.corpus, self.needs, self.needs.pipeline, self.needs.config.model
+        setting = "speech_token_size" if hasattr(model, "speech_token_size") else "vocab_size"
+        size = getattr(model, setting, 2**62)
+        corpus.check_speech_tokens(size, setting)
+        too_long = ~corpus.has("speech_token") & (corpus.column("seconds") > MAX_TOKEN_SECONDS)
+        self._drop(too_long, "too_long_to_tokenize", lambda _: f"it lasts over {MAX_TOKEN_SECONDS} s")
+        lacking, why = self._lacking("speech_token", "speech tokens")
+        few = lacking.sum() <= corpus.data.max_skipped_share * len(corpus)
+        if few and needs.config.pretrained is None:
+            self._drop(lacking, "no_speech_token", lambda _: "with --onnx_path they would be computed")
+        elif lacking.any():
+            path = find_onnx(
+                needs.config.pretrained, f"speech_tokenizer_v{needs.spec.version or ''}*.onnx", why
+            )
+            multiple = pipeline.settings("compute_fbank").get("num_frames", -1)
+            self.speech_tokens = SpeechTokens(corpus, path, needs.device, pipeline.sample_rate, multiple)
+            self._drop_faults(self.speech_tokens.complete(np.flatnonzero(lacking)))
+            for rows in _chunks(lacking & self.kept):
+                tokens = self.speech_tokens.tokens(rows)
+                self.token_counts[rows] = list(map(len, tokens))
+                if (largest := max(map(np.max, tokens))) >= size:
+                    raise DataError(
+                        f"{path} gives the token {largest}, but {setting} is {size}. Check --onnx_path."
+                    )
+        if (ratio := needs.frames_per_token) and not pipeline.has_own_stages:
+            apart = np.abs(self.token_counts - self.frames // ratio) > TOKEN_SLACK
+            self._drop(
+                apart & (self._rates > 0),
+                "tokens_do_not_fit",
+                lambda row: unfit_tokens(self.token_counts[row], self.frames[row], ratio),
+            )
+
+    def _complete_embeddings(self) -> None:
+        corpus, needs = self.corpus, self.needs
+        lacking, why = self._lacking("utt_embedding", "speaker embedding")
+        if lacking.any():
+            path = find_onnx(needs.config.pretrained, "campplus.onnx", why)
+            self.embeddings = Embeddings(corpus, path, needs.device, needs.embedding_dim)
+            self._drop_faults(self.embeddings.complete(np.flatnonzero(lacking)))
+        wanted = needs.pipeline.settings("padding").get("use_spk_embedding")
+        if wanted and (self.kept & ~corpus.has("spk_embedding")).any():
+            self._average_speakers(lacking)
+
+    def _average_speakers(self, computed: np.ndarray) -> None:
+        sums: dict[str, Any] = {}
+        counts: Counter[str] = Counter()
+
+        def add(speaker: str, vector: Any) -> None:
+            if speaker and np.shape(vector) == (self.needs.embedding_dim,) and np.isfinite(vector).all():
+                sums[speaker] = sums.get(speaker, 0) + np.asarray(vector, np.float64)
+                counts[speaker] += 1
+
+        for _, clip in self.corpus.read(np.flatnonzero(self.kept & ~computed), ["utt_embedding"]):
+            add(clip.speaker, clip.utt_embedding)
+        for rows in _chunks(self.kept & computed) if self.embeddings else ():
+            assert self.embeddings is not None
+            speakers = self.corpus.table["speaker"].take(rows).to_pylist()
+            for speaker, vector in zip(speakers, self.embeddings.records(rows), strict=True):
+                add(speaker, vector)
+        self.speaker_means = {name: (total / counts[name]).astype(np.float32) for name, total in sums.items()}
+
+    def _check(self) -> None:
+        corpus, limit = self.corpus, self.corpus.data.max_skipped_share
+        if self.kept.any() and len(self.dropped) <= limit * len(corpus):
+            return
+        first = {
+            reason: f"{corpus.utterance(row).utt}: {cause}" for row, reason, cause in reversed(self.dropped)
+        }
+        counts = Counter(reason for _, reason, _ in self.dropped).most_common()
+        raise DataError(
+            f"{', '.join(corpus.sources)}: {len(self.dropped):,} of {len(corpus):,} utterances are "
+            f"unusable for {self.needs.config.path}, above data.max_skipped_share ({limit:g})."
+            + "".join(f"\n  {reason}: {count:,}, such as {first[reason]}" for reason, count in counts)
+        )
+
+
+def unfit_tokens(tokens: int, frames: int, ratio: int) -> str:
+    return (
+        f"{tokens} speech tokens for {frames} frames, at {ratio} frames a token; are they another version's?"
+    )
+
+
+def _chunks(mask: np.ndarray) -> list[np.ndarray]:
+    rows = np.flatnonzero(mask)
+    return [rows[start : start + _CHUNK] for start in range(0, len(rows), _CHUNK)]

@@ -1,0 +1,166 @@
+"""The YAML's data pipeline, split into what Lockstep does itself and what it runs."""
+
+import inspect
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from lockstep.conf import RecipeError
+from lockstep.frontend.audio import decode
+from lockstep.frontend.cache import digest
+
+from .config import CosyVoiceConfig
+
+log = logging.getLogger("lockstep.tools")
+
+Stage = Callable[..., Iterable[Any]]
+
+#: These decide which rows meet in a batch, as the plan does here.
+_REPLACED = ("parquet_opener", "shuffle", "sort", "batch")
+#: CosyVoice's row stages, whose inputs and results are known.
+_KNOWN = (
+    *("tokenize", "filter", "resample", "truncate"),
+    *("compute_fbank", "compute_whisper_fbank", "compute_f0", "parse_embedding"),
+)
+_PROBE_SECONDS = 10
+
+
+def function_of(stage: Any) -> Any:
+    return getattr(stage, "func", stage)
+
+
+def name_of(stage: Stage) -> str:
+    return getattr(function_of(stage), "__name__", type(stage).__name__)
+
+
+def is_known(stage: Stage) -> bool:
+    module = getattr(function_of(stage), "__module__", None) or ""
+    return name_of(stage) in (*_KNOWN, "padding") and module.startswith("cosyvoice.")
+
+
+@dataclass
+class Pipeline:
+    path: Path
+    listed: list[Stage]
+    #: Those that take one row after another, and those that take lists of rows.
+    row_stages: list[Stage]
+    batch_stages: list[Stage]
+
+    @classmethod
+    def of(cls, config: CosyVoiceConfig) -> "Pipeline":
+        listed = config.section("data_pipeline", list)
+        for stage in listed:
+            try:
+                inspect.signature(stage).bind([], mode="train")
+            except (TypeError, ValueError) as error:
+                raise RecipeError(
+                    f"{config.path}: the stage {name_of(stage)} does not fit this checkout ({error}). "
+                    "Take the YAML from the checkout's examples/libritts."
+                ) from None
+        names = list(map(name_of, listed))
+        if names[:1] != ["parquet_opener"] or "batch" not in names[:-1]:
+            raise RecipeError(
+                f"{config.path}: the data pipeline must begin with parquet_opener, and have the stage "
+                "`batch` ahead of its last. Lockstep reads the corpus and plans the batches in their place."
+            )
+        cut = names.index("batch")
+        rows = [stage for stage in listed[:cut] if name_of(stage) not in _REPLACED]
+        return cls(config.path, listed, rows, listed[cut + 1 :])
+
+    def find(self, name: str) -> Stage | None:
+        return next((stage for stage in self.listed if name_of(stage) == name), None)
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """A stage's arguments, defaults included. Empty if there is no such stage."""
+        stage = self.find(name)
+        parameters = inspect.signature(stage).parameters.values() if stage else ()
+        return {each.name: each.default for each in parameters if each.default is not each.empty}
+
+    @property
+    def has_own_stages(self) -> bool:
+        """Whether the user has added or replaced any."""
+        return not all(map(is_known, [*self.row_stages, *self.batch_stages]))
+
+    @property
+    def filters_raw_rows(self) -> bool:
+        """Whether `tokenize` and `filter` come first, so that the rows which they drop are known ahead."""
+        return [is_known(stage) and name_of(stage) for stage in self.row_stages[:2]] == ["tokenize", "filter"]
+
+    @cached_property
+    def sample_rate(self) -> int:
+        if (rate := self.settings("resample").get("resample_rate")) is None:
+            raise RecipeError(f"{self.path}: the data pipeline needs the stage `resample`, for its rate.")
+        return rate
+
+    def samples(self, samples: np.ndarray, rates: np.ndarray) -> np.ndarray:
+        """(N,) the length of `speech` after the stages, for clips of these lengths and rates."""
+        lengths = -(-samples.astype(np.int64) * self.sample_rate // rates)
+        if crop := self.settings("truncate").get("truncate_length"):
+            lengths = np.full_like(lengths, crop)
+        multiple = max(self.settings("compute_fbank").get("num_frames", 1), 1)
+        return -(-lengths // multiple) * multiple
+
+    def frames(self, samples: np.ndarray) -> np.ndarray:
+        """(N,) the length of `speech_feat` for that of `speech`."""
+        hop, extra, _ = self.framing
+        return (samples // hop + extra).clip(min=1)
+
+    @cached_property
+    def framing(self) -> tuple[int, int, int]:
+        """The samples per frame, the frames that every clip has beyond those, and the values in a frame."""
+        if (extract := self.settings("compute_fbank").get("feat_extractor")) is None:
+            raise RecipeError(
+                f"{self.path}: the data pipeline needs the stage `compute_fbank`, for its frames."
+            )
+        samples = _PROBE_SECONDS * self.sample_rate
+        bins, frames = extract(torch.zeros(1, samples)).shape[-2:]
+        hop = round(samples / frames)
+        return hop, frames - samples // hop, bins
+
+
+def with_our_reader(stage: Any, min_seconds: float, max_seconds: float) -> Stage:
+    """CosyVoice's `filter`, decoding without torchcodec, and leaving the check of speech tokens to us."""
+
+    def load(file: Any) -> tuple[torch.Tensor, int]:
+        samples, rate = decode(file.getvalue(), "audio_data")
+        return torch.from_numpy(samples)[None], rate
+
+    own = function_of(stage)
+    names = {**own.__globals__, "torchaudio": SimpleNamespace(load=load), "online_feature": True}
+    copy = FunctionType(own.__code__, names, own.__name__, own.__defaults__, own.__closure__)
+    limits = {"min_length": min_seconds * 100, "max_length": max_seconds * 100}
+    return partial(copy, **getattr(stage, "keywords", {}) | limits)
+
+
+def run_stages(stages: Iterable[Stage], items: Iterable[Any], mode: str) -> Iterator[Any]:
+    for stage in stages:
+        items = stage(iter(items), mode=mode)
+    return iter(items)
+
+
+def fingerprint(*stages: Stage | None) -> str:
+    """Changes with the stages' settings, their source files, and the files in the folders that they name."""
+    return digest(_described(stages))
+
+
+def _described(value: Any) -> Any:
+    if isinstance(value, partial):
+        return _described([value.func, value.args, sorted(value.keywords.items())])
+    if isinstance(value, list | tuple):
+        return list(map(_described, value))
+    if isinstance(value, str) and value and Path(value).is_dir():
+        files = sorted(path for path in Path(value).iterdir() if path.is_file())
+        return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    if inspect.isroutine(value) or inspect.isclass(value):
+        with suppress(OSError, TypeError):
+            source = Path(inspect.getfile(inspect.unwrap(value)))
+            return value.__qualname__, digest(source.read_text(encoding="utf-8", errors="replace"))
+    return repr(value)

@@ -1,0 +1,102 @@
+"""LoRA through peft. The training state holds only what trains, and weights files are merged and plain."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
+
+from lockstep.conf.loader import RecipeError, nearest
+from lockstep.executor.distributed.fsdp import blocks_of
+from lockstep.executor.model_parts import matching, unshipped
+
+from ..errors import UsageError
+from .recipe import LoraSection
+
+_GAIN, _DIRECTION = (f"parametrizations.weight.original{number}" for number in (0, 1))
+
+
+def add_lora(model: Any, config: LoraSection, also_trained: Collection[str] = ()) -> None:
+    """Freeze the model and give it adapters. Unshipped parts, such as a discriminator, train as before."""
+    try:
+        from peft import LoraConfig, inject_adapter_in_model
+    except ImportError as error:
+        raise UsageError(f"train_conf.lora needs peft: pip install 'lockstep-tts[lora]' ({error})") from None
+    layers, parameters = _targets(model, config.targets), dict(model.named_parameters())
+    kept = [parameters[name] for name in {*unshipped(model, parameters), *also_trained} & parameters.keys()]
+    kept = [parameter for parameter in kept if parameter.requires_grad]
+    alpha = config.alpha or 2 * config.rank
+    targets = "|".join(map(re.escape, layers))
+    inject_adapter_in_model(LoraConfig(r=config.rank, lora_alpha=alpha, target_modules=targets), model)
+    for parameter in kept:
+        parameter.requires_grad_(True)
+    state = model.state_dict(keep_vars=True)
+    frozen = [
+        key for key, value in state.items() if isinstance(value, nn.Parameter) and not value.requires_grad
+    ]
+    model.unstored_keys = (*getattr(model, "unstored_keys", ()), *frozen)
+    model.plain_weights = partial(merged, layers, alpha / config.rank)
+
+
+def merged(layers: Collection[str], scale: float, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The state dict of the model without adapters that computes the same. `weights` stay as they are."""
+    plain = {key.replace(".base_layer.", "."): value for key, value in weights.items()}
+    for layer in layers:
+        down, up = (plain.pop(f"{layer}.lora_{side}.default.weight").float().flatten(1) for side in "AB")
+        if f"{layer}.weight" in plain:
+            weight = plain[f"{layer}.weight"]
+            plain[f"{layer}.weight"] = (weight + scale * (up @ down).view_as(weight)).to(weight.dtype)
+            continue
+        gain, direction = plain[f"{layer}.{_GAIN}"], plain[f"{layer}.{_DIRECTION}"]
+        weight = direction * gain / torch.norm_except_dim(direction) + scale * (up @ down).view_as(direction)
+        plain[f"{layer}.{_GAIN}"], plain[f"{layer}.{_DIRECTION}"] = torch.norm_except_dim(weight), weight
+    return plain
+
+
+def _targets(model: nn.Module, patterns: list[str]) -> list[str]:
+    """By default the linear layers of the repeated blocks, or in a model without any, their convolutions."""
+    modules = dict(model.named_modules())
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    left_out = unshipped(model, modules)
+    able = [
+        name
+        for name, module in modules.items()
+        if name not in left_out and _can_merge(module) and all(uses[id(p)] == 1 for p in module.parameters())
+    ]
+    if not patterns:
+        inner = {module for block in blocks_of(model) for module in block.modules()}
+        able = [name for name in able if modules[name] in inner]
+        if not able:
+            raise RecipeError(
+                "train_conf.lora: the model's blocks have no layer that LoRA can adapt. Name some layers as "
+                "lora.targets, or train without LoRA."
+            )
+        return [name for name in able if isinstance(modules[name], nn.Linear)] or able
+    for pattern in patterns:
+        if not matching(able, [pattern, f"*.{pattern}"]):
+            endings = sorted({name.rpartition(".")[2] for name in able if not name[-1].isdigit()})
+            guess = nearest(pattern, endings)
+            raise RecipeError(
+                f"train_conf.lora.targets: '{pattern}' matches no untied linear layer or plain convolution. "
+                + (f"Did you mean {guess}?" if guess else f"Their names end in {', '.join(endings)}.")
+            )
+    return matching(able, [each for pattern in patterns for each in (pattern, f"*.{pattern}")])
+
+
+def _can_merge(module: Any) -> bool:
+    """Whether the layer plus its adapter equals the layer with another weight."""
+    if is_parametrized(module):
+        changes = [each for chain in module.parametrizations.values() for each in chain]
+        if [(type(each).__name__, getattr(each, "dim", None)) for each in changes] != [("_WeightNorm", 0)]:
+            return False
+    elif not isinstance(getattr(module, "weight", None), nn.Parameter):
+        return False
+    if type(module).forward is nn.Conv1d.forward:
+        return (module.groups, module.dilation, module.padding_mode) == (1, (1,), "zeros")
+    # MultiheadAttention reads the weight of such a layer, and never calls it.
+    called = not isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear)
+    return type(module).forward is nn.Linear.forward and called
