@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint gpu-check
 
 setup: .venv/installed
 
@@ -14,6 +14,9 @@ demo: setup
 
 test: setup
 	.venv/bin/python -m pytest
+
+gpu-check: setup
+	.venv/bin/python -m tests.gpu_check --out exp/gpu-check.json
 
 lint: setup
 	.venv/bin/ruff check .

@@ -9,7 +9,7 @@ if not __package__:  # Run as a script, perhaps from a checkout that is not inst
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from lockstep.tools.arguments import Parser, positive
-from lockstep.tools.benchmarks import PARTS
+from lockstep.tools.benchmarks import NAMES
 from lockstep.tools.cli import run
 
 
@@ -18,11 +18,24 @@ def parse(argv: Sequence[str]) -> Any:
     parser.add_argument("--data", type=Path, help="a folder with the corpora train/ and cv/")
     parser.add_argument("--campplus", type=Path, help="a file of CAM++ weights")
     parser.add_argument("--out", type=Path, required=True, help="the JSON file to write")
-    parser.add_argument("--only", nargs="+", choices=PARTS, help="by default all that this machine can run")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=NAMES,
+        metavar="NAME",
+        help=f"parts or single ratios, by default all that this machine can run: {', '.join(NAMES)}",
+    )
     parser.add_argument(
         "--minutes", type=positive, default=8, help="of audio in the timed epochs (default 8)"
     )
     parser.add_argument("--rounds", type=positive, help="by default 1 to 20, by part")
+    parser.add_argument(
+        "--flow_version",
+        type=int,
+        choices=(2, 3),
+        default=2,
+        help="of CosyVoice, for the part job (default 2)",
+    )
     return parser.parse(argv)
 
 

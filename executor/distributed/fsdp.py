@@ -15,18 +15,27 @@ from .ranks import Ranks
 from .strategy import Parameters, Pass, Reduced, Reducer, Strategy
 
 
-def shard(model: nn.Module, ranks: Ranks, before: Callable[[nn.Module], None] = lambda part: None) -> None:
+def shard(
+    model: nn.Module,
+    ranks: Ranks,
+    before: Callable[[nn.Module], None] = lambda part: None,
+    gather: torch.dtype | None = None,
+) -> None:
     """Shard the model's blocks, then the rest. Build the optimizer afterwards.
 
-    `before` gets each part just ahead of its turn, to give it memory and values.
+    `before` gets each part just ahead of its turn, to give it memory and values. With `gather`, the blocks'
+    parameters are gathered in that type, and every forward needs autocast to it. Gradients stay fp32.
     """
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = init_device_mesh(ranks.device.type, (ranks.world_size,))
+    # A block's inputs keep their type, so that a residual sum is not rounded on its way through the stack.
+    narrow = MixedPrecisionPolicy(gather, torch.float32, cast_forward_inputs=False)
     for part in (*blocks_of(model), model):
         before(part)
-        fully_shard(part, mesh=mesh)
+        policy = narrow if gather and part is not model else MixedPrecisionPolicy()
+        fully_shard(part, mesh=mesh, mp_policy=policy)
 
 
 def blocks_of(module: nn.Module) -> list[nn.Module]:

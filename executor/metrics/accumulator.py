@@ -119,7 +119,7 @@ class MetricAccumulator:
     def add(self, step: list[UpdateRecord]) -> None:
         self._pending += step
         # On a CPU, looking costs nothing, so a bad step is reported at once.
-        if not all(record.outcome.finite.is_cuda or record.outcome.finite for record in step):
+        if not all(not record.outcome.finite.is_cpu or record.outcome.finite for record in step):
             self.settle()
 
     def settle(self) -> None:

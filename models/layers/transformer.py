@@ -1,16 +1,20 @@
 """The one transformer that every model here is built from."""
 
 import math
+from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from ..config import StackConfig
 from .basic import DepthwiseConv, Linear, weight_flops
 
 _ROTARY_BASE = 10_000.0
+#: All but cuDNN's, which torch prefers on an H100, and which builds a plan for each shape that it meets.
+_FOR_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def rotary_table(length: int, head_width: int, device: torch.device) -> Tensor:
@@ -26,15 +30,35 @@ def rotate(x: Tensor, table: Tensor) -> Tensor:
     return torch.addcmul(x * table[0], x.roll(x.shape[-1] // 2, -1), table[1])
 
 
+def _branch_dtype(x: Tensor) -> torch.dtype:
+    """Under bf16 autocast the branches are bf16 throughout, which spares much of their memory traffic.
+
+    fp16 lacks the range to take the residual sum x before it is normalised.
+    """
+    kind = x.device.type
+    autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.bfloat16 if autocast and torch.get_autocast_dtype(kind) == torch.bfloat16 else x.dtype
+
+
+def _layer_norm(x: Tensor, weight: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """In bf16 the kernel still adds up in fp32, but CUDA's autocast would make it write that too."""
+    if dtype != torch.bfloat16:
+        return F.layer_norm(x, x.shape[-1:], weight)
+    with torch.autocast(x.device.type, enabled=False):
+        return F.layer_norm(x.to(dtype), x.shape[-1:], None if weight is None else weight.to(dtype))
+
+
 class Block(nn.Module):
     """Pre-norm attention, unless the block is `local`, then a depthwise convolution and a SwiGLU."""
 
-    def __init__(self, config: StackConfig, *, causal: bool, local: bool = False) -> None:
+    def __init__(
+        self, config: StackConfig, *, causal: bool, local: bool = False, few_shapes: bool = False
+    ) -> None:
         super().__init__()
         width, inner = config.width, 8 * max(1, round(config.width * config.ffn_ratio / 8))
         branch_gain = 0.5 * (2 * config.layers) ** -0.5
         self.config = config
-        self.causal = causal
+        self.causal, self.few_shapes = causal, few_shapes
         self.local = local
         if not local:
             self.attention_norm = nn.LayerNorm(width, bias=False)
@@ -46,35 +70,46 @@ class Block(nn.Module):
         self.ffn_in = Linear(width, 2 * inner, gain=0.5, bias=False)
         self.ffn_out = Linear(inner, width, gain=branch_gain, bias=False)
 
-    def forward(self, x: Tensor, rotary: Tensor, mask: Tensor | None, style: tuple[Tensor, ...]) -> Tensor:
-        """x (B, T, width); mask (B, T); style is empty or a shift and a scale (B, 1, width) per branch."""
+    def forward(
+        self, x: Tensor, rotary: Tensor, mask: Tensor | None, bias: Tensor | None, style: tuple[Tensor, ...]
+    ) -> Tensor:
+        """x (B, T, width); mask (B, T, 1), and the same as a bias (B, 1, 1, T) of the attention's scores.
+
+        style is empty, or a shift and a scale (B, 1, width) per branch.
+        """
+        dtype = _branch_dtype(x)
         if not self.local:
-            h = self.attention_norm(x)
+            h = _layer_norm(x, self.attention_norm.weight, dtype)
             if style:
                 h = torch.addcmul(style[0], h, style[1])
-            x = x + F.dropout(self._attend(h, rotary, mask), self.config.dropout, self.training)
+            x = x + F.dropout(self._attend(h, rotary, bias), self.config.dropout, self.training)
 
-        h = self.ffn_norm(x)
+        h = _layer_norm(x, self.ffn_norm.weight, dtype)
         if style:
             h = torch.addcmul(style[2], h, style[3])
         if self.conv is not None:
-            h = self.conv(h if mask is None else h * mask[..., None])
+            h = self.conv(h if mask is None else h * mask)
         gate, value = self.ffn_in(h).chunk(2, -1)
         return x + F.dropout(self.ffn_out(F.silu(gate) * value), self.config.dropout, self.training)
 
-    def _attend(self, x: Tensor, rotary: Tensor, mask: Tensor | None) -> Tensor:
+    def _attend(self, x: Tensor, rotary: Tensor, bias: Tensor | None) -> Tensor:
         heads = self.config.heads
         qk, v = self.qkv(x).unflatten(-1, (3 * heads, -1)).split([2 * heads, heads], 2)
         if self.config.qk_norm:
-            qk = F.layer_norm(qk, qk.shape[-1:])
-        q, k = rotate(qk, rotary).to(v.dtype).transpose(1, 2).chunk(2, 1)
-        keys = None if mask is None else mask[:, None, None]
-        out = F.scaled_dot_product_attention(q, k, v.transpose(1, 2), keys, is_causal=self.causal)
+            qk = _layer_norm(qk, None, x.dtype)
+        q, k, v = (each.transpose(1, 2) for each in (*rotate(qk, rotary).to(v.dtype).chunk(2, 2), v))
+        any_shape = x.is_cuda and not (self.few_shapes and self.training)
+        with sdpa_kernel(_FOR_ANY_SHAPE) if any_shape else nullcontext():
+            out = F.scaled_dot_product_attention(q, k, v, bias, is_causal=self.causal)
         return self.attention_out(out.transpose(1, 2).flatten(2))
 
 
 class Transformer(nn.Module):
-    """A stack of blocks and a last norm. What lies in the padding never reaches a real position."""
+    """A stack of blocks and a last norm. What lies in the padding never reaches a real position.
+
+    With `few_shapes`, training leaves the choice of the attention kernel to torch. Otherwise cuDNN's is
+    ruled out, as it always is in evaluation and synthesis.
+    """
 
     def __init__(
         self,
@@ -83,6 +118,7 @@ class Transformer(nn.Module):
         causal: bool = False,
         condition_width: int = 0,
         checkpointing: bool = False,
+        few_shapes: bool = False,
     ) -> None:
         super().__init__()
         self.config = config
@@ -90,7 +126,7 @@ class Transformer(nn.Module):
         self.checkpointing = checkpointing
         self.style = Linear(condition_width, 4 * config.width, gain=0.1) if condition_width else None
         self.blocks = nn.ModuleList(
-            Block(config, causal=causal, local=number < config.local_layers)
+            Block(config, causal=causal, local=number < config.local_layers, few_shapes=few_shapes)
             for number in range(config.layers)
         )
         self.norm = nn.LayerNorm(config.width, bias=False)
@@ -101,16 +137,21 @@ class Transformer(nn.Module):
         A causal stack takes no mask: padding at the end is out of sight already.
         """
         x = x.to(torch.promote_types(x.dtype, torch.float32))  # the residual sum stays exact under autocast
-        rotary = rotary_table(x.shape[1], self.config.width // self.config.heads, x.device)
+        dtype = _branch_dtype(x)
+        rotary = rotary_table(x.shape[1], self.config.width // self.config.heads, x.device).to(dtype)
         style: tuple[Tensor, ...] = ()
         if self.style is not None:
-            shift_a, scale_a, shift_f, scale_f = self.style(condition).to(x.dtype)[:, None].chunk(4, -1)
+            shift_a, scale_a, shift_f, scale_f = self.style(condition).to(dtype)[:, None].chunk(4, -1)
             style = (shift_a, 1 + scale_a, shift_f, 1 + scale_f)
+        bias = None
+        if mask is not None:  # Attention would make this of the mask in every block.
+            bias = torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -math.inf)[:, None, None]
+            mask = mask[..., None]
         for block in self.blocks:
             if self.checkpointing and torch.is_grad_enabled():
-                x = checkpoint(block, x, rotary, mask, style, use_reentrant=False)
+                x = checkpoint(block, x, rotary, mask, bias, style, use_reentrant=False)
             else:
-                x = block(x, rotary, mask, style)
+                x = block(x, rotary, mask, bias, style)
         return self.norm(x)
 
     def flops(self, examples: int, length: int) -> float:

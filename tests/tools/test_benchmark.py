@@ -4,15 +4,18 @@ import json
 
 import pytest
 import torch
+import torch.distributed.checkpoint
 
 from lockstep.executor.distributed.ranks import Ranks
 from lockstep.frontend import SpeakerEncoder
 from lockstep.frontend.speaker.campplus import untrained_state
 from lockstep.tools import benchmark
-from lockstep.tools.benchmarks import gpu, loops, saving
+from lockstep.tools.benchmarks import PARTS, gpu, loops, saving
 from lockstep.tools.benchmarks.plain_campplus import PlainCAMPlusPlus, kaldi_fbank
+from lockstep.tools.benchmarks.suite import chosen_parts
 from lockstep.tools.benchmarks.team import compare, in_turns
 from lockstep.tools.errors import UsageError
+from tests import gpu_check
 from tests.launch import launch
 
 
@@ -31,17 +34,34 @@ def test_contenders_take_turns_and_ratios_pair_the_rounds():
 
 def loops_and_saves(folder):
     Ranks("cpu")
-    return loops._take_turns([loops.lockstep, loops.bare_ddp], 5, 1, folder), saving._stalls(folder, 2, 1)
+    turns = loops._take_turns([loops.lockstep, loops.bare_ddp], 5, 1, folder)
+    torch.distributed.checkpoint.async_save, saved = noting(torch.distributed.checkpoint.async_save)
+    return turns, saving._stalls(folder, 2, 1, PARTS["save"]), saved
+
+
+def noting(async_save):
+    """Also gives the bytes that each save has written."""
+    sizes = []
+
+    def save(state, checkpoint_id, **options):
+        future = async_save(state, checkpoint_id=checkpoint_id, **options)
+        future.result()
+        sizes.append(sum(path.stat().st_size for path in checkpoint_id.iterdir()))
+        return future
+
+    return save, sizes
 
 
 def test_the_timed_loop_logs_and_the_timed_save_writes(tmp_path):
-    turns, stalls = launch(loops_and_saves, 2, tmp_path).results[0]
+    turns, stalls, saved = launch(loops_and_saves, 2, tmp_path).results[0]
     assert {name: len(times) for name, times in turns.items()} == {"lockstep": 5, "bare_ddp": 5}
     rows = (tmp_path / "loop-2/metrics.jsonl").read_text().splitlines()
     assert [json.loads(row)["step"] for row in rows] == [20, 24]
-    assert len(stalls) == 4 and (tmp_path / "saves/epoch_0_step_4.pt").exists()
+    assert list(map(len, stalls.values())) == [2] * 4 and list((tmp_path / "saves").glob("*.pt"))
     state = sum(path.stat().st_size for path in (tmp_path / "saves/state").rglob("*") if path.is_file())
-    assert state > 3 * 4 * saving.SIDE**2  # Weights and both of Adam's moments.
+    assert (
+        len(saved) == 4 and min(state, *saved) > 3 * 4 * saving.SIDE**2
+    )  # Weights and both of Adam's moments.
 
 
 def test_an_error_in_a_timed_loop_reaches_the_caller():
@@ -50,15 +70,35 @@ def test_an_error_in_a_timed_loop_reaches_the_caller():
 
 
 def test_the_gpu_part_runs_on_a_cpu_at_a_small_size(tmp_path):
-    sizes = [f"model.{part}={{width: 16, layers: 1, heads: 2}}" for part in ("encoder", "decoder")]
-    overrides = [*sizes, "data.max_frames=1", "train_conf.batches_per_step=1", "train_conf.precision=fp32"]
-    result = launch(gpu.measure, 1, "cpu", tmp_path, overrides, 1).results[0]
-    assert set(result) == {"device", "steps_per_second", "peak_memory_gib"}
+    corpus = gpu.write_corpus(tmp_path / "corpus", hours=0.002, longest=1.0)
+    result = launch(gpu.measure, 1, "cpu", corpus, tmp_path / "run", "flow_base", gpu_check.SMALL).results[0]
+    assert result["audio_seconds_per_second"]["min"] > 0 and 0 < result["data_wait_share"]["max"] < 1
+    assert len((tmp_path / "run/metrics.jsonl").read_text().splitlines()) == gpu.EPOCHS
+    assert list((tmp_path / "corpus/cache/features").glob("*/*.records"))
 
 
-@pytest.mark.gpu
-def test_the_gpu_part_on_a_gpu(tmp_path):
-    assert gpu.measure("cuda", tmp_path, ["data.max_frames=2000"], 1)["peak_memory_gib"]["max"] > 4
+def test_the_gpu_check_counts_a_failure_a_skipped_check_and_a_missing_figure(tmp_path):
+    (tmp_path / "tests.xml").write_text(
+        """<testsuite><testcase classname="a" name="good"/>
+        <testcase classname="a" name="bad"><failure message="1 != 2"/></testcase>
+        <testcase classname="a" name="absent"><skipped message="needs two GPUs"/></testcase></testsuite>"""
+    )
+    tests = gpu_check.outcomes_in(tmp_path / "tests.xml")
+    assert list(tests.values()) == ["passed", "failed: 1 != 2", "skipped: needs two GPUs"]
+    report = dict.fromkeys(gpu_check.CHECKS, "passed") | {"gan_step": "skipped: no", "tests": tests}
+    report["utilisation"] = {"eager": {"mfu": 0.1}, "compiled": {"error": "it took over 9 s"}}
+    assert gpu_check.problems_in(report) == ["a::bad", "gan_step", "compiled"]
+
+
+def test_one_ratio_runs_alone_and_needs_only_its_own_peer():
+    def chosen(*names):
+        return chosen_parts(benchmark.parse(["--out=x", "--only", *names]), {}, {"gpu": "needs a GPU"})
+
+    assert chosen("loop_vs_bare_ddp", "traffic") == {"loop": ["loop_vs_bare_ddp"], "traffic": []}
+    assert chosen("save") == {"save": ["save_vs_async_dcp", "save_vs_blocking"]}
+    for name, message in (("loop", "accelerate, lightning are not installed"), ("gpu", "needs a GPU")):
+        with pytest.raises(UsageError, match=message):
+            chosen(name)
 
 
 def test_missing_data_is_named(tmp_path):

@@ -1,56 +1,93 @@
-"""Model FLOP utilisation of a flow recipe on one device, on made-up batches. It needs no data or download."""
+"""Model FLOP utilisation of a flow recipe on one device, fed by the real loader. It needs no download."""
 
 import json
+import multiprocessing
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import soundfile
 import torch
 
-from lockstep.executor import Executor, ExecutorConfig
 from lockstep.executor.distributed.ranks import Ranks
-from lockstep.executor.optim.build import build_optimizer
-from lockstep.frontend import Vocabulary
 
-from ..training.networks import build_for_training
+from ..training.assembly import Launch, assemble
 from ..training.recipe import load_recipe
-from ..training.tasks import SpeechTask
 from .team import spread
 
-EMBEDDING, FRAMES_PER_TOKEN, WINDOWS = 192, 6, 6
-CLIP_FRAMES = (320, 480, 640, 960)
+RECIPES = ("flow_large", "flow_base")
+#: A recipe and its overrides, by the name of the run.
+RUNS = {
+    f"{recipe}_{mode}": (recipe, [f"train_conf.compile={mode == 'compiled'}"])
+    for recipe in RECIPES
+    for mode in ("eager", "compiled")
+}
+HOURS, EPOCHS, RATE = 5.0, 3, 24_000
+_RECORDING_SECONDS, _LETTERS_PER_SECOND = 120, 15
+_TAGS = ("mfu", "audio_seconds_per_second", "steps_per_second", "data_wait_share", "peak_memory_gib")
 
 
-def _batch(frames: int, max_frames: int, n_mels: int, pin: bool) -> dict[str, Any]:
-    count = max(2, max_frames // frames)
-    lengths = torch.linspace(0.95 * frames, frames, count).long()
-    batch = {
-        "text": torch.randint(2, 28, (count, frames // FRAMES_PER_TOKEN)),
-        "text_lengths": lengths // FRAMES_PER_TOKEN,
-        "mel": torch.randn(count, frames, n_mels),
-        "mel_lengths": lengths,
-        "embedding": torch.randn(count, EMBEDDING),
-    }
-    return {name: tensor.pin_memory() if pin else tensor for name, tensor in batch.items()}
+def write_corpus(folder: Path, hours: float = HOURS, longest: float = 30.0) -> Path:
+    """Clips with the lengths of read speech and random texts, all cut from one recording of noise."""
+    random = np.random.default_rng(0)
+    folder.mkdir(parents=True)
+    soundfile.write(folder / "noise.wav", random.normal(0, 0.1, _RECORDING_SECONDS * RATE), RATE)
+    rows: list[dict[str, Any]] = []
+    total, letters = 0.0, list("abcdefghijklmnopqrstuvwxyz")
+    while total < hours * 3600:
+        seconds = round(float(np.clip(random.lognormal(1.5, 0.75), 0.5, longest)), 2)
+        offset = round(random.uniform(0, _RECORDING_SECONDS - seconds), 3)
+        text = "".join(random.choice(letters, round(seconds * _LETTERS_PER_SECOND)))
+        rows.append({"utt": str(len(rows)), "offset": offset, "duration": seconds, "text": text})
+        total += seconds
+    lines = (json.dumps({**row, "audio": "noise.wav", "speaker": "one"}) + "\n" for row in rows)
+    (folder / "clips.jsonl").write_text("".join(lines))
+    return folder / "clips.jsonl"
 
 
-def measure(device: str, scratch: Path, overrides: Sequence[str], steps: int = 8) -> dict[str, Any]:
-    """`steps` between log points. The first window, which holds the compiling, is left out."""
-    recipe, ranks = load_recipe("flow_large", overrides), Ranks(device)
-    conf, on_gpu = recipe.train_conf, ranks.device.type == "cuda"
-    learnt = {"vocabulary": Vocabulary("characters", "abcdefghijklmnopqrstuvwxyz").to_dict(), "labels": {}}
-    learnt["speaker_encoder"] = {"dim": EMBEDDING, "mean": [0.0] * EMBEDDING, "std": [1.0] * EMBEDDING}
-    model = build_for_training(SpeechTask(recipe, ranks.device, learnt), ranks)
-    batches = [_batch(frames, recipe.data.max_frames, recipe.mel.n_mels, on_gpu) for frames in CLIP_FRAMES]
-    settings = conf.model_dump(include={"precision", "grad_clip", "ema_decay", "batches_per_step"})
-    folder = scratch / f"gpu-{conf.compile}"
-    config = ExecutorConfig(
-        model_dir=folder, device=device, log_interval=steps, keep_states=0, save_per_epoch=0, **settings
-    )
-    count = (WINDOWS + 1) * steps * config.step_size(1)
-    executor = Executor(model, build_optimizer(model.parameters(), conf), None, config)
-    executor.train_one_epoch(batches[number % len(batches)] for number in range(count))
+def measure(device: str, corpus: Path, folder: Path, recipe: str, overrides: Sequence[str]) -> dict[str, Any]:
+    """What `lockstep train` logs for each epoch but the first, which fills the caches and compiles."""
+    settings = [f"max_epoch={EPOCHS}", "log_interval=1000000", "keep_states=0", "save_per_epoch=0"]
+    overrides = [
+        "speaker_encoder.weights=untrained",
+        f"data.cache_dir={json.dumps(str(corpus.parent / 'cache'))}",
+        *(f"train_conf.{setting}" for setting in (*settings, "loggers=[jsonl]")),
+        *overrides,
+    ]
+    launch = Launch(recipe, [str(corpus)], None, overrides, options={"model_dir": folder, "device": device})
+    started, ranks = time.monotonic(), Ranks(device)
+    assemble(launch, load_recipe(recipe, overrides), ranks).fit()
+    for weights in folder.glob("*.pt"):
+        weights.unlink()
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()[1:]]
-    tags = [tag for tag in ("mfu", "steps_per_second", "peak_memory_gib") if f"TRAIN/{tag}" in rows[0]]
-    name = torch.cuda.get_device_name(ranks.device) if on_gpu else "cpu"
-    return {"device": name} | {tag: spread([row[f"TRAIN/{tag}"] for row in rows]) for tag in tags}
+    name = torch.cuda.get_device_name(ranks.device) if ranks.device.type == "cuda" else "cpu"
+    tags = [tag for tag in _TAGS if f"TRAIN/{tag}" in rows[0]]
+    figures = {tag: spread([row[f"TRAIN/{tag}"] for row in rows]) for tag in tags}
+    return {"device": name, "seconds": time.monotonic() - started, **figures}
+
+
+def measure_apart(*arguments: Any, deadline: float | None = None) -> dict[str, Any]:
+    """`measure` in a process of its own, so that no run inherits another's memory, graphs or plans.
+
+    Past `deadline` seconds that process is killed, and TimeoutError is raised.
+    """
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_send, args=(theirs, *arguments))
+    process.start()
+    theirs.close()
+    try:
+        if not ours.poll(deadline):
+            raise TimeoutError(f"it took over {deadline:.0f} s")
+        return ours.recv()
+    except EOFError:
+        raise RuntimeError("the run failed; its messages are above") from None
+    finally:
+        process.kill()
+        process.join()
+
+
+def _send(connection: Any, *arguments: Any) -> None:
+    connection.send(measure(*arguments))

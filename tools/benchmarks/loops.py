@@ -4,14 +4,15 @@ import logging
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from statistics import mean
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -26,6 +27,12 @@ STEP_SECONDS, TURN_STEPS = 0.05, 4
 CPU = torch.device("cpu")
 
 
+class Seconds(NamedTuple):
+    wall: float
+    #: Of all threads of this rank. It leaves out waiting, and so most of what other programs do to a machine.
+    cpu: float
+
+
 class Clock(Hook):
     """Runs a loop in a thread, a few steps at a time.
 
@@ -34,11 +41,11 @@ class Clock(Hook):
 
     def __init__(self, loop: Callable[["Clock"], None]) -> None:
         self._go = threading.Semaphore(0)
-        self._turns: SimpleQueue[float | Exception] = SimpleQueue()
+        self._turns: SimpleQueue[Seconds | Exception] = SimpleQueue()
         self._steps = 0
         threading.Thread(target=self._run, args=(loop,), daemon=True).start()
 
-    def turn(self) -> float:
+    def turn(self) -> Seconds:
         """Let the loop take its next steps, or come to its end. Returns the seconds per step."""
         self._go.release()
         if isinstance(outcome := self._turns.get(), Exception):
@@ -48,18 +55,19 @@ class Clock(Hook):
     def on_step_end(self, executor: Any = None) -> None:
         self._steps += 1
         if self._steps % TURN_STEPS == 0:
-            self._turns.put((time.perf_counter() - self._started) / TURN_STEPS)
+            wall, cpu = time.perf_counter() - self._started[0], time.process_time() - self._started[1]
+            self._turns.put(Seconds(wall / TURN_STEPS, cpu / TURN_STEPS))
             self._await_turn()
 
     def _await_turn(self) -> None:
         self._go.acquire()
-        self._started = time.perf_counter()
+        self._started = time.perf_counter(), time.process_time()
 
     def _run(self, loop: Callable[["Clock"], None]) -> None:
         self._await_turn()
         try:
             loop(self)
-            self._turns.put(0.0)
+            self._turns.put(Seconds(0.0, 0.0))
         except Exception as error:
             self._turns.put(error)
 
@@ -160,7 +168,7 @@ def lightning(steps: int, rows: int, scratch: Path, clock: Clock) -> None:
         ).fit(Module(), torch.utils.data.DataLoader(batches, batch_size=None))  # type: ignore[arg-type]
 
 
-def _take_turns(loops: list[Any], turns: int, rows: int, scratch: Path) -> dict[str, list[float]]:
+def _take_turns(loops: list[Any], turns: int, rows: int, scratch: Path) -> dict[str, list[Seconds]]:
     """Each loop's seconds per step, turn by turn. A first turn warms it up, and a last one ends it."""
     steps = (turns + 1) * TURN_STEPS
     clocks = {loop.__name__: Clock(partial(loop, steps, rows, scratch)).turn for loop in loops}
@@ -168,24 +176,28 @@ def _take_turns(loops: list[Any], turns: int, rows: int, scratch: Path) -> dict[
 
 
 def _rows_for_a_step(team: Team, turns: int, scratch: Path) -> int:
-    """The batch size at which the bare loop takes about STEP_SECONDS per step on this machine."""
+    """The batch size at which the bare loop takes about STEP_SECONDS of CPU time per step on this machine."""
     rows = 4
     for _ in range(3):
-        seconds = mean(team.run(_take_turns, [bare_ddp], turns, rows, scratch)["bare_ddp"])
+        seconds = mean(
+            each.cpu for each in team.run(_take_turns, [bare_ddp], turns, rows, scratch)["bare_ddp"]
+        )
         rows = max(1, round(rows * STEP_SECONDS / seconds))
     return rows
 
 
-def measure(team: Team, scratch: Path, rounds: int, steps: int = LOG_INTERVAL) -> dict[str, Any]:
-    """A round has `steps` steps of each loop, so that every round holds one log point."""
-    turns = steps // TURN_STEPS
+def measure(team: Team, scratch: Path, rounds: int, peers: Sequence[str]) -> dict[str, Any]:
+    """A round has LOG_INTERVAL steps of each loop, so that every round holds one log point."""
+    turns = LOG_INTERVAL // TURN_STEPS
     rows = _rows_for_a_step(team, turns, scratch)
-    by_turn = team.run(
-        _take_turns, [lockstep, bare_ddp, accelerate, lightning], rounds * turns, rows, scratch
-    )
-    times = {
-        name: [mean(each[start : start + turns]) for start in range(0, len(each), turns)]
-        for name, each in by_turn.items()
+    loops = [lockstep, *(loop for loop in (bare_ddp, accelerate, lightning) if loop.__name__ in peers)]
+    by_turn = team.run(_take_turns, loops, rounds * turns, rows, scratch)
+    by_round = {
+        name: np.reshape(each, (rounds, turns, 2)).mean(1).T.tolist() for name, each in by_turn.items()
     }
-    ours = times.pop("lockstep")
-    return {f"loop_vs_{name}": compare(ours, theirs) | {"batch_rows": rows} for name, theirs in times.items()}
+    wall, cpu = by_round.pop("lockstep")
+    return {
+        f"loop_vs_{name}": compare(wall, theirs[0])
+        | {"by_cpu_time": compare(cpu, theirs[1]), "batch_rows": rows}
+        for name, theirs in by_round.items()
+    }

@@ -57,9 +57,9 @@ def measure(data: Path, weights: Path, scratch: Path, rounds: int) -> dict[str, 
     }
 
     def seconds(embed: Callable[[list[Tensor]], Tensor], sets: Iterator[list[Tensor]]) -> float:
-        clips, started = next(sets), time.perf_counter()
+        clips, started = next(sets), time.process_time()
         embed(clips)
-        return time.perf_counter() - started
+        return time.process_time() - started
 
     *ours, theirs = (embed(first) for embed in embedders.values())
     times = in_turns(

@@ -1,13 +1,16 @@
 """Running the benchmark's parts, and writing their report."""
 
 import importlib.metadata
+import importlib.util
 import json
 import os
 import platform
+import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +22,46 @@ from lockstep.frontend import Corpus, write_audio
 
 from ..errors import UsageError
 from ..training.recipe import load_recipe
-from . import PARTS, cv, epochs, gpu, loops, saving, speaker
+from . import PARTS, cv, epochs, feed, gpu, loops, saving, speaker
 from .team import Team
 
 FORMAT_VERSION = 1
-ROUNDS = {"loop": 20, "epochs": 2, "flow_base": 1, "campplus": 15, "cv": 5, "save": 3}
-PEERS = {"loop": ("accelerate", "lightning"), "campplus": ("onnx", "onnxruntime")}
-NEED_DATA = {"epochs", "flow_base", "campplus", "cv"}
+ROUNDS = {"loop": 20, "feed": 7, "job": 1, "epochs": 2, "campplus": 15, "cv": 5, "save": 5, "loader": 7}
+#: The packages that a ratio needs.
+PEERS = {
+    "loop_vs_accelerate": ("accelerate",),
+    "loop_vs_lightning": ("lightning",),
+    **dict.fromkeys(PARTS["campplus"], ("onnx", "onnxruntime")),
+}
+NEED_WEIGHTS = {"epochs", "flow_base", "campplus", "cv", "loader"}
+NEED_CHECKOUT = {"feed", "job"}
+CHECKOUT_VARIABLE = "LOCKSTEP_TEST_COSYVOICE"
+
+Results = dict[str, Any]
+
+
+@dataclass
+class _Part:
+    """One part, as it was asked for."""
+
+    args: Any
+    ratios: list[str]
+    rounds: int
+    scratch: Path
+
+    def setting(self, recipe: str, share: float, *overrides: str) -> epochs.Setting:
+        """`share` of --minutes of the training data, and a twentieth as much CV data."""
+        args, seconds = self.args, self.args.minutes * 60 * share
+        train, held = (
+            _excerpt(args.data / n, seconds / cut, self.scratch / n) for n, cut in (("train", 1), ("cv", 20))
+        )
+        common = [
+            f"speaker_encoder.weights={json.dumps(str(args.campplus))}",
+            "train_conf.threads=1",
+            "loader.num_workers=0",
+            "listening.utterances=0",  # The peer does not synthesise at each CV.
+        ]
+        return epochs.Setting(recipe, [*common, *overrides], train, held, args.campplus, self.scratch)
 
 
 def _excerpt(source: Path, seconds: float, folder: Path) -> str:
@@ -41,46 +77,83 @@ def _excerpt(source: Path, seconds: float, folder: Path) -> str:
     return str(folder)
 
 
-def _setting(args: Any, recipe: str, share: float, scratch: Path, *overrides: str) -> epochs.Setting:
-    """`share` of --minutes of the training data, and a twentieth as much CV data."""
-    scratch.mkdir()
-    seconds = args.minutes * 60 * share
-    train, held = (
-        _excerpt(args.data / n, seconds / cut, scratch / n) for n, cut in (("train", 1), ("cv", 20))
-    )
-    common = [
-        f"speaker_encoder.weights={json.dumps(str(args.campplus))}",
-        "train_conf.threads=1",
-        "loader.num_workers=0",
-        "listening.utterances=0",  # The peer does not synthesise at each CV.
-    ]
-    return epochs.Setting(recipe, [*common, *overrides], train, held, args.campplus, scratch)
+def _loop(part: _Part) -> Results:
+    with Team(2) as pair:
+        peers = [ratio.removeprefix("loop_vs_") for ratio in part.ratios]
+        return loops.measure(pair, part.scratch, part.rounds, peers)
 
 
-def _cpu_parts(args: Any, parts: list[str], scratch: Path) -> Iterator[dict[str, Any]]:
-    rounds = {part: args.rounds or count for part, count in ROUNDS.items()}
+def _feed(part: _Part) -> Results:
+    from . import cosyvoice_feed
+
+    args = part.args
+    return {"feed_vs_cosyvoice": cosyvoice_feed.measure(args.data, args.minutes, part.scratch, part.rounds)}
+
+
+def _job(part: _Part) -> Results:
+    from . import cosyvoice_job
+
+    args = part.args
+    result = cosyvoice_job.measure(args.data, args.minutes, part.scratch, part.rounds, args.flow_version)
+    return {"job_vs_cosyvoice": result}
+
+
+def _epochs(part: _Part) -> Results:
+    with Team(2) as pair:
+        setting = part.setting("digits", 1, "train_conf.max_epoch=5")
+        return {"epochs_vs_cosyvoice_style": epochs.measure(pair, setting, part.rounds)}
+
+
+def _flow_base(part: _Part) -> Results:
+    # What a CPU can bear: short batches in fp32. The peer has no EMA, so neither side does.
+    small = [f"train_conf.{each}" for each in ("max_epoch=2", "precision=fp32", "ema_decay=null")]
+    with Team(2) as pair:
+        setting = part.setting("flow_base", 0.15, "data.max_frames=400", "data.frame_shapes=null", *small)
+        return {"flow_base_epochs_vs_cosyvoice_style": epochs.measure(pair, setting, part.rounds)}
+
+
+def _campplus(part: _Part) -> Results:
+    with Team(1) as single:
+        args = part.args
+        return single.run(speaker.measure, args.data / "train", args.campplus, part.scratch, part.rounds)
+
+
+def _cv(part: _Part) -> Results:
     with Team(2) as pair, Team(1) as single:
-        if "loop" in parts:
-            yield loops.measure(pair, scratch, rounds["loop"])
-        if "epochs" in parts:
-            setting = _setting(args, "digits", 1, scratch / "epochs", "train_conf.max_epoch=5")
-            yield {"epochs_vs_cosyvoice_style": epochs.measure(pair, setting, rounds["epochs"])}
-        if "flow_base" in parts:
-            # What a CPU can bear: short batches in fp32. The peer has no EMA, so neither side does.
-            small = ["max_epoch=2", "precision=fp32", "ema_decay=null"]
-            overrides = ["data.max_frames=400", *(f"train_conf.{each}" for each in small)]
-            setting = _setting(args, "flow_base", 0.15, scratch / "base", *overrides)
-            yield {"flow_base_epochs_vs_cosyvoice_style": epochs.measure(pair, setting, rounds["flow_base"])}
-        if "campplus" in parts:
-            yield single.run(speaker.measure, args.data / "train", args.campplus, scratch, rounds["campplus"])
-        if "cv" in parts:
-            setting = _setting(args, "digits", 1, scratch / "cv")
-            yield cv.measure(pair, single, setting, setting.train, rounds["cv"])
-        if "save" in parts:
-            yield saving.measure(pair, scratch, rounds["save"])
+        setting = part.setting("digits", 1)
+        return cv.measure(pair, single, setting, setting.train, part.rounds)
 
 
-def _machine() -> dict[str, Any]:
+def _save(part: _Part) -> Results:
+    with Team(2) as pair:
+        return saving.measure(pair, part.scratch, part.rounds, part.ratios)
+
+
+def _loader(part: _Part) -> Results:
+    with Team(1) as single:
+        return {"loader": single.run(feed.measure, part.args.data / "train", part.args.campplus, part.rounds)}
+
+
+def _traffic(part: _Part) -> Results:
+    from . import traffic
+
+    return {"traffic": {recipe: traffic.measure(recipe) for recipe in gpu.RECIPES}}
+
+
+def _gpu(part: _Part) -> Results:
+    corpus, results = gpu.write_corpus(part.scratch / "corpus"), {}
+    for name, (recipe, overrides) in gpu.RUNS.items():
+        results[name] = gpu.measure_apart("cuda", corpus, part.scratch / name, recipe, overrides)
+    return {"gpu": results}
+
+
+_MEASURE: dict[str, Callable[[_Part], Results]] = {
+    each.__name__.removeprefix("_"): each
+    for each in (_loop, _feed, _job, _epochs, _flow_base, _campplus, _cv, _save, _loader, _traffic, _gpu)
+}
+
+
+def describe_machine() -> dict[str, Any]:
     versions = {}
     for package in ("torch", *(peer for peers in PEERS.values() for peer in peers)):
         with suppress(importlib.metadata.PackageNotFoundError):
@@ -91,31 +164,45 @@ def _machine() -> dict[str, Any]:
     return {"processor": processor, "cores": os.cpu_count(), "python": platform.python_version(), **versions}
 
 
-def _chosen_parts(args: Any, machine: dict[str, Any]) -> list[str]:
-    parts = args.only or [part for part in PARTS if part != "gpu" or torch.cuda.is_available()]
-    if "gpu" in parts and not torch.cuda.is_available():
-        raise UsageError("The part gpu needs a GPU, and torch sees none.")
-    if missing := [peer for part in parts for peer in PEERS.get(part, ()) if peer not in machine]:
+def _beyond_this_machine() -> dict[str, str]:
+    """Why a part cannot run here. Such a part is left out, unless it is asked for."""
+    sys.path += filter(None, os.environ.get(CHECKOUT_VARIABLE, "").split(os.pathsep))
+    reasons = {} if torch.cuda.is_available() else {"gpu": "needs a GPU, and torch sees none"}
+    if not all((spec := importlib.util.find_spec(name)) and spec.origin for name in ("cosyvoice", "matcha")):
+        where = f"on PYTHONPATH or in {CHECKOUT_VARIABLE}"
+        reasons |= dict.fromkeys(NEED_CHECKOUT, f"needs a CosyVoice checkout and its Matcha-TTS {where}")
+    return reasons
+
+
+def chosen_parts(args: Any, machine: dict[str, Any], beyond: dict[str, str]) -> dict[str, list[str]]:
+    """The parts to run, each with the ratios that are wanted of it."""
+    names, parts = args.only or [part for part in PARTS if part not in beyond], {}
+    for part, ratios in PARTS.items():
+        wanted = [ratio for ratio in ratios if part in names or ratio in names]
+        if wanted or part in names:
+            parts[part] = wanted
+            if part in beyond:
+                raise UsageError(f"The part {part} {beyond[part]}.")
+    peers = (peer for ratios in parts.values() for ratio in ratios for peer in PEERS.get(ratio, ()))
+    if missing := sorted(set(peers) - machine.keys()):
         raise UsageError(f'The peers {", ".join(missing)} are not installed. Run: pip install ".[bench]"')
-    if NEED_DATA & set(parts):
-        if args.data is None or not all((args.data / name).exists() for name in ("train", "cv")):
-            raise UsageError(
-                "Give --data a folder that holds the corpora train/ and cv/, or choose parts with --only."
-            )
-        if args.campplus is None or not args.campplus.is_file():
-            raise UsageError("Give --campplus a file of CAM++ weights, or choose parts with --only.")
+    has_data = args.data is not None and all((args.data / name).exists() for name in ("train", "cv"))
+    if (NEED_WEIGHTS | NEED_CHECKOUT) & parts.keys() and not has_data:
+        raise UsageError(
+            "Give --data a folder that holds the corpora train/ and cv/, or choose parts with --only."
+        )
+    if NEED_WEIGHTS & parts.keys() and (args.campplus is None or not args.campplus.is_file()):
+        raise UsageError("Give --campplus a file of CAM++ weights, or choose parts with --only.")
     return parts
 
 
 def run_benchmarks(args: Any) -> None:
-    started, machine = time.monotonic(), _machine()
-    parts = _chosen_parts(args, machine)
-    report: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        "machine": machine,
-        "ratios": {},
-        "details": {},
-    }
+    started, machine, beyond = time.monotonic(), describe_machine(), _beyond_this_machine()
+    parts = chosen_parts(args, machine, beyond)
+    report: Results = {"format_version": FORMAT_VERSION, "machine": machine, "ratios": {}, "details": {}}
+    report["left_out"] = {} if args.only else beyond
+    for part, reason in sorted(report["left_out"].items()):
+        print(f"Leaving out the part {part}: it {reason}.", flush=True)
 
     def write() -> None:
         write_atomically(
@@ -123,20 +210,17 @@ def run_benchmarks(args: Any) -> None:
         )
 
     write()
-    # Beside the output, since the system's temporary folder may be in memory, where a sync is free.
-    with tempfile.TemporaryDirectory(prefix="benchmark-", dir=args.out.parent) as name:
-        scratch = Path(name).resolve()
-        os.environ["LOCKSTEP_CACHE"] = str(scratch / "cache")
-        for results in _cpu_parts(args, parts, scratch) if parts != ["gpu"] else ():
-            for key, result in results.items():
+    for name, ratios in parts.items():
+        # Beside the output, since the system's temporary folder may be in memory, where a sync is free.
+        with tempfile.TemporaryDirectory(prefix="benchmark-", dir=args.out.parent) as folder:
+            part = _Part(args, ratios, args.rounds or ROUNDS.get(name, 1), Path(folder).resolve())
+            os.environ["LOCKSTEP_CACHE"] = str(part.scratch / "cache")
+            results = _MEASURE[name](part)
+        for key, result in results.items():
+            if "ratio" in result:
                 report["ratios"][key], report["details"][key] = result["ratio"]["median"], result
-                print(
-                    "{:<38}{median:6.2f}   ({min:.2f} to {max:.2f})".format(key, **result["ratio"]),
-                    flush=True,
-                )
-            write()
-        for mode in ("eager", "compiled") if "gpu" in parts else ():
-            result = gpu.measure("cuda", scratch, [f"train_conf.compile={mode == 'compiled'}"])
-            report.setdefault("gpu", {})[mode] = result
-            print(f"flow_large, {mode}: {json.dumps(result)}", flush=True)
-            write()
+                line = "{:<38}{median:6.2f}   ({min:.2f} to {max:.2f})".format(key, **result["ratio"])
+            else:
+                report[key], line = result, f"{key}: {json.dumps(result)}"
+            print(line, flush=True)
+        write()

@@ -19,7 +19,7 @@ from lockstep.executor.seeding import seed_all
 
 from . import plugins
 from .model_table import MODELS
-from .recipe import OwnModel, TrainConf
+from .recipe import OwnModel, Recipe, TrainConf
 from .tasks import Task
 
 log = logging.getLogger("lockstep.tools")
@@ -51,14 +51,16 @@ def build_for_training(
     sharded = conf.parallel == "fsdp" and ranks.world_size > 1
     _announce(model, conf, ranks, sharded)
     if sharded:
-        name = type(model).__name__
-        shard(model, ranks, before=lambda part: _initialise(model, part, conf.seed))
+        name, gather = type(model).__name__, torch.bfloat16 if conf.fsdp_gather == "bf16" else None
+        shard(model, ranks, lambda part: _initialise(model, part, conf.seed), gather)
         type(model).__name__ = name  # FSDP has made a class of its own, and CosyVoice's llm checks the name.
     else:
         _initialise(model, model, conf.seed)
         model.to(ranks.device)
     if adapt is None:
         _set_statistics(model, task)
+    if ranks.device.type == "cuda" and not allows_cudnn_attention(task.recipe):
+        torch.backends.cuda.enable_cudnn_sdp(False)
     for block in blocks_of(model):
         if isinstance(config, OwnModel) and config.activation_checkpointing:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
@@ -71,6 +73,15 @@ def build_for_training(
 def _set_statistics(model: nn.Module, task: Task) -> None:
     if hasattr(model, "set_statistics"):
         model.set_statistics(**task.statistics())  # type: ignore[operator]
+
+
+def allows_cudnn_attention(recipe: Recipe) -> bool:
+    """It is the quickest on an H100, but builds a plan for each shape, and speech brings ever new ones."""
+    if recipe.train_conf.cudnn_attention is not None:
+        return recipe.train_conf.cudnn_attention
+    if recipe.dataset_name == "speech":
+        return recipe.data.frame_shapes is not None
+    return recipe.dataset_name != "speech_tokens"
 
 
 def _construct(task: Task) -> nn.Module:

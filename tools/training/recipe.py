@@ -122,7 +122,11 @@ class TrainConf(LoopSettings, OptimSettings):
     phases: dict[str, PhaseSection] = {}
     allow_changed: list[Literal["train_data", "cv_data", "hooks"]] = []  # type: ignore[assignment]
     parallel: Literal["ddp", "fsdp"] = "ddp"
+    #: What FSDP gathers the parameters of blocks in.
+    fsdp_gather: Literal["fp32", "bf16"] = "fp32"
     compile: bool = False
+    #: Whether torch may choose cuDNN's attention. By default not for speech without `data.frame_shapes`.
+    cudnn_attention: bool | None = None
     threads: PositiveInt | None = None
     freeze: list[str] = []
     lora: LoraSection | None = None
@@ -130,8 +134,16 @@ class TrainConf(LoopSettings, OptimSettings):
     #: Score as many training batches as there are CV batches, beside each CV.
     estimate_train_loss: bool = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _gathering_needs_autocast(cls, values: Any) -> Any:
+        narrow = isinstance(values, dict) and values.get("fsdp_gather") == "bf16"
+        return {"cv_autocast": True, **values} if narrow else values
+
     @model_validator(mode="after")
     def _check_together(self) -> "TrainConf":
+        if self.fsdp_gather == "bf16" and not (self.precision == "bf16" and self.cv_autocast):
+            raise ValueError("fsdp_gather: bf16 needs precision: bf16, and cv_autocast: true")
         if self.max_epoch is None and self.max_steps is None:
             raise ValueError("the run has no end; set max_epoch or max_steps")
         for settings in map(self.optim_settings, self.phases) if self.phases else [self]:
