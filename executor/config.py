@@ -133,3 +133,8 @@ class ExecutorConfig(LoopSettings):
     metadata: dict[str, Any] = {}
     #: Plain values that must not change when the run is resumed.
     identity: dict[str, Any] = {}
+
+    @property
+    def resumable(self) -> bool:
+        """Whether a training state is kept."""
+        return self.model_dir is not None and self.keep_states > 0

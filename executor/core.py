@@ -29,7 +29,6 @@ from .loaders import LoaderCursor
 from .metrics.accumulator import MetricAccumulator
 from .metrics.profiler import StepProfiler
 from .metrics.progress import ProgressReporter
-from .metrics.text_log import keeping_text_log
 from .model_parts import set_train_mode
 from .optim.ema import Ema
 from .optim.state import OptimizerState
@@ -202,7 +201,7 @@ class Executor:
         """
         if self._stage is not _Stage.NEW:
             return
-        with self._ranks.watchdog.watching(None), self._logging():
+        with self._ranks.watchdog.watching(None), self._reporter.keeping_text_log():
             preflight.compare_settings(self.config, self._optimizers, self._ranks)
             self._checkpoints.claim()
             self._progress.last_good_step = self.step
@@ -357,7 +356,7 @@ class Executor:
         watchdog = self._ranks.watchdog
         for loader in (train_loader, cv_loader, estimate):
             shield_workers(loader, self.rank)
-        with self._requests.catching_signals(), watchdog.watching(None), self._logging():
+        with self._requests.catching_signals(), watchdog.watching(None), self._reporter.keeping_text_log():
             if self._stage is not _Stage.NEW:
                 self._checkpoints.claim()
             try:
@@ -371,7 +370,7 @@ class Executor:
                         self._conclude()
                         code = self._requests.exit_code(self._ranks) if self._progress.paused else 0
             except BaseException as error:
-                if isinstance(error, Diverged) and self._resumes:
+                if isinstance(error, Diverged) and self.config.resumable:
                     error.args = (
                         f"{error} The same command then goes on from the last healthy state. "
                         "To look into it, replay with --debug.",
@@ -385,21 +384,9 @@ class Executor:
         if code:
             raise SystemExit(code)
 
-    @contextmanager
-    def _logging(self) -> Iterator[None]:
-        """Keep rank 0's messages in `train.log`. Those of a refused launch are dropped."""
-        folder = self.config.model_dir if self.rank == 0 else None
-        with keeping_text_log(folder is not None) as self._reporter.text_log:
-            yield
-            self._open_text_log()
-
-    def _open_text_log(self) -> None:
-        if self.config.model_dir is not None and self.rank == 0:
-            self._reporter.text_log.open(self.config.model_dir / "train.log")
-
     def _prepare(self, train_loader: Loader) -> None:
         ranks, strategy = self._ranks, self._strategy
-        self._open_text_log()
+        self._reporter.open_text_log()
         self._reporter.begin()
         self._reporter.status.write("starting")
         if not strategy.reducers:
@@ -442,30 +429,14 @@ class Executor:
         for hook in self._hooks:
             hook.on_fit_end(self)
         state = "stopped" if progress.paused else "finished"
-        self._reporter.status.write(state, self.stop_reason)
-        if self.rank == 0 and progress.paused:
-            log.warning("Stopped by %s at step %d. %s", self.stop_reason, self.step, self._how_to_go_on())
-        elif self.rank == 0:
-            log.info("Finished at step %d.", self.step)
+        self._reporter.ended(state, self.stop_reason)
         with self.patient():
             self.logger.flush()
             self.logger.end(state)
         self._ranks.barrier()
 
-    @property
-    def _resumes(self) -> bool:
-        return self.config.model_dir is not None and self.config.keep_states > 0
-
-    def _how_to_go_on(self) -> str:
-        return (
-            "Run the same command to go on."
-            if self._resumes
-            else "No training state is kept, so it cannot be resumed."
-        )
-
     def _fail(self, cause: str, diverged: bool = False) -> None:
-        self._reporter.status.failed(cause)
-        self._reporter.text_log.write(f"Failed: {cause}", "ERROR")
+        self._reporter.failed(cause)
         self._checkpoints.fail(diverged)
         with suppress(Exception):
             self.logger.end("failed")

@@ -83,7 +83,7 @@ def store(version):
     toy.train(folder / "toy", max_steps=4, **TOY)
     with tempfile.TemporaryDirectory() as scratch:
         runs.fit(speech_arguments(Path(scratch)), folder / "speech", "train_conf.max_steps=2")
-    for pattern in ("*/.lock", "*/status.json", "*/best*", "toy/epoch*", "*/tensorboard/*"):
+    for pattern in ("*/.*", "*/train.log", "*/status.json", "*/best*", "toy/epoch*", "*/tensorboard/*"):
         for path in folder.glob(pattern):
             path.unlink()
 

@@ -13,7 +13,7 @@ if not __package__:  # Run as a script, perhaps from a checkout that is not inst
 from lockstep.tools.arguments import Parser
 from lockstep.tools.cli import run
 
-KINDS = ("features", "embeddings", "corpora", "durations", "tokens")
+KINDS = ("features", "embeddings", "corpora", "onnx", "text-tokens", "durations", "tokens")
 
 
 def _amount(text: str) -> float:

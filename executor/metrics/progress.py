@@ -17,7 +17,7 @@ from ..distributed.ranks import Ranks
 from ..progress import Progress
 from .loggers import LoggerGroup
 from .status import StatusFile
-from .text_log import TextLog
+from .text_log import TextLog, keeping_text_log
 
 log = logging.getLogger("lockstep.executor")
 
@@ -59,6 +59,17 @@ class ProgressReporter:
         self._window = time.perf_counter(), self._progress.step
         #: Times and steps. The first is the end of the launch's first step, which holds the start-up.
         self._recent: deque[tuple[float, int]] = deque(maxlen=RECENT_LOG_POINTS)
+
+    @contextmanager
+    def keeping_text_log(self) -> Iterator[None]:
+        """Keep the messages for `train.log`. Those of a refused launch are dropped."""
+        with keeping_text_log(self._active and self._config.model_dir is not None) as self.text_log:
+            yield
+            self.open_text_log()
+
+    def open_text_log(self) -> None:
+        if self._active and self._config.model_dir is not None:
+            self.text_log.open(self._config.model_dir / "train.log")
 
     @contextmanager
     def showing_progress(self) -> Iterator[None]:
@@ -122,6 +133,23 @@ class ProgressReporter:
             self._log(tag, losses)
             figures = " ".join(f"{name} {value:.6f}" for name, value in losses.items())
             log.info("%s epoch %d step %d | %s", tag, self._progress.epoch, self._progress.step, figures)
+
+    def ended(self, state: str, reason: str | None) -> None:
+        """`state` is `finished` or `stopped`."""
+        self.status.write(state, reason)
+        if self._active and state == "finished":
+            log.info("Finished at step %d.", self._progress.step)
+        elif self._active:
+            way_on = (
+                "Run the same command to go on."
+                if self._config.resumable
+                else "No training state is kept, so it cannot be resumed."
+            )
+            log.warning("Stopped by %s at step %d. %s", reason, self._progress.step, way_on)
+
+    def failed(self, cause: str) -> None:
+        self.status.failed(cause)
+        self.text_log.write(f"Failed: {cause}", "ERROR")
 
     def _rate(self) -> float | None:
         """Steps per second of late."""

@@ -38,7 +38,7 @@ class Extracted(ABC):
     ) -> None:
         self._corpus, self._path, self._device, self.width = corpus, path, device, width
         name = digest(VERSION, file_hash(path), width, settings)
-        self._folder = cache_folder(f"onnx/{name}", corpus.data.cache_dir)
+        self._folder = cache_folder(f"onnx/{name}", corpus.data.cache_dir, f"{self.name} by {path.name}")
         self._store = RecordStore(self._folder, corpus.column("key"), width, dtype)
 
     def complete(self, rows: np.ndarray) -> dict[int, BadClip]:

@@ -13,7 +13,7 @@ from ..errors import UsageError
 from ..scoring.checkpoints import Checkpoint
 from ..scoring.options import Options
 from ..scoring.scorer import Scorer
-from ..training.tasks import Task
+from ..training.task import Task
 from .config import CosyVoiceConfig
 from .parts import fitted
 from .recipe import recipe_of

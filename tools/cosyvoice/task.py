@@ -13,7 +13,7 @@ from lockstep.models.lm.preference import TokenScoring
 
 from ..errors import UsageError
 from ..training.recipe import Recipe
-from ..training.tasks import Task
+from ..training.task import Task
 from . import parts
 from .config import CosyVoiceConfig
 from .loader import CosyVoiceLoader

@@ -23,7 +23,8 @@ class TextTokens:
     def __init__(self, corpus: Corpus, tokenize: Stage, instruct: str | None) -> None:
         """`instruct` is for the rows that have none."""
         name = digest(FORMAT_VERSION, corpus.extended_identity, fingerprint(tokenize), instruct)
-        path = cache_folder(f"text-tokens/{name}", corpus.data.cache_dir) / "tokens.arrow"
+        folder = cache_folder(f"text-tokens/{name}", corpus.data.cache_dir, ", ".join(corpus.sources))
+        path = folder / "tokens.arrow"
         with locked(path, "tokenizing the texts"):
             if (batch := _mapped(path, len(corpus))) is None:
                 _write(path, pa.Table.from_batches(_tokenized(corpus, tokenize, instruct), _SCHEMA))

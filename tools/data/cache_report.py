@@ -31,7 +31,7 @@ def show_or_prune(args: Any) -> None:
     for row in reversed(rows):
         idle = f"used {max(now - row['last_used'], 0) / _DAY:.1f} days ago"
         state = "removed" if row["removed"] else "in use" if row["in_use"] else idle
-        print(f"{row['kind']:<11}{_size(row['bytes']):>9}  {state:<21}{row['about'] or row['folder']}")
+        print(f"{row['kind']:<12}{_size(row['bytes']):>9}  {state:<21}{row['about'] or row['folder']}")
     print(f"{root}: {_size(left)}" + (f" left, {_size(freed)} removed" if args.prune else ""))
 
 

@@ -18,7 +18,8 @@ from lockstep.frontend.speaker.voices import unpack_voice
 from lockstep.frontend.text.speaking import PAUSE_SECONDS, Piece, pieces_of
 
 from ..errors import UsageError
-from ..training.tasks import SpeechTask, Task
+from ..training.task import Task
+from ..training.tasks import SpeechTask
 from .flags import LABELS
 from .settings import SynthesisSection
 from .vocoders import Vocoding

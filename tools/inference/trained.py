@@ -18,7 +18,8 @@ from lockstep.executor.differences import differences
 from ..errors import UsageError
 from ..training.networks import build_model
 from ..training.recipe import COSYVOICE, Recipe, load_recipe, names_code
-from ..training.tasks import Task, learnt_in, task_for
+from ..training.task import Task
+from ..training.tasks import learnt_in, task_for
 from . import exported
 
 log = logging.getLogger("lockstep.tools")

@@ -21,7 +21,7 @@ from lockstep.executor.evaluation import EvaluatedBatch
 from lockstep.executor.forward import ForwardRunner, tf32
 
 from ..errors import UsageError
-from ..training.tasks import Task
+from ..training.task import Task
 
 log = logging.getLogger("lockstep.tools")
 

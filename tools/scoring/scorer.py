@@ -19,7 +19,7 @@ from ..errors import UsageError
 from ..inference.trained import Trained, describe
 from ..training.assembly import share_threads
 from ..training.networks import build_model
-from ..training.tasks import Task
+from ..training.task import Task
 from .checkpoints import Checkpoint
 from .losses import Features, evaluate, full_precision
 from .options import Options

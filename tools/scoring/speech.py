@@ -27,7 +27,8 @@ from ..errors import UsageError
 from ..inference.pictures import mel_picture
 from ..inference.synthesizer import Conditioning, Synthesizer, prompts_for, sample_of
 from ..inference.vocoders import Vocoding
-from ..training.tasks import CropTask, Task
+from ..training.task import Task
+from ..training.tasks import CropTask
 from .distances import mel_cepstral_distortion
 from .options import Options
 from .ranking import Score, weighted_mean

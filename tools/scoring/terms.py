@@ -10,7 +10,8 @@ from lockstep.frontend import Corpus
 from lockstep.frontend.cache import digest
 
 from ..inference.settings import SynthesisSection
-from ..training.tasks import SpeechTask, Task
+from ..training.task import Task
+from ..training.tasks import SpeechTask
 
 log = logging.getLogger("lockstep.tools")
 

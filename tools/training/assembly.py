@@ -34,7 +34,8 @@ from .listening import listening_hooks
 from .networks import build_for_training
 from .phases import build_phases
 from .recipe import Recipe, load_recipe, names_code
-from .tasks import SpeechTask, Task, learnt_in, task_for
+from .task import Task
+from .tasks import SpeechTask, learnt_in, task_for
 
 log = logging.getLogger("lockstep.tools")
 

@@ -11,7 +11,7 @@ from lockstep.executor.checkpoint.parts import stored_step_size
 from lockstep.executor.checkpoint.start import StartPoint
 from lockstep.executor.checkpoint.weights_files import read_weights
 
-from .tasks import Task
+from .task import Task
 
 log = logging.getLogger("lockstep.tools")
 

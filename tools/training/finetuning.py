@@ -17,7 +17,7 @@ from lockstep.frontend.cache import file_hash
 from lockstep.models.lm.preference import add_preference
 
 from .lora import add_lora
-from .tasks import Task
+from .task import Task
 
 log = logging.getLogger("lockstep.tools")
 

@@ -23,7 +23,8 @@ from ..errors import UsageError
 from ..inference.synthesizer import Conditioning, Synthesizer, sample_of
 from ..inference.vocoders import Vocoding
 from .networks import CPU, build_model
-from .tasks import CropTask, Task
+from .task import Task
+from .tasks import CropTask
 
 log = logging.getLogger("lockstep.tools")
 

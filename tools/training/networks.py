@@ -20,7 +20,7 @@ from lockstep.executor.seeding import seed_all
 from . import plugins
 from .model_table import MODELS
 from .recipe import OwnModel, Recipe, TrainConf
-from .tasks import Task
+from .task import Task
 
 log = logging.getLogger("lockstep.tools")
 
