@@ -13,7 +13,7 @@ demo: setup
 	.venv/bin/lockstep demo
 
 test: setup
-	.venv/bin/python -m pytest
+	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile
 
 gpu-check: setup
 	.venv/bin/python -m tests.gpu_check --out exp/gpu-check.json

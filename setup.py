@@ -34,7 +34,7 @@ DEV = [
         if extra not in ("bench", "cosyvoice")
         for package in packages
     ),
-    *("hypothesis", "mypy", "pytest", "ruff", "types-PyYAML", "types-tqdm"),
+    *("hypothesis", "mypy", "pytest", "pytest-xdist", "ruff", "types-PyYAML", "types-tqdm"),
     *("datasets", "lhotse", "webdataset"),  # We read what they write.
     *("HyperPyYAML>=1.2.3", "ruamel.yaml<0.19"),  # For the stand-in of CosyVoice.
     "torchdata",  # We resume its loader by that loader's own state.

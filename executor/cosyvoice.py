@@ -229,8 +229,16 @@ class Executor:
         config = ExecutorConfig(**settings, device=str(torch.device(self.device)), keep_states=0)
         if self._loop is None or self._built_from != (model, turns, config):
             self._built_from = model, turns, config
-            optimizers = ([Phase(*turn) for turn in turns], None) if turns[0][0] else turns[0][1:]
-            loop = _Loop(model, *optimizers, config, frontend=self._embed, hooks=[self._mirror])
+            name, optimizer, scheduler = turns[0]
+            trained: Any = [Phase(*turn) for turn in turns] if name else optimizer
+            loop = _Loop(
+                model,
+                trained,
+                None if name else scheduler,
+                config,
+                frontend=self._embed,
+                hooks=[self._mirror],
+            )
             loop.continue_run(self._loop, started=self.step > 0 or self.epoch > 0)
             self._loop = loop
         self._mirror.info, self._encoder = info, None if encoder is _NOT_GIVEN else encoder

@@ -29,7 +29,10 @@ META = torch.device("meta")
 def build(kind):
     if kind != "vocoder":
         return samples.build(kind)
-    config = VocoderConfig(width=16, hidden=16, layers=4, periods=[2], period_channels=1, spectrum_channels=2)
+    # As at full size, the blocks hold most of the generator's weights, and not its last layer.
+    config = VocoderConfig(
+        width=16, hidden=256, layers=4, periods=[2], period_channels=1, spectrum_channels=2
+    )
     return gan.VocosGAN(config, sample_rate=8000, n_mels=6, n_fft=256, hop_length=64, center=False)
 
 

@@ -43,7 +43,7 @@ class Tracker(Logger):
         super().__init__(model_dir, config, args)
         if importlib.util.find_spec(self.package) is None:
             raise ExecutorError(
-                f'The logger {self.package} is not installed. Run: pip install "lockstep-tts[{self.package}]"'
+                f"The logger {self.package} is not installed. Run: pip install {self.package}"
             )
         self._record = model_dir / f".{self.package}.jsonl"
         self._calls: queue.Queue[Callable[[], None]] = queue.Queue(QUEUED_CALLS)

@@ -79,6 +79,8 @@ class Collator:
     cache: FeatureCache | None = None
     #: In place of `mel`, give `mirrored_wav` (B, N): what `MelSpectrogram.of_mirrored` makes it of.
     defers_mel: bool = False
+    #: Whether speech tokens come with the rejected ones that DPO compares them to.
+    pairs: bool = False
 
     def __post_init__(self) -> None:
         self._spectrogram = MelSpectrogram(self.mel)
@@ -86,6 +88,10 @@ class Collator:
             label: {name: number for number, name in enumerate(self.labels.get(label, ()), 1)}
             for label in LABELS
         }
+
+    @property
+    def token_columns(self) -> list[str]:
+        return ["speech_token", "reject_speech_token"][: self.speech_tokens + self.pairs]
 
     def __call__(self, task: CollateJob) -> Collated:
         result, examples = Collated(), []
@@ -117,10 +123,11 @@ class Collator:
         batch["text"], batch["text_lengths"] = _pad(
             [example["text"] for example in examples], task.frames > 0
         )
-        if self.speech_tokens:
-            tokens = [example["speech_token"] for example in examples]
-            batch["speech_token"], batch["speech_token_lengths"] = _pad(tokens, task.frames > 0)
-        else:
+        for key in self.token_columns:
+            batch[key], batch[f"{key}_lengths"] = _pad(
+                [example[key] for example in examples], task.frames > 0
+            )
+        if not self.speech_tokens:
             batch |= self._mels(examples, task.frames)
         if self.wav_16k:
             batch["wav_16k"], batch["wav_lengths"] = _pad([example["wav_16k"] for example in examples])
@@ -165,15 +172,13 @@ class Collator:
         features = {}
         if self.stored:
             features["embedding"] = stored_embedding(clip, *self.stored)
-        if self.speech_tokens:
-            tokens = np.array(clip.speech_token or [-1], np.float64)
+        for key in self.token_columns:
+            tokens = np.array(getattr(clip, key) or [-1], np.float64)
             if tokens.ndim != 1 or not (tokens >= 0).all():
-                raise BadClip(
-                    "malformed_row", f"{clip.name}: speech_token is not a list of numbers from 0 up"
-                )
-            features["speech_token"] = tokens.astype(np.int64)
-            if not (to_encode or self.wav_16k):
-                return features, None
+                raise BadClip("malformed_row", f"{clip.name}: {key} is not a list of numbers from 0 up")
+            features[key] = tokens.astype(np.int64)
+        if self.speech_tokens and not (to_encode or self.wav_16k):
+            return features, None
         wav, rate = self._decode(clip)
         wav_16k = resample(wav, rate, RATE).numpy() if to_encode or self.wav_16k else None
         if self.wav_16k and wav_16k is not None:

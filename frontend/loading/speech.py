@@ -23,7 +23,8 @@ class SpeechLoader(PlannedLoader):
     """Iterates over one rank's share of an epoch. A batch whose clips all broke is `None`.
 
     `labels` gives the names behind `speaker_id`, `language_id` and `emotion_id`; by default the corpus's
-    own, so give a CV loader the training set's. With `speech_tokens`, batches have those in place of a mel.
+    own, so give a CV loader the training set's. With `speech_tokens`, batches have those in place of a mel,
+    and with `pairs` also `reject_speech_token`.
     They have `wav_16k` if `wav_16k` is true, by default only when there are no `embeddings`.
 
     With a `feature_cache_gb` above 0, each utterance is decoded once, and read from a `FeatureCache` after
@@ -48,6 +49,7 @@ class SpeechLoader(PlannedLoader):
         pin_memory: bool = False,
         feature_cache_gb: float = 0.0,
         mel_device: torch.device | str | None = None,
+        pairs: bool = False,
     ) -> None:
         if embeddings is not None and not np.array_equal(
             embeddings.corpus.column("key"), corpus.column("key")
@@ -64,7 +66,7 @@ class SpeechLoader(PlannedLoader):
         self._device_mel = MelSpectrogram(corpus.mel).to(mel_device) if defers_mel else None
         features = None
         if feature_cache_gb > 0 and not defers_mel:
-            settings = [speech_tokens or corpus.mel.model_dump(exclude={"preset"}), wav_16k, stored]
+            settings = [speech_tokens or corpus.mel.model_dump(exclude={"preset"}), wav_16k, stored, pairs]
             features = FeatureCache(corpus, settings, feature_cache_gb)
         self._collator = Collator(
             corpus.mel,
@@ -77,15 +79,16 @@ class SpeechLoader(PlannedLoader):
             stored=stored,
             cache=features,
             defers_mel=defers_mel,
+            pairs=pairs and speech_tokens,
         )
         needs_audio = not speech_tokens or self._embeddings is not None or wav_16k
         same_reader = corpus.vocabulary().reader == vocabulary.reader
         self._has_readings = same_reader and "reading" in corpus.table.column_names
         super().__init__(
             corpus,
-            planner_for(corpus, _usable_rows(corpus, speech_tokens), corpus.column("frames")),
+            planner_for(corpus, _usable_rows(corpus, self._collator.token_columns), corpus.column("frames")),
             self._collator,
-            ["audio_data"] * needs_audio + ["speech_token"] * speech_tokens + [*(stored or ())][:1],
+            ["audio_data"] * needs_audio + self._collator.token_columns + [*(stored or ())][:1],
             features,
             train=train,
             rank=rank,
@@ -130,19 +133,19 @@ class SpeechLoader(PlannedLoader):
         return result.batch or None
 
 
-def _usable_rows(corpus: Corpus, speech_tokens: bool) -> np.ndarray:
-    rows = np.arange(len(corpus))
-    if speech_tokens:
-        rows = np.flatnonzero(corpus.column("token_count") > 0)
-        lacking = len(corpus) - len(rows)
-        if not len(rows) or lacking > corpus.data.max_skipped_share * len(corpus):
+def _usable_rows(corpus: Corpus, token_columns: Sequence[str]) -> np.ndarray:
+    usable = np.ones(len(corpus), bool)
+    for column in token_columns:
+        lacking = int((~corpus.has(column)).sum())
+        usable &= corpus.has(column)
+        if not usable.any() or lacking > corpus.data.max_skipped_share * len(corpus):
             raise DataError(
                 f"{lacking} of the {len(corpus)} utterances of {', '.join(corpus.sources)} have no "
-                "speech_token, which this recipe needs. Extract them as CosyVoice's recipes do."
+                f"{column}, which this recipe needs. Extract them as CosyVoice's recipes do."
             )
         if lacking:
-            logger.warning("Leaving out %d utterances that have no speech_token", lacking)
-    return rows
+            logger.warning("Leaving out %d utterances that have no %s", lacking, column)
+    return np.flatnonzero(usable)
 
 
 @torch.no_grad()

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
 
+from ..errors import ModelError
+
 Batch = Mapping[str, Any]
 
 
@@ -61,6 +63,8 @@ def _pair_loss(
     model: Any, chosen: Batch, device: Any, scoring: TokenScoring, config: DpoConfig
 ) -> dict[str, Tensor]:
     prefix = "reject_"
+    if f"{prefix}speech_token" not in chosen:
+        raise ModelError("DPO needs `reject_speech_token` in each training batch; add it to your dataset")
     rejected = {**chosen, **{key[len(prefix) :]: chosen[key] for key in chosen if key.startswith(prefix)}}
 
     def log_probability(scored: nn.Module, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:

@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from lockstep import Executor, ExecutorConfig, ExecutorError, Hook, Phase
 from lockstep.executor.checkpoint.weights_files import read_info
+from lockstep.executor.distributed.ranks import Ranks
 from tests.executor import gan, toy
 from tests.launch import launch
 
@@ -49,6 +50,7 @@ def on_a_rank(folder):
         executor.fit(data, toy.cv_batches())
         return weights_of(executor)
 
+    Ranks("cpu")  # Connecting tries one reduction.
     dist.all_reduce = counting
     found = {"plain": run(noisy=False), "sent": list(sent)}
     dist.all_reduce = all_reduce

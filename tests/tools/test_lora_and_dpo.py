@@ -12,6 +12,7 @@ from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 from lockstep.executor import ExecutorError
 from lockstep.executor.checkpoint.state_files import StoredState, list_states
 from lockstep.executor.checkpoint.weights_files import read_info
+from lockstep.frontend import DataError
 from lockstep.tools.errors import UsageError
 from lockstep.tools.training.lora import add_lora
 from lockstep.tools.training.recipe import LoraSection
@@ -118,6 +119,13 @@ def test_dpo_raises_the_margin_and_keeps_its_reference(tmp_path):
     assert curve("on", "TRAIN/margin") == {6: pytest.approx(margins[6], rel=1e-4)}
     with pytest.raises(ExecutorError, match="as DPO's reference, and .* holds other weights now"):
         runs.fit(words, tmp_path / "dpo", "--ref_model", last)
+
+
+def test_dpo_is_refused_without_rejected_tokens(tmp_path):
+    words = runs.arguments("speech_lm", tmp_path)
+    runs.fit(words, tmp_path / "base", "train_conf.max_steps=1")
+    with pytest.raises(DataError, match="have no reject_speech_token"):
+        runs.fit(words, tmp_path / "dpo", "--dpo", "--init_from", tmp_path / "base/best.pt")
 
 
 def test_dpo_is_refused_for_other_models(speech_run, tmp_path):

@@ -51,8 +51,8 @@ def test_a_gpu_gives_the_loss_of_the_cpu_and_measures_speech(speech_run, tmp_pat
 
 
 def test_a_folder_is_ranked_with_features_computed_once(speech_run, tmp_path, capsys, monkeypatch):
-    clips, original = [], Collator._example
-    monkeypatch.setattr(Collator, "_example", lambda *a: clips.append(a[1].utt) or original(*a))
+    clips, original = [], Collator._text  # Every clip passes here, also one from the feature cache.
+    monkeypatch.setattr(Collator, "_text", lambda *a: clips.append(a[1].utt) or original(*a))
     rows = scored(tmp_path, speech_run.folder, speech_run.cv)
     assert len(clips) == len(set(clips)) == 13
 

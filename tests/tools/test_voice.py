@@ -79,7 +79,7 @@ def test_a_single_voice_needs_no_name_and_is_read_in_its_language(speech_run, tm
         "--config=sentences",
         "--device=cpu",
         f"--train_data={tmp_path / 'de.jsonl'}",
-        *runs.TINY_ACOUSTIC,
+        *(f"model.{part}={{width: 16, layers: 2, local_layers: 1}}" for part in ("encoder", "decoder")),
     ]
     runs.fit(words, tmp_path / "run", "speaker_encoder.weights=untrained", "train_conf.max_steps=1")
     voice = lockstep.Voice.load(tmp_path / "run", device="cpu", overrides=["synthesis.steps=1"])

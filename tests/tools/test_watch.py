@@ -107,7 +107,7 @@ def test_files_that_are_half_written_rewritten_or_deleted(speech_run, tmp_path, 
     def deleted_while_read():
         arrive("epoch_2_whole")
         read = Checkpoint.read
-        monkeypatch.setattr(Checkpoint, "read", lambda p: ("_2_" in p.name and p.unlink()) or read(p))
+        monkeypatch.setattr(Checkpoint, "read", lambda p, *a: ("_2_" in p.name and p.unlink()) or read(p, *a))
 
     script = [
         lambda: (folder.mkdir(), set_status(folder, "training")),

@@ -21,7 +21,7 @@ def _take_turns(work: Workload, scratch: Path, rounds: int) -> dict[str, Any]:
     args = train.parse([*work.flags(scratch / "unused"), "--num_workers=1"])
     launch = launch_of(args)
     recipe = prepare_launch(args, launch)
-    task: Any = launch.make_task(recipe, torch.device("cpu"), {})  # type: ignore[misc]
+    task: Any = launch.make_task(recipe, torch.device("cpu"), {})
     ours = task.loader(task.read([str(work.train)], train=True), train=True)
 
     from cosyvoice.dataset.dataset import Dataset

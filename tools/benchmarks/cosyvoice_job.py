@@ -114,7 +114,8 @@ def measure(data: Path, minutes: float, scratch: Path, rounds: int, version: int
         for team, side in sides.items():
             team.run(job(side, short, "short"))
         races = [race({team: job(side, work, n) for team, side in sides.items()}) for n in range(rounds)]
-    seconds, done = ([[each[side][part] for each in races] for side in (0, 1)] for part in (0, 1))
+    seconds = [[each[side][0] for each in races] for side in (0, 1)]
+    done = [[each[side][1] for each in races] for side in (0, 1)]
     trained = {
         tuple(sorted(utt for rank in ranks for utt in rank.trained)) for side in done for ranks in side
     }

@@ -116,7 +116,7 @@ def _compiled(block: torch.nn.Module, inputs: Any) -> Counts:
     settings = {"cpu_backend": "triton", "_post_fusion_custom_pass": count, "force_disable_caches": True}
     torch.compiler.reset()
     with config.patch(settings), torch.autocast("cpu", torch.bfloat16):
-        compiled = torch.compile(block, backend=lambda *args: compile_fx(*args, schedule), fullgraph=True)
+        compiled = torch.compile(block, backend=partial(compile_fx, inner_compile=schedule), fullgraph=True)
         _backward(compiled(*inputs))
     return counts
 

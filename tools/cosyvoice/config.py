@@ -25,7 +25,7 @@ _CHECKOUTS = {
     "cosyvoice": "Clone https://github.com/FunAudioLLM/CosyVoice with --recursive, and put it on PYTHONPATH.",
     "matcha": "Put CosyVoice's third_party/Matcha-TTS on PYTHONPATH; `git submodule update --init` fills it.",
 }
-_INSTALL = "Install what CosyVoice imports: pip install 'lockstep-tts[cosyvoice]'"
+_INSTALL = 'Install what CosyVoice imports. In the Lockstep checkout, run: pip install ".[cosyvoice]"'
 
 
 @dataclass

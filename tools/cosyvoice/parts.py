@@ -51,7 +51,7 @@ def spec_of(model: nn.Module, part: str, run_all_stages: bool) -> PartSpec:
     if known is not None and not run_all_stages:
         return known
     everything = {"embedding", "speech_feat", "whisper_feat", *["speech_token"] * (part != "hifigan")}
-    return PartSpec(known and known.version, (known.reads if known else frozenset()) | everything)
+    return PartSpec(known.version if known else None, (known.reads if known else frozenset()) | everything)
 
 
 def prepare(model: Any, part: str) -> None:

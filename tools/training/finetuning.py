@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -83,7 +84,7 @@ def _noted(role: str, path: Path, model_dir: Path | None) -> dict[str, str]:
     return {"path": str(path.absolute()), "hash": file_hash(path)}
 
 
-def _found_again(role: str, known: dict[str, str], places: list[Path | None]) -> dict[str, str]:
+def _found_again(role: str, known: dict[str, str], places: Sequence[Path | None]) -> dict[str, str]:
     files = [path for path in places if path is not None and path.is_file()]
     for path in files:
         if file_hash(path) == known["hash"]:

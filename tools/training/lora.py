@@ -25,11 +25,11 @@ def add_lora(model: Any, config: LoraSection, also_trained: Collection[str] = ()
     try:
         from peft import LoraConfig, inject_adapter_in_model
     except ImportError as error:
-        raise UsageError(f"train_conf.lora needs peft: pip install 'lockstep-tts[lora]' ({error})") from None
+        raise UsageError(f"train_conf.lora needs peft: pip install peft ({error})") from None
     layers, parameters = _targets(model, config.targets), dict(model.named_parameters())
     kept = [parameters[name] for name in {*unshipped(model, parameters), *also_trained} & parameters.keys()]
     kept = [parameter for parameter in kept if parameter.requires_grad]
-    alpha = config.alpha or 2 * config.rank
+    alpha: Any = config.alpha or 2 * config.rank  # peft declares an int, and takes a float.
     targets = "|".join(map(re.escape, layers))
     inject_adapter_in_model(LoraConfig(r=config.rank, lora_alpha=alpha, target_modules=targets), model)
     for parameter in kept:

@@ -79,7 +79,7 @@ class SpeechTask(Task):
             corpus.check_speech_tokens(size, "model.speech_vocab_size")
 
     def identity(self, data: Corpus) -> dict[str, Any]:
-        return data.identity
+        return data.extended_identity if self.recipe.train_conf.dpo else data.identity
 
     def embeddings(self, corpus: Corpus) -> SpeakerEmbeddings:
         if corpus not in self._embeddings:
@@ -98,6 +98,7 @@ class SpeechTask(Task):
             world_size=world_size,
             labels=self.learnt["labels"],
             speech_tokens=self.speech_tokens,
+            pairs=train and self.recipe.train_conf.dpo is not None,
             wav_16k=names_code(self.recipe.model.name) and not self.speech_tokens,
             feature_cache_gb=self.recipe.loader.feature_cache_gb,
             mel_device=self.device if self._mel_on_device(data) else None,
