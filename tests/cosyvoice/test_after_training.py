@@ -14,6 +14,8 @@ from tests.cosyvoice import workshop
 from tests.cosyvoice.test_their_script import config_for, largest_difference, script, their_average
 from tests.tools import runs
 
+PLACES = 4 * workshop.TOKENS_PER_LETTER
+
 
 def train_parts(shop, folder, parts, *more):
     for part in parts:
@@ -163,13 +165,11 @@ def cv_curve(run, figure):
 
 def said(shop, run, texts):
     """The likeliest speech tokens for each text."""
-    model = workshop.task_of(shop.words("llm")).config.model
+    config = workshop.task_of(shop.words("llm")).config
+    model = config.model.eval()
     model.load_state_dict(torch.load(run / "best.pt"))
     model.sampling = lambda scores, *_: int(scores.argmax())
-    tokenizer, none = (
-        model.eval() and workshop.task_of(shop.words("llm")).config.values["get_tokenizer"](),
-        torch.zeros(1, 0).int(),
-    )
+    tokenizer, none = config.values["get_tokenizer"](), torch.zeros(1, 0).int()
     ids = [torch.tensor([tokenizer.encode(text)]) for text in texts]
     zero = torch.tensor([0])
     return [
@@ -178,34 +178,39 @@ def said(shop, run, texts):
     ]
 
 
-def test_the_llm_and_the_flow_learn_a_made_up_mapping(shop_of, tmp_path):
-    shop, rows = shop_of(2), [row for row in workshop.made_up_rows(900, 10) if len(row["text"]) <= 4]
-    unseen = ["abca", "dcb", "bdda", "cad", "dbac"]
-    data = workshop.write_shards(tmp_path / "data", [row for row in rows if row["text"] not in unseen])
-    words = ["--train_data", data, "train_conf.accum_grad=1", "data.max_frames=500", "train_conf.keep_last=1"]
-    words += [
-        "train_conf.scheduler=cosine",
-        "train_conf.scheduler_conf.warmup_steps=20",
-        "train_conf.keep_states=0",
-    ]
-    cv = workshop.write_shards(tmp_path / "cv", [row for row in rows if row["text"] in unseen])
+def placed_tokens(text):
+    """A token tells its letter and its place in the text, since a model of one layer cannot count."""
+    return [PLACES * workshop.LETTERS.index(text[n // workshop.TOKENS_PER_LETTER]) + n for n in range(PLACES)]
 
-    def fit(part, *more):
-        shop.launch(fit_words, 1, shop.words(part, *words[2:], *more, data=(data, cv)), tmp_path / part)
-        return cv_curve(tmp_path / part, "CV/loss")
 
-    llm = fit(
-        "llm", "train_conf.optim_conf.lr=1e-3", "train_conf.max_epoch=40", "train_conf.save_per_epoch=5"
-    )
+def learn_the_mapping(shop, folder, part, rate, epochs):
+    """Returns the texts that were held out, their shards, and the CV losses."""
+    rows = [row for row in workshop.made_up_rows(1200, 10, shop.version) if len(row["text"]) == 4]
+    rows = [row | {"speech_token": placed_tokens(row["text"])} for row in rows]
+    unseen = sorted({row["text"] for row in rows})[::25][:5]
+    data = workshop.write_shards(folder / "data", [row for row in rows if row["text"] not in unseen])
+    cv = workshop.write_shards(folder / "cv", [row for row in rows if row["text"] in unseen])
+    settings = f"optim_conf.lr={rate} max_epoch={epochs} save_per_epoch=5 keep_last=1 keep_states=0"
+    settings += " accum_grad=1 scheduler=cosine scheduler_conf.warmup_steps=20"
+    words = ["data.max_frames=500", *(f"train_conf.{each}" for each in settings.split())]
+    shop.launch(fit_words, 1, shop.words(part, *words, data=(data, cv)), folder / part)
+    return unseen, cv, cv_curve(folder / part, "CV/loss")
+
+
+def test_the_llm_learns_a_made_up_mapping(shop_of, tmp_path):
+    shop = shop_of(2)
+    unseen, _, losses = learn_the_mapping(shop, tmp_path, "llm", 2e-4, 40)
     spoken = shop.launch(said, 1, tmp_path / "llm", unseen).results[0]
-    right = sum(tokens == workshop.tokens_of(text) for tokens, text in zip(spoken, unseen, strict=True))
-    print(f"llm: CV loss {llm[0]:.3f} to {llm[-1]:.3f}, {right} of {len(unseen)} unseen texts right")
+    right = sum(tokens == placed_tokens(text) for tokens, text in zip(spoken, unseen, strict=True))
+    print(f"llm: CV loss {losses[0]:.3f} to {losses[-1]:.3f}, {right} of {len(unseen)} unseen texts right")
     assert right >= 4
-    flow = fit(
-        "flow", "train_conf.optim_conf.lr=2e-3", "train_conf.max_epoch=12", "train_conf.save_per_epoch=2"
-    )
+
+
+def test_the_flow_learns_a_made_up_mapping(shop_of, tmp_path):
+    shop = shop_of(3)  # The code of version 2 fixes a width of 512, which makes its steps slow.
+    _, cv, losses = learn_the_mapping(shop, tmp_path, "flow", 5e-3, 40)
     heard = shop.launch(letters_heard, 1, tmp_path / "flow", cv).results[0]
-    print(f"flow: CV loss {flow[0]:.3f} to {flow[-1]:.3f}, {heard:.0%} of frames nearest to the right letter")
+    print(f"flow: CV loss {losses[0]:.3f} to {losses[-1]:.3f}, {heard:.0%} of frames have the right letter")
     assert heard > 0.8
 
 
@@ -231,7 +236,7 @@ def letters_heard(shop, run, data):
             ].T
         )
         real.append(batch["speech_feat"][row, : 2 * length])
-        letters.append(tokens[0].repeat_interleave(2) // workshop.TOKENS_PER_LETTER)
+        letters.append(tokens[0].repeat_interleave(2) // PLACES)
     real, made, letters = map(torch.cat, (real, made, letters))
     means = torch.stack([real[letters == letter].mean(0) for letter in range(4)])
     return float((torch.cdist(made, means).argmin(1) == letters).float().mean())
@@ -256,6 +261,10 @@ def speak(shop, folder, prompt):
 
     torchaudio.load = cosyvoice_on_cpu.read_with_soundfile
     model = AutoModel(model_dir=str(folder))
+    if shop.version == 3:  # 200 of its 264 tokens mean "stop", so random weights would stop at once.
+        model.model.llm.sampling = lambda scores, *_: int(
+            scores[: small_cosyvoice.SPEECH_TOKENS].exp().multinomial(1)
+        )
     text = workshop.INSTRUCT * (shop.version == 3) + "ab"
     wavs = [
         each["tts_speech"]

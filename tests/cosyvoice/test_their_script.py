@@ -10,6 +10,7 @@ import zlib
 import pytest
 import torch
 import yaml
+from torch.utils.tensorboard import SummaryWriter
 
 from lockstep.tools.benchmarks.cosyvoice_on_cpu import run_script
 from tests.cosyvoice.workshop import made_up_rows, write_shards
@@ -60,6 +61,8 @@ def script(shop, executor, config, part, data, folder, *more):
             return stage(data, **options)
 
         processor.compute_fbank = compute_fbank
+    if "--dpo" in more and executor == "theirs":  # It would log each row's log-probability as one scalar.
+        SummaryWriter.add_scalar = lambda *_: None
     run_script(executor, shop.paths[0], list(map(str, flags)))
     return trained
 
@@ -68,7 +71,8 @@ def config_for(shop, path, **values):
     """Two rows a batch, in the order of the shard."""
     text = shop.yaml.read_text().replace("batch_type: 'dynamic'", "batch_type: static\n    batch_size: 2")
     text = text.replace("!ref <shuffle>,", "").replace("!ref <sort>,", "")
-    text = text.replace("!ref <tokenize>,", f"!name:{__name__}.seeded_rows {{mode: train}}, !ref <tokenize>,")
+    text = text.replace("!ref <tokenize>,", "!ref <seeded_rows>, !ref <tokenize>,")
+    text = f"seeded_rows: !name:{__name__}.seeded_rows\n    mode: train\n{text}"
     for key, value in {"max_epoch": 2, **values}.items():
         text = re.sub(rf"^( +{key}): .*$", rf"\1: {value}", text, flags=re.MULTILINE)
     path.write_text(text)

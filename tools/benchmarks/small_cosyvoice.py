@@ -53,7 +53,7 @@ def shrunken_yaml(checkout: Path, version: int, **values: Any) -> str:
         r"^( *)(\w+): (\S.*)$", replace, recipe_path(checkout, version).read_text(), flags=re.MULTILINE
     )
     # The period discriminator has 41 million parameters and no setting, so a small spectral one stands in.
-    small = r"{fft_sizes: [128], hop_sizes: [512], win_lengths: [128]}"
+    small = "{fft_sizes: [64, 32, 16], hop_sizes: [512, 384, 256], win_lengths: [64, 32, 16]}"
     spectral = re.findall(r"^ *mrd: (\S+)", text, re.MULTILINE)[0]
     return re.sub(r"^( *m[pr]d): \S+", rf"\1: {spectral} {small}", text, flags=re.MULTILINE)
 
