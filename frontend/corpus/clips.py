@@ -1,9 +1,10 @@
 """From rows of the index to what is needed to decode them, shard contents included."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -66,11 +67,41 @@ _FIELDS = {each.name for each in fields(Clip)}
 _FROM_SHARDS = {"audio_data", *TOKEN_COUNTS, *EMBEDDING_BITS}
 
 
-def clips_of(table: pa.Table, rows: np.ndarray) -> list[Clip]:
+def clip_columns(table: pa.Table) -> pa.Table:
     """`table` must be in one piece, as an index is: `take` joins a table's chunks anew at each call."""
-    names = [each.name for each in table.schema if each.name in _FIELDS and each.type != pa.null()]
-    columns = map(_values, table.select(names).take(rows).columns)
-    return [Clip(**dict(zip(names, values, strict=True))) for values in zip(*columns, strict=True)]
+    return table.select(
+        [each.name for each in table.schema if each.name in _FIELDS and each.type != pa.null()]
+    )
+
+
+class Clips(Sequence[Clip]):
+    """The clips of some rows. They stay columns until one is looked at, and so cost little to send.
+
+    `table` comes from `clip_columns`.
+    """
+
+    def __init__(self, table: pa.Table, rows: np.ndarray) -> None:
+        self._columns = dict(zip(table.schema.names, map(_values, table.take(rows).columns), strict=True))
+        self._count = len(rows)
+
+    @cached_property
+    def _clips(self) -> list[Clip]:
+        columns, self._columns = self._columns, {}
+        rows = zip(*columns.values(), strict=True)
+        return [Clip(**dict(zip(columns, values, strict=True))) for values in rows]
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._clips[index]
+
+    def __iter__(self) -> Iterator[Clip]:
+        return iter(self._clips)
+
+
+def clips_of(table: pa.Table, rows: np.ndarray) -> list[Clip]:
+    return list(Clips(clip_columns(table), rows))
 
 
 def _values(column: pa.ChunkedArray) -> list[Any]:

@@ -39,7 +39,7 @@ class Channel:
 
     def ask(self, task: Any) -> Any:
         slot = self._free.pop() if self._free else None
-        self._parent.send((task, slot))
+        self._parent.send_bytes(pickle.dumps((task, slot), 5))  # Quicker than the pipe's own pickler.
         pickled, spans = self._parent.recv()
         if slot is None:
             return pickle.loads(pickled)
@@ -64,10 +64,21 @@ class Channel:
             content, start = buffer.raw(), -(-spans[-1][1] // _ALIGNMENT) * _ALIGNMENT if spans else 0
             if self._slot is None or len(content) < _SMALL or start + len(content) > _SLOT_SPACING:
                 return True
-            with suppress(OSError):  # Such as a limit on the size of files.
-                if os.pwrite(self._memory, content, self._slot * _SLOT_SPACING + start) == len(content):
-                    spans.append((start, start + len(content)))
-                    return False
-            return True
+            if not self._put(self._slot, start, content):
+                return True
+            spans.append((start, start + len(content)))
+            return False
 
         self._worker.send((pickle.dumps(result, 5, buffer_callback=stays_in_pickle), spans))
+
+    def _put(self, slot: int, start: int, content: memoryview) -> bool:
+        """Copying into a map is quickest. New memory is taken by a write, which can fail without a crash."""
+        stop = start + len(content)
+        if slot in self._maps and stop <= len(self._maps[slot]):
+            self._maps[slot][start:stop] = content
+            return True
+        with suppress(OSError):  # Such as a limit on the size of files.
+            if os.pwrite(self._memory, content, slot * _SLOT_SPACING + start) == len(content):
+                self._maps[slot] = mmap.mmap(self._memory, stop, offset=slot * _SLOT_SPACING)
+                return True
+        return False

@@ -27,7 +27,7 @@ class StaleCache(Exception):
 @dataclass
 class CollateJob:
     rows: np.ndarray  # (n,)
-    clips: list[Clip]
+    clips: Sequence[Clip]
     embeddings: np.ndarray | None  # (n, D), valid where `to_encode` is false
     to_encode: np.ndarray  # (n,) bool
     readings: list[str] | None = None  # where the index has them

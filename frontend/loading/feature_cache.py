@@ -1,11 +1,14 @@
 """Each utterance's features, computed once and kept on disk for all ranks, workers and runs.
 
 A corpus has a folder for each set of settings. Every process that writes appends to a pair of files of its
-own, so nothing is locked. `NAME.records` holds the utterances' arrays as safetensors, and `NAME.places` says
-where each lies, with a checksum. What a kill or a full disk leaves behind fails that, and is computed again.
+own, so nothing is locked. `NAME.records` holds the utterances' arrays, and `NAME.places` says
+where each record lies, with a checksum. What a kill or a full disk leaves behind fails that, and is
+computed again. A record is a line of JSON with each array's name, type and shape, and then their bytes.
 """
 
+import json
 import logging
+import math
 import mmap
 import os
 import secrets
@@ -18,7 +21,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 import soundfile
 import torch
 import torchaudio
@@ -31,7 +33,7 @@ from ..corpus.stamps import stamp
 
 logger = logging.getLogger("lockstep.frontend")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 VERSION = 1  # raise it with any change to decoding, resampling or the mel that alters a bit
 #: The cache leaves this share of its disk free, within these bounds in bytes. Checkpoints may go there too.
 _FREE_SHARE, _FREE_BOUNDS = 0.1, (2e9, 100e9)
@@ -98,10 +100,11 @@ class FeatureCache:
         """The arrays of each place. None where they are absent or damaged, or its audio file has changed.
 
         So a file that breaks during a run is dropped from its batch, whether or not it was cached.
+        The arrays are read-only views of the cache's files, which stay mapped as long as a view lives.
         """
-        stamps = _Stamps()
+        stamps, files = _Stamps(), _MappedFiles(self.folder)
         return [
-            self._read_record(row, offset, size, check, file) if size and stamps[path] == indexed else None
+            _unpack(files[file], row, offset, size, check) if size and stamps[path] == indexed else None
             for (row, offset, size, check, file, indexed), path in zip(places.tolist(), paths, strict=True)
         ]
 
@@ -114,9 +117,7 @@ class FeatureCache:
             return
         stamps = _Stamps()
         records = {
-            row: safetensors.numpy.save(
-                {name: np.asarray(array, order="C") for name, array in arrays.items()}
-            )
+            row: _pack(arrays)
             for (row, indexed), path, arrays in zip(
                 places[["row", "stamp"]].tolist(), paths, features, strict=True
             )
@@ -136,22 +137,6 @@ class FeatureCache:
                 self._places[name][stored["row"]] = stored[name]
             self._places["file"][stored["row"]] = file
 
-    def _read_record(self, row: int, offset: int, size: int, check: int, file: int) -> Features | None:
-        # One record is mapped at a time: that reads it in one request, and no process grows with the cache.
-        skipped = offset % mmap.ALLOCATIONGRANULARITY
-        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-        try:
-            with (
-                open(f"{self.folder}/{file:016x}.records", "rb", buffering=0) as records,
-                mmap.mmap(
-                    records.fileno(), skipped + size, flags, mmap.PROT_READ, offset=offset - skipped
-                ) as map,
-            ):
-                record = map[skipped:]
-        except (OSError, ValueError, OverflowError):  # ValueError: the file ends before the record does.
-            return None
-        return safetensors.numpy.load(record) if xxh3_64_intdigest(record, row) == check else None
-
     def _why_full(self) -> str:
         reason = (self.folder / _FULL).read_text(errors="replace")
         return reason or "its disk is full"
@@ -164,6 +149,40 @@ class FeatureCache:
                 what,
             )
         self._warned = True
+
+
+def _pack(features: Mapping[str, Any]) -> bytes:
+    arrays = {name: np.asarray(array) for name, array in features.items()}
+    header = json.dumps([(name, array.dtype.str, array.shape) for name, array in arrays.items()])
+    return b"".join([header.encode(), b"\n", *(array.tobytes() for array in arrays.values())])
+
+
+def _unpack(file: mmap.mmap | None, row: int, offset: int, size: int, check: int) -> Features | None:
+    if file is None or offset + size > len(file):
+        return None
+    skipped = offset % mmap.PAGESIZE
+    file.madvise(mmap.MADV_WILLNEED, offset - skipped, skipped + size)  # A disk reads it in one request.
+    if xxh3_64_intdigest(memoryview(file)[offset : offset + size], row) != check:
+        return None
+    start, features = file.find(b"\n", offset) + 1, {}
+    for name, dtype, shape in json.loads(file[offset:start]):
+        features[name] = np.frombuffer(file, dtype, math.prod(shape), start).reshape(shape)
+        start += features[name].nbytes
+    return features
+
+
+class _MappedFiles(dict[int, mmap.mmap | None]):
+    """Files are mapped for one batch at a time, so that no process grows with the cache."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def __missing__(self, number: int) -> mmap.mmap | None:
+        self[number] = None
+        # ValueError: the file is empty.
+        with suppress(OSError, ValueError), open(self._folder / f"{number:016x}.records", "rb") as file:
+            self[number] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return self[number]
 
 
 class _Stamps(dict[str, int]):

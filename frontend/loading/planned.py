@@ -7,13 +7,13 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from itertools import compress
+from itertools import compress, islice
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..corpus.clips import ShardBuffer, clips_of
+from ..corpus.clips import Clips, ShardBuffer, clip_columns
 from ..corpus.corpus import Corpus
 from ..errors import DataError
 from .collate import Collated, CollateJob, StaleCache
@@ -27,6 +27,7 @@ logger = logging.getLogger("lockstep.frontend")
 MAX_BATCHES_AHEAD = 32  # whatever `prefetch` and `num_workers` multiply to; more only costs memory
 _RECENT_CLIPS = 200  # a run stops when 90% of this many clips in a row are lost
 _MAX_WARNINGS = 100
+_BURST = 16
 _REFRESH_SECONDS = 30.0  # how often a cold feature cache is searched for the work of other runs
 
 Batch = dict[str, Any]
@@ -63,7 +64,7 @@ class PlannedLoader(ABC):
         self._ahead = min(num_workers * max(prefetch, 1), max(MAX_BATCHES_AHEAD, 2 * num_workers))
         self._pin_device = torch.cuda.current_device() if pin_memory and torch.cuda.is_available() else None
         self._planner, self._collate, self._columns = planner, collate, columns
-        self._buffer = ShardBuffer(columns)
+        self._clip_columns, self._buffer = clip_columns(corpus.table), ShardBuffer(columns)
         self._features, self._refreshed, self._trusts_cache = features, 0.0, True
         self._workers: Workers | None = None
         self._epoch = 0
@@ -157,7 +158,10 @@ class PlannedLoader(ABC):
         self._trusts_cache = True
         kept = lost = 0
         cause = ""
-        for result in self._pool().map(self._tasks(plan, numbers), self._ahead):
+        tasks = self._tasks(plan, numbers)
+        if self._features is not None and self._features.has(plan.rows).all():
+            tasks = _in_bursts(tasks)
+        for result in self._pool().map(tasks, self._ahead):
             result = self._redone(result, self._buffer)
             count = len(result.batch.get("utts", ()))
             kept, lost = kept + count, lost + len(result.dropped)
@@ -191,16 +195,18 @@ class PlannedLoader(ABC):
         """A task with the clips of `rows`. Shards are read for those that are not cached, or `to_encode`."""
         unread = np.zeros(len(rows), bool)
         to_encode = unread if to_encode is None else to_encode
-        job = CollateJob(rows, clips_of(self.corpus.table, rows), None, to_encode)
+        in_shard = self.corpus.groups[rows] >= 0
+        job = CollateJob(rows, Clips(self._clip_columns, rows), None, to_encode)
         job.seed = (self.seed, self._epoch) if self.train else ()
         if self._planner.shapes is not None:
             job.frames = int(self._planner.padded(self._planner.frames[rows].max()))
         if self._features is not None:
             if time.monotonic() - self._refreshed > _REFRESH_SECONDS and not self._features.has(rows).all():
                 self._refresh_features()
-            job.places, in_shard = self._features.places(rows), self.corpus.groups[rows] >= 0
+            job.places = self._features.places(rows)
             job.unread = unread = in_shard & self._features.has(rows) & ~to_encode & self._trusts_cache
-        buffer.fill(compress(job.clips, ~unread))
+        if (in_shard & ~unread).any():
+            buffer.fill(compress(job.clips, ~unread))
         return job
 
     @abstractmethod
@@ -251,6 +257,12 @@ def planner_for(corpus: Corpus, rows: np.ndarray, frames: np.ndarray) -> Planner
         frames = frames + (corpus.trusted > 0)  # A stated duration is rounded.
         shapes = padded_lengths(frames[rows], data.frame_shapes - 1)  # One batch is not full.
     return Planner(rows, frames, data.max_frames, data.max_batch_size, groups, sizes, window, shapes)
+
+
+def _in_bursts(tasks: Iterator[Any]) -> Iterator[Any]:
+    """Tasks for cached batches are small, and cost less in a row, while the processor's caches are warm."""
+    while burst := list(islice(tasks, _BURST)):
+        yield from burst
 
 
 def _collate(collate: Callable[[Any], Any], task: Any) -> Any:

@@ -8,8 +8,10 @@ With `ours`, the one line that imports the executor names Lockstep's.
 import os
 import sys
 from argparse import ArgumentParser
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import soundfile
@@ -35,7 +37,8 @@ def _stand_in_for_deepspeed() -> None:
 
     name = "deepspeed.runtime.zero.stage_1_and_2"
     for depth in range(1, 5):
-        sys.modules[".".join(name.split(".")[:depth])] = ModuleType("deepspeed")
+        package = ".".join(name.split(".")[:depth])
+        sys.modules[package] = module_from_spec(ModuleSpec(package, None))  # transformers asks for the spec.
     vars(sys.modules["deepspeed"])["add_config_arguments"] = add_config_arguments
     vars(sys.modules[name])["estimate_zero2_model_states_mem_needs_all_live"] = None
 

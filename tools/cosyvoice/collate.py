@@ -127,6 +127,8 @@ class Collator:
             try:
                 if features is None:
                     features = computed[position] = self._features(clip)
+                else:  # The cache's arrays are read-only, and a stage may write.
+                    features = {name: array.copy() for name, array in features.items()}
                 sample = self._sample(clip, features, job.known[position], job.samples[position])
             except BadClip as error:
                 _lose(clip.utt, error, made)
