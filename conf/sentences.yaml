@@ -1,5 +1,5 @@
 # Flow-matching TTS for a few hours of sentences, from plain text. It trains on a CPU or one GPU.
-# docs/your-voice.md has its results, and says how to size it for your data.
+# docs/your-voice.md shows how to use it.
 format_version: 1
 
 model:
