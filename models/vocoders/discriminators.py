@@ -26,6 +26,10 @@ class _Conv(nn.Conv2d):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
+    def forward(self, x: Tensor) -> Tensor:
+        # Through a flat view the gradient gets the weight's own strides, or DDP would warn that they differ.
+        return F.conv2d(x, self.weight.flatten().view_as(self.weight), self.bias, self.stride, self.padding)
+
 
 class _Critic(nn.Module):
     def __init__(self, layers: Sequence[_Conv]) -> None:

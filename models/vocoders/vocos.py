@@ -49,7 +49,7 @@ class _Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """(B, T, width) -> the same."""
         # Seen as (B, width, 1, T) the input is already channels-last, which is several times quicker.
-        weight, image = self.dwconv.weight[:, :, None], x.mT[:, :, None]
+        weight, image = self.dwconv.weight.view(-1, 1, 1, 7), x.mT[:, :, None]
         mixed = F.conv2d(image, weight, self.dwconv.bias, padding=(0, 3), groups=len(weight))[:, :, 0].mT
         return x + self.gamma * self.pwconv2(F.gelu(self.pwconv1(self.norm(mixed))))
 

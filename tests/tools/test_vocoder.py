@@ -81,7 +81,9 @@ def test_each_turn_has_a_finite_gradient_for_its_own_part_even_in_silence(mel):
     for turn in ("discriminator", "generator"):
         assert all(parameter.grad is None for parameter in model.generator.parameters())
         model({**batch, "turn": turn}, "cpu")["loss"].backward()
-        assert all(parameter.grad.isfinite().all() for parameter in getattr(model, turn).parameters())
+        for parameter in getattr(model, turn).parameters():
+            assert parameter.grad.isfinite().all()
+            assert parameter.grad.stride() == parameter.stride()  # Or DDP warns.
     with pytest.raises(ModelError, match="train_conf.phases"):
         model(batch, "cpu")
 
