@@ -57,6 +57,7 @@ class ProgressReporter:
     def begin(self) -> None:
         self.status.fields |= {"step": self._progress.step, "epoch": self._progress.epoch}
         self._window = time.perf_counter(), self._progress.step
+        self._first_step = self._progress.step
         #: Times and steps. The first is the end of the launch's first step, which holds the start-up.
         self._recent: deque[tuple[float, int]] = deque(maxlen=RECENT_LOG_POINTS)
 
@@ -152,10 +153,13 @@ class ProgressReporter:
         self.text_log.write(f"Failed: {cause}", "ERROR")
 
     def _rate(self) -> float | None:
-        """Steps per second of late."""
-        if not self._recent or self._progress.step == self._recent[0][1]:
+        """Steps per second of late. The launch's first half is left out: it may have filled the caches."""
+        step = self._progress.step
+        if not self._recent or step == self._recent[0][1]:
             return None
-        return (self._progress.step - self._recent[0][1]) / (time.perf_counter() - self._recent[0][0])
+        halfway = (self._first_step + step) / 2
+        since, start = max((point for point in self._recent if point[1] <= halfway), default=self._recent[0])
+        return (step - start) / (time.perf_counter() - since)
 
     def _log(self, tag: str, values: dict[str, float]) -> None:
         tagged = {f"{tag}/{name}": value for name, value in values.items()}

@@ -6,6 +6,7 @@ import math
 import os
 import pty
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +16,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from lockstep.executor import Executor, ExecutorConfig, ExecutorError, Hook
 from lockstep.executor.distributed.ranks import choose_device
 from lockstep.executor.forward import tf32
+from lockstep.executor.metrics.progress import ProgressReporter
 from lockstep.executor.optim.build import OptimSettings, build_optimizer, build_scheduler
+from lockstep.executor.progress import Progress
 from tests.executor import toy
 from tests.launch import launch
 
@@ -196,6 +199,26 @@ def test_plain_lines_without_a_terminal(caplog, capsys):
         toy.train(batches=4, max_epoch=1)
     assert "TRAIN epoch 0 step 2/4 | loss" in caplog.text and "left" in caplog.text
     assert "\r" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("resumed_at", [0, 5000])
+def test_time_left_forgets_the_start_up_and_a_slow_first_epoch(resumed_at, monkeypatch, caplog):
+    clock, progress = [0.0], Progress(step=resumed_at)
+    monkeypatch.setattr(
+        "lockstep.executor.metrics.progress.time", SimpleNamespace(perf_counter=lambda: clock[0])
+    )
+    ranks = SimpleNamespace(rank=0, world_size=1, device=torch.device("cpu"))
+    reporter = ProgressReporter(ExecutorConfig(), ranks, progress)
+    reporter.expect(resumed_at + 100)
+    with caplog.at_level(logging.INFO):
+        for seconds in [600] + [4] * 9 + [1] * 20:
+            clock[0] += seconds
+            progress.step += 1
+            reporter.stepped()
+            if progress.step % 10 == 0:
+                reporter.train({"loss": 1.0}, {})
+    left = [message.rpartition("| ")[2] for message in caplog.messages]
+    assert left == ["06:00 left", "01:20 left", "01:10 left"]
 
 
 def train_on_a_terminal():
