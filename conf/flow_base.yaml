@@ -1,4 +1,6 @@
 # Flow-matching TTS for a corpus the size of LibriTTS, on 8 GPUs. The settings are not tuned on such a run.
+# For a new run, add what helped conf/sentences.yaml: text.kind=phonemes model.time_power=2 synthesis.temperature=0.5
+# They are not set here because existing runs of this recipe must resume with the same text and noise.
 format_version: 1
 
 model:
@@ -10,7 +12,6 @@ model:
 mel:
   preset: vocos
 
-# For English, and wherever else spelling hides the sound, add `kind: phonemes` (docs/text.md).
 text:
   edges: auto  # Symbols for the silence at both ends. A run that began without them goes on so.
 
