@@ -1,14 +1,18 @@
 """tools/export.py, and speaking from what it writes."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 
 import numpy as np
 import pytest
 import torch
 import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import lockstep
 from lockstep.executor.checkpoint.weights_files import read_info
@@ -92,14 +96,29 @@ def test_a_damaged_or_newer_export_is_refused(speech_run, tmp_path):
             lockstep.Voice.load(out)
 
 
+def modules_missing_from_the_small_installation():
+    """What is installed here, but not by the pip command that docs/export.md gives for OnnxVoice."""
+    (line,) = re.findall(r"^pip install (onnxruntime .*)$", (ROOT / "docs/export.md").read_text(), re.M)
+    names, kept = line.split(), {"lockstep-tts"}
+    for name in names:
+        kept.add(canonicalize_name(name))
+        needed = map(Requirement, metadata.requires(name) or [])
+        names += [need.name for need in needed if not need.marker or need.marker.evaluate({"extra": ""})]
+    owners = metadata.packages_distributions().items()
+    return [module for module, found in owners if kept.isdisjoint(map(canonicalize_name, found))]
+
+
 def test_the_graphs_give_torchs_speech_at_any_length_without_torch(speech_run, vocoder_run, tmp_path):
     pytest.importorskip("onnxscript")
     out = exported(speech_run.folder, tmp_path / "out", "--onnx", "--vocoder", vocoder_run.folder)
     assert_names_no_path(out, tmp_path.parent)
     texts = ["good", "hello world", "thank you good morning one two yes no " * 5]
+    missing = modules_missing_from_the_small_installation()
+    assert {"torch", "yaml"} <= set(missing)
     program = f"""
 import sys
-sys.modules["torch"] = None
+for name in {missing}:
+    sys.modules.setdefault(name, None)
 import lockstep, numpy
 voice = lockstep.OnnxVoice({str(out)!r})
 options = dict(speaker="bass", temperature=0, speed=0.7, steps=3, guidance=0.5)

@@ -1,4 +1,7 @@
-"""Speaking from an exported folder's graphs with ONNX Runtime. Nothing here imports torch."""
+"""Speaking from an exported folder's graphs with ONNX Runtime.
+
+This must work with only the few packages that docs/export.md names, so without torch or the recipe loader.
+"""
 
 import logging
 import os
@@ -14,7 +17,6 @@ from lockstep.frontend.text.vocabulary import Vocabulary
 
 from ..errors import UsageError
 from .exported import GRAPHS, read_settings
-from .flags import LABELS
 
 log = logging.getLogger("lockstep.tools")
 
@@ -97,6 +99,7 @@ class OnnxVoice:
         return chosen
 
     def _voice(self, names: dict[str, str | None]) -> np.ndarray:
+        """The encoder's input `voice`. `names` has the labels in the order that the graph takes them."""
         speaker = names["speaker"] or (self.speakers[0] if len(self.speakers) == 1 else None)
         if speaker not in self.speakers and (self._flow or self.speakers):
             raise UsageError(
@@ -105,8 +108,8 @@ class OnnxVoice:
         if self._flow:
             return unpack_voice(self._stored["voices"][speaker])
         ids = []
-        for label in LABELS:
-            known, name = self._stored["labels"][label], names[label]
+        for label, name in names.items():
+            known = self._stored["labels"][label]
             if name and known and name not in known:
                 raise UsageError(f"The model has no {label} '{name}'. It knows {', '.join(known[:20])}.")
             ids.append(known.index(name) + 1 if name in known else int(len(known) == 1))
