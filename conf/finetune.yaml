@@ -9,6 +9,7 @@ train_conf:
   max_steps: 1000
   batches_per_step: 2
   optim: adamw
+  # A model as small as that of conf/sentences.yaml adapts better at 2e-3.
   optim_conf: {lr: 2e-4, betas: [0.9, 0.98], weight_decay: 0.0}
   scheduler: cosine
   scheduler_conf: {warmup_steps: 20}
