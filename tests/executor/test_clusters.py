@@ -214,6 +214,7 @@ def test_a_missing_address_is_named(monkeypatch):
 
 def train_until_a_signal(folder, number, owner):
     """`owner` is who has the signal already. A scheduler sends it to the loader's workers too."""
+    signal.signal(number, signal.SIG_DFL)  # The tests themselves may run under nohup.
     if owner == "faulthandler":
         faulthandler.register(number)
     elif owner is not None:
