@@ -25,11 +25,12 @@ from .changes import describe_changes, index_for_resume
 from .clips import Clip, GroupName, ShardBuffer, clips_of, shard_groups
 from .config import DataConfig
 from .formats.rows import EMBEDDING_BITS, LABELS, TOKEN_COUNTS
-from .index import FORMAT_VERSION, Index, Request, load_index
+from .index import FORMAT_VERSION, IN_CV, Index, Request, index_without, load_index
 
 MEL_SAMPLE = 500  # clips that the mel statistics are taken from
 _SAMPLE_BYTES = 2**31  # of shards, read for a sample
 _CLIPS_PER_READ = 64
+_NO_LOSS = ("duplicate", "excluded", IN_CV)  # reasons to skip a row that is sound
 
 Source = str | os.PathLike[str]
 
@@ -49,6 +50,7 @@ class Corpus:
         self.sources, self.data, self.mel = sources, data, mel
         self.table = index.table
         self._index, self._empty_vocabulary = index, empty
+        self._whole = index  # as it was before `without`
         self._buffer = ShardBuffer(["audio_data"])
 
     @classmethod
@@ -100,10 +102,11 @@ class Corpus:
 
     def changes_since(self, identity: Mapping[str, Any]) -> list[str]:
         """Short lines on what differs from the corpus that had this identity; none if it is not cached."""
-        if self._index.has_identity(identity):
-            return []
-        earlier = next(self._index.earlier_versions(identity, anywhere=True), None)
-        return describe_changes(earlier.table, self.table) if earlier else []
+        if self._whole.has_identity(identity):
+            same = identity.get(IN_CV) == self.identity.get(IN_CV)
+            return [] if same else ["other utterances are left out, since the CV data has changed"]
+        earlier = next(self._whole.earlier_versions(identity, anywhere=True), None)
+        return describe_changes(earlier.table, self._whole.table) if earlier else []
 
     @property
     def skipped(self) -> dict[str, int]:
@@ -126,17 +129,16 @@ class Corpus:
         return int(self._index.metadata["trusted"])
 
     def check(self) -> None:
-        """Raise if nothing is left, or too much was skipped. Duplicates and excluded rows are no loss."""
-        lost = {
-            reason: count for reason, count in self.skipped.items() if reason not in ("duplicate", "excluded")
-        }
-        total = len(self) + sum(lost.values())
+        """Raise if nothing is left, or too much was skipped. What is left out on purpose is no loss."""
+        lost = {reason: count for reason, count in self.skipped.items() if reason not in _NO_LOSS}
+        total = len(self._whole.table) + sum(lost.values())
         if len(self) and sum(lost.values()) <= self.data.max_skipped_share * total:
             return
         if len(self):
             headline = (
-                f"{sum(lost.values())} of {total} rows are unusable ({1 - len(self) / total:.0%}), above "
-                f"data.max_skipped_share ({self.data.max_skipped_share:g}). Repair them or raise the limit."
+                f"{sum(lost.values())} of {total} rows are unusable ({sum(lost.values()) / total:.0%}), "
+                f"above data.max_skipped_share ({self.data.max_skipped_share:g}). "
+                "Repair them or raise the limit."
             )
         else:
             lost = self.skipped
@@ -152,6 +154,19 @@ class Corpus:
         ids = self.table["utt"]
         index = replace(self._index, table=self.table.filter(pc.is_in(ids, pa.array(utts, ids.type))))
         return Corpus(index, self.sources, self.data, self.mel, self._empty_vocabulary)
+
+    def without(self, cv: "Corpus") -> "Corpus":
+        """This corpus less the utterances that `cv` has too, which are skipped as `in_cv`; itself if none is.
+
+        Utterances are the same if they have the same samples, or overlap in one file. A source that was given
+        for both stays. The `identity` gains the key `in_cv`. All ranks may call this at once.
+        """
+        index = index_without(self._index, cv._index, self.data, self._empty_vocabulary)
+        if index is self._index:
+            return self
+        corpus = Corpus(index, self.sources, self.data, self.mel, self._empty_vocabulary)
+        corpus._whole = self._whole
+        return corpus
 
     def summary(self) -> str:
         hours = float(self.column("seconds").sum()) / 3600

@@ -29,6 +29,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..cache import cache_folder, digest, locked, replacing, writing
+from ..errors import DataError
 from ..mel import MelConfig
 from ..text.vocabulary import Vocabulary
 from .config import DataConfig
@@ -36,31 +37,35 @@ from .exclusion import read_excluded
 from .formats import read_source
 from .formats.rows import EMBEDDING_BITS, LABELS, OPTIONAL, TOKEN_COUNTS, concatenate
 from .formats.source import Source
+from .overlap import twins
 from .screening import Screening, Skipped, readings_of
 from .stamps import Watch, unchanged
 
 logger = logging.getLogger("lockstep.frontend")
 
 FORMAT_VERSION = 1
-REVISION = 3  # Raise it when some corpus is read differently, so that cached indexes are built again.
+REVISION = 4  # Raise it when some corpus is read differently, so that cached indexes are built again.
 _CONTENT = ("utt", "text", *LABELS, "token_count")
 _COLUMNS = (
     *_CONTENT,
     *("path", "start", "end", "group", "row", "group_bytes", "stored", "stamp", "key"),
-    *("seconds", "frames", "text_length", "speech_token", "samples", "sample_rate"),
+    *("seconds", "frames", "text_length", "speech_token", "samples", "sample_rate", "fingerprint"),
+    "origin",  # which of the sources that were given the row comes from
     *OPTIONAL,
 )
 _SETTINGS = {"min_seconds", "max_seconds", "trust_durations_above", "columns", "encoding"}
 # These enter a folder's name only when they are set, so that older folders keep theirs.
 _LATER_SETTINGS = {"format", "exclude"}
 _WARNINGS_OF_A_KIND = 10
+#: The reason of the training rows that the CV data holds too, and their key in an identity.
+IN_CV = "in_cv"
 
 
 @dataclass(frozen=True)
 class Index:
     path: Path
     table: pa.Table
-    metadata: dict[str, Any]  # identity, extended, skipped, examples, symbols, trusted
+    metadata: dict[str, Any]  # identity, extended, skipped, examples, symbols, trusted, unsplit
 
     @property
     def report(self) -> Path:
@@ -83,7 +88,8 @@ class Index:
         return {**self.metadata["identity"], **self.metadata.get("extended", {})}
 
     def has_identity(self, identity: Mapping[str, Any]) -> bool:
-        """For the plain identity and the extended one alike."""
+        """For the plain identity and the extended one alike, and whatever was left out for CV."""
+        identity = {key: value for key, value in identity.items() if key != IN_CV}
         return identity in (self.metadata["identity"], self.extended_identity)
 
     def earlier_versions(self, identity: Mapping[str, Any], anywhere: bool = False) -> Iterator["Index"]:
@@ -193,10 +199,15 @@ def _build(request: Request) -> Path:
     data, vocabulary, watch = request.data, request.vocabulary, Watch()
     with _kept_warnings() as warnings:
         excluded = read_excluded(data, watch)
-        sources = (
-            each for path in request.sources for each in Source.given(path, data, watch, request.train)
-        )
-        screening = Screening(concatenate(map(read_source, sources)))
+        tables, unsplit = [], {}
+        for origin, path in enumerate(request.sources):
+            chosen = watch.splits_chosen
+            table = concatenate(map(read_source, Source.given(path, data, watch, request.train)))
+            tables.append(table.append_column("origin", pa.repeat(pa.scalar(origin, pa.int32()), len(table))))
+            if watch.splits_chosen == chosen:
+                unsplit[path] = origin
+        screening = Screening(concatenate(tables))
+        del tables, table
     screening.run(data, request.mel, vocabulary, excluded)
 
     order = pc.sort_indices(screening.table["utt"]).to_numpy()
@@ -208,9 +219,6 @@ def _build(request: Request) -> Path:
     table = pa.table({name: unsorted.pop(name).take(order).combine_chunks() for name in columns})
 
     seconds = table["seconds"].to_numpy()
-    symbols: set[str] = set()
-    for readings in readings_of(table):
-        symbols |= vocabulary.symbols_in(readings)
     examples = {row.reason: f"{_place(row)}: {row.detail}" for row in reversed(skipped)}
     metadata = {
         "identity": {
@@ -228,8 +236,9 @@ def _build(request: Request) -> Path:
         },
         "skipped": dict(Counter(row.reason for row in skipped).most_common()),
         "examples": examples,
-        "symbols": sorted(symbols),
+        "symbols": _symbols(table, vocabulary),
         "trusted": trusted,
+        "unsplit": unsplit,  # the sources that give the same rows for either use, with their `origin`
     }
     lists = [table[name] for name in (*TOKEN_COUNTS, *EMBEDDING_BITS) if table[name].type != pa.null()]
     content = _hash([table["key"], table["path"], table["stored"], *map(pc.list_flatten, lists)])
@@ -246,13 +255,62 @@ def _build(request: Request) -> Path:
     return path
 
 
-def _write_report(path: Path, skipped: list[Skipped]) -> None:
+def index_without(train: Index, cv: Index, data: DataConfig, vocabulary: Vocabulary) -> Index:
+    """`train` less the utterances that `cv` has, unless they are from a source that was given for both."""
+    path = train.path.with_name(f"{digest(REVISION, train.path.stem, cv.path.stem)}.arrow")
+    disjoint = path.with_suffix(".disjoint")
+    with locked(path, "comparing the training data with the CV data"):
+        if not disjoint.exists() and Index.open(path) is None:
+            given = train.metadata.get("unsplit", {})
+            meant = [origin for source, origin in cv.metadata.get("unsplit", {}).items() if source in given]
+            held_out = cv.table.filter(pa.array(~np.isin(cv.table["origin"].to_numpy(), meant)))
+            found = twins(train.table, held_out, data) if len(held_out) else np.full(len(train.table), -1)
+            # The same utterances under two names, such as a folder and its list, are one source too.
+            if found.max(initial=-1) < 0 or found.min() >= 0 and len(train.table) == len(cv.table):
+                with writing(disjoint):
+                    disjoint.touch()
+            elif found.min() >= 0:
+                raise DataError(
+                    "every training utterance is in the CV data too, so none is left. Give other CV data, "
+                    "or the same source for both if that is meant."
+                )
+            else:
+                _write_without(path, train, found, held_out["utt"], vocabulary)
+    return Index.open(path) or train
+
+
+def _write_without(
+    path: Path, whole: Index, found: np.ndarray, cv_ids: pa.ChunkedArray, vocabulary: Vocabulary
+) -> None:
+    table, gone = whole.table.filter(pa.array(found < 0)), whole.table.filter(pa.array(found >= 0))
+    columns = (each.to_pylist() for each in (gone["path"], gone["utt"], cv_ids.take(found[found >= 0])))
+    skipped = [
+        Skipped(file, 0, utt, IN_CV, f"the CV data has it as {twin}")
+        for file, utt, twin in zip(*columns, strict=True)
+    ]
+    old = whole.metadata
+    metadata = old | {
+        "identity": old["identity"] | {IN_CV: f"{len(gone)} utterances, {_hash([gone['utt']])}"},
+        "skipped": dict(Counter(old["skipped"] | {IN_CV: len(gone)}).most_common()),
+        "examples": old["examples"] | {IN_CV: f"{skipped[0].file}: {skipped[0].detail}"},
+        "symbols": _symbols(table, vocabulary),
+    }
+    _write(path, table.combine_chunks(), metadata)
+    _write_report(path.with_suffix(".tsv"), skipped, after=whole.report)
+
+
+def _symbols(table: pa.Table, vocabulary: Vocabulary) -> list[str]:
+    return sorted(set[str]().union(*map(vocabulary.symbols_in, readings_of(table))))
+
+
+def _write_report(path: Path, skipped: list[Skipped], after: Path | None = None) -> None:
     """A spreadsheet would run a cell such as =1+1, so it gets an apostrophe in front."""
     rows = (
         [f"'{cell}" if str(cell).startswith(tuple("=+-@\t\r")) else cell for cell in row] for row in skipped
     )
     with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file, delimiter="\t", lineterminator="\n").writerows([Skipped._fields, *rows])
+        file.write(after.read_bytes().decode() if after else "\t".join(Skipped._fields) + "\n")
+        csv.writer(file, delimiter="\t", lineterminator="\n").writerows(rows)
 
 
 def _place(row: Skipped) -> str:

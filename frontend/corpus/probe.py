@@ -1,5 +1,6 @@
-"""Decoding each clip once, to learn its length and whether it is sound."""
+"""Decoding each clip once, to learn its length, its fingerprint and whether it is sound."""
 
+import hashlib
 import logging
 import os
 from collections.abc import Iterator
@@ -25,6 +26,9 @@ logger = logging.getLogger("lockstep.frontend")
 _CLIPS_PER_TASK = 64
 _SPOT_CHECKS = 100
 _SPOT_CHECKED_GROUPS = 2
+#: Samples, rate, and the two halves of the fingerprint.
+Record = tuple[int, ...]
+_WIDTH = 4
 
 
 @dataclass
@@ -40,12 +44,13 @@ class Measured(NamedTuple):
     seconds: np.ndarray  # (N,) NaN where there is a fault
     samples: np.ndarray  # (N,) 0 for the clips that were not decoded, as is their rate
     sample_rate: np.ndarray
+    fingerprint: np.ndarray  # a hash of the samples, and 0 likewise
     faults: dict[int, BadClip]
     trusted: int  # how many stated durations were taken on trust
 
 
 def measure(table: pa.Table, rows: np.ndarray, config: DataConfig) -> Measured:
-    seconds, sizes = table["seconds"].to_numpy().copy(), np.zeros((len(table), 2), np.uint32)
+    seconds, sizes = table["seconds"].to_numpy().copy(), np.zeros((len(table), _WIDTH), np.uint32)
     groups = shard_groups(table)
     stated = rows[seconds[rows] > 0]
     limit = config.trust_durations_above
@@ -55,7 +60,12 @@ def measure(table: pa.Table, rows: np.ndarray, config: DataConfig) -> Measured:
         stated = stated[:0]
     sizes[rows], faults = _decode(table, groups, rows, config)
     seconds[rows] = _seconds(sizes[rows])
-    return Measured(seconds, sizes[:, 0], sizes[:, 1], faults, len(stated))
+    return Measured(seconds, sizes[:, 0], sizes[:, 1], sizes.view(np.uint64)[:, 1], faults, len(stated))
+
+
+def fingerprints(table: pa.Table, rows: np.ndarray, config: DataConfig) -> np.ndarray:
+    """(n,) of the sorted `rows`; 0 for a faulty clip."""
+    return _decode(table, shard_groups(table), rows, config)[0].view(np.uint64)[:, 1]
 
 
 def _seconds(sizes: np.ndarray) -> np.ndarray:
@@ -85,12 +95,11 @@ def _durations_hold(table: pa.Table, groups: np.ndarray, stated: np.ndarray, con
 def _decode(
     table: pa.Table, groups: np.ndarray, rows: np.ndarray, config: DataConfig
 ) -> tuple[np.ndarray, dict[int, BadClip]]:
-    """The (n, 2) samples and rates of the sorted `rows`, 0 for a faulty clip. Good results are cached."""
+    """The (n, 4) records of the sorted `rows`, 0 for a faulty clip. Good results are cached."""
     if not len(rows):
-        return np.zeros((0, 2), np.uint32), {}
-    store = RecordStore(
-        cache_folder("durations", config.cache_dir), table["key"].to_numpy()[rows], 2, np.uint32
-    )
+        return np.zeros((0, _WIDTH), np.uint32), {}
+    keys = table["key"].to_numpy()[rows] ^ np.uint64(_WIDTH)  # The folder may hold records of other widths.
+    store = RecordStore(cache_folder("durations", config.cache_dir), keys, _WIDTH, np.uint32)
     sizes, found = store.get(np.arange(len(rows)))
     sizes[~found] = 0
     todo = rows[~found]
@@ -104,7 +113,7 @@ def _decode(
                 good = np.array([not isinstance(result, BadClip) for result in results])
                 faults |= {int(done[at]): results[at] for at in np.flatnonzero(~good)}
                 positions = np.searchsorted(rows, done[good])
-                sizes[positions] = np.array([results[at] for at in np.flatnonzero(good)]).reshape(-1, 2)
+                sizes[positions] = np.array([results[at] for at in np.flatnonzero(good)]).reshape(-1, _WIDTH)
                 store.put(positions, sizes[positions])
                 advance(len(done))
     finally:
@@ -126,15 +135,16 @@ def _tasks(table: pa.Table, groups: np.ndarray, rows: np.ndarray) -> Iterator[_T
             yield _Task(rows[part[offset : offset + size]], clips_of(places, part[offset : offset + size]))
 
 
-def _probe(max_seconds: float, task: _Task) -> tuple[np.ndarray, list[tuple[int, int] | BadClip]]:
+def _probe(max_seconds: float, task: _Task) -> tuple[np.ndarray, list[Record | BadClip]]:
     first = task.clips[0]
     shard = read_group(first.path, first.group, ["audio_data"]) if first.group >= 0 else None
-    results: list[tuple[int, int] | BadClip] = []
+    results: list[Record | BadClip] = []
     for clip in task.clips:
         source = clip.path if shard is None else shard(clip.row)["audio_data"] or b""
         try:
             samples, rate = decode_speech(source, clip.name, clip.start, clip.end, max_seconds, clip.channel)
-            results.append((len(samples), rate))
+            halves = np.frombuffer(hashlib.sha1(samples.tobytes()).digest(), np.uint32, 2)
+            results.append((len(samples), rate, *halves.tolist()))
         except BadClip as error:
             results.append(BadClip(error.reason, error.detail))  # without the traceback and its audio
     return task.rows, results

@@ -52,7 +52,7 @@ class Screening:
 
         measured = measure(self.table, np.flatnonzero(self.kept), data)
         seconds, faults, self.trusted = measured.seconds, measured.faults, measured.trusted
-        for name in ("seconds", "samples", "sample_rate"):
+        for name in ("seconds", "samples", "sample_rate", "fingerprint"):
             self._set(name, getattr(measured, name))
         for reason in {fault.reason for fault in faults.values()}:
             mask = np.zeros_like(self.kept)

@@ -63,6 +63,8 @@ class Watch:
 
     def __init__(self) -> None:
         self.used_working_directory = False
+        #: How often the use, training or CV, has decided which split is read.
+        self.splits_chosen = 0
         self._single: dict[str, int] = {}
         self._tables: list[pa.Table] = []
 

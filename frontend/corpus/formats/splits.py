@@ -28,6 +28,7 @@ def choose_split(source: Source, paths: list[str]) -> list[str]:
     elif len(kinds) < 2 or not any(kinds.values()):
         return paths
     else:
+        source.watch.splits_chosen += 1
         wanted = "train" if source.train else "validation" if "validation" in kinds.values() else "test"
         chosen = [name for name, kind in kinds.items() if kind == wanted]
     if not chosen:

@@ -1,0 +1,118 @@
+"""Finding the training utterances that the CV data holds too, under whatever id and in whatever format."""
+
+import filecmp
+import os
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .config import DataConfig
+from .probe import fingerprints
+
+_TOUCH = 0.05  # seconds that neighbouring segments may share
+_ROUNDING = 0.051  # seconds by which a stated duration may be off
+
+
+def twins(train: pa.Table, cv: pa.Table, config: DataConfig) -> np.ndarray:
+    """(N,) for each training row, a CV row with the same samples or from that stretch of its file, or -1."""
+    own, other = _fingerprints(train, cv, config), _fingerprints(cv, train, config)
+    found = _positions(train["key"], cv["key"])
+    found = np.maximum(found, np.where(own != 0, _positions(pa.array(own), pa.array(other)), -1))
+    return np.maximum(found, _in_one_file(train, cv))
+
+
+def _positions(values: pa.Array | pa.ChunkedArray, among: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    return np.asarray(pc.index_in(values, among).fill_null(-1), np.int64)
+
+
+def _fingerprints(table: pa.Table, other: pa.Table, config: DataConfig) -> np.ndarray:
+    """A row whose duration was trusted is decoded now, if one of `other` has its length and text or id."""
+    found = table["fingerprint"].cast(pa.uint64()).fill_null(0).to_numpy().copy()
+    if found.all():
+        return found
+    alike, seconds = np.zeros(len(table), bool), table["seconds"].to_numpy()
+    for name in ("text", "utt"):
+        starts = _spread(_positions(other[name], other[name]), other["seconds"].to_numpy())
+        middles = _spread(_positions(table[name], other[name]), seconds)
+        alike |= _overlapping(middles - _ROUNDING, middles + _ROUNDING, starts, starts) >= 0
+    rows = np.flatnonzero(alike & (found == 0))
+    found[rows] = fingerprints(table, rows, config)
+    return found
+
+
+def _spread(groups: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+    """The times of many groups on one axis, on which no two groups meet."""
+    return groups * 1e6 + seconds
+
+
+def _overlapping(
+    starts: np.ndarray, ends: np.ndarray, other_starts: np.ndarray, other_ends: np.ndarray
+) -> np.ndarray:
+    """For each span, one of the other spans that reaches into it, or -1."""
+    if not len(other_starts):
+        return np.full(len(starts), -1)
+    order = np.argsort(other_starts)
+    reach = np.maximum.accumulate(other_ends[order])
+    first = np.searchsorted(reach, starts, side="right")
+    found = order[first.clip(max=len(order) - 1)]
+    return np.where((first < len(order)) & (other_starts[found] < ends), found, -1)
+
+
+def _in_one_file(train: pa.Table, cv: pa.Table) -> np.ndarray:
+    """Two channels of a recording are two utterances, but their mix holds both."""
+    spans, channels = [], []
+    for table, files in zip((train, cv), _file_numbers(train, cv), strict=True):
+        starts = _spread(files, table["start"].to_numpy())
+        spans.append((starts, starts + table["seconds"].to_numpy()))
+        channels.append(np.where(files < 0, -2, table["channel"].cast(pa.int32()).fill_null(-1).to_numpy()))
+    (starts, ends), (cv_starts, cv_ends) = spans
+    found = np.full(len(train), -1)
+    for channel in np.unique(channels[0][channels[0] > -2]):
+        own = channels[0] == channel
+        other = np.flatnonzero(channels[1] > -2 if channel < 0 else np.isin(channels[1], (-1, channel)))
+        hits = _overlapping(starts[own] + _TOUCH, ends[own] - _TOUCH, cv_starts[other], cv_ends[other])
+        found[own] = np.append(other, -1)[hits]
+    return found
+
+
+def _file_numbers(train: pa.Table, cv: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+    """For each row of both, the number of the CV file that it lies in; -1 for any other, and in a shard.
+
+    Links to a file have its number. So have its copies where segments are cut, which no fingerprint shows.
+    """
+    inodes: dict[tuple[int, int], int] = {}
+    contents: dict[bytes, list[tuple[str, int]]] = {}
+    cut_sizes: dict[int, bool] = {}
+
+    def number(path: str, is_cut: bool, is_cv: bool) -> int:
+        info = os.stat(path)
+        inode = info.st_dev, info.st_ino
+        found = inodes.get(inode, len(inodes) if is_cv else -1)
+        if is_cv:
+            cut_sizes[info.st_size] = is_cut or cut_sizes.get(info.st_size, False)
+        if inode not in inodes and info.st_size in cut_sizes and (is_cv or is_cut or cut_sizes[info.st_size]):
+            with open(path, "rb") as file:
+                middle = os.pread(file.fileno(), 256, info.st_size // 2)
+            alike = contents.setdefault(middle, []) if is_cv else contents.get(middle, [])
+            found = next((known for other, known in alike if filecmp.cmp(path, other, shallow=False)), found)
+            if is_cv:
+                alike.append((path, found))
+        if is_cv:
+            inodes[inode] = found
+        return found
+
+    def numbers(table: pa.Table, is_cv: bool) -> np.ndarray:
+        files = table.filter(pc.less(table["group"], 0)).group_by("path")
+        files = files.aggregate([("start", "max"), ("end", "max")])
+        are_cut = np.maximum(files["start_max"].to_numpy(), files["end_max"].to_numpy()) > 0
+        found = np.full(len(files) + 1, -1)
+        for at, path in enumerate(files["path"]):
+            with suppress(OSError):  # The loader reports a file that has gone.
+                found[at] = number(path.as_py(), are_cut[at], is_cv)
+        return found[_positions(table["path"], files["path"])]
+
+    columns = ["path", "group", "start", "end"]
+    known = numbers(cv.select(columns), True)
+    return numbers(train.select(columns), False), known
