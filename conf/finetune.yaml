@@ -9,7 +9,8 @@ train_conf:
   max_steps: 1000
   batches_per_step: 2
   optim: adamw
-  # A model as small as that of conf/sentences.yaml adapts better at 2e-3.
+  # The rate is two thirds of the source run's. optim_conf.lr is for a source that does not tell its own.
+  source_lr_share: 0.667
   optim_conf: {lr: 2e-4, betas: [0.9, 0.98], weight_decay: 0.0}
   scheduler: cosine
   scheduler_conf: {warmup_steps: 20}

@@ -1,11 +1,10 @@
 # Flow-matching TTS for a corpus the size of LibriTTS, on 8 GPUs. The settings are not tuned on such a run.
-# For a new run, add what helped conf/sentences.yaml: text.kind=phonemes model.time_power=2 synthesis.temperature=0.5
-# They are not set here because existing runs of this recipe must resume with the same text and noise.
 format_version: 1
 
 model:
   name: flow_tts
   embedding_noise: 0.3
+  time_power: 2  # The words are decided near the noise.
   encoder: {width: 384, layers: 6, heads: 6, ffn_ratio: 2.67, dropout: 0.1}
   decoder: {width: 512, layers: 12, heads: 8, ffn_ratio: 2.75}
 
@@ -13,7 +12,10 @@ mel:
   preset: vocos
 
 text:
-  edges: auto  # Symbols for the silence at both ends. A run that began without them goes on so.
+  kind: phonemes
+
+synthesis:
+  temperature: 0.5
 
 data:
   max_frames: 16000  # per batch: 170 seconds

@@ -4,6 +4,7 @@ import difflib
 import logging
 import re
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,11 @@ logger = logging.getLogger("lockstep.conf")
 
 FOLDER = Path(__file__).resolve().parent
 FORMAT_VERSION = 1
+#: Any other file in this folder is the user's own.
+BUNDLED = (
+    *("demo", "digits", "finetune", "flow_base", "flow_large", "gpt_char"),
+    *("mel_regression", "sentences", "speech_lm", "vocoder"),
+)
 MAX_BYTES = 1 << 20
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 # A recipe has too few words to tell the code pages of other alphabets from the Western one.
@@ -37,16 +43,42 @@ class Settings:
     places: dict[Key, str] = field(default_factory=dict)
     #: For each key that a file has set, that file's folder.
     folders: dict[Key, Path] = field(default_factory=dict)
+    #: The topmost bundled recipe among the layers, and the values of the user's own files above it.
+    bundled: str | None = None
+    own: dict[Key, Any] = field(default_factory=dict)
 
     def overlaid(self, top: "Settings") -> "Settings":
         values = _merge(self.values, top.values, ())
         folders = {key: folder for key, folder in self.folders.items() if key not in top.places}
-        return Settings(values, self.places | top.places, folders | top.folders)
+        places, bundled = self.places | top.places, top.bundled or self.bundled
+        return Settings(values, places, folders | top.folders, bundled, self.own | top.own)
 
     def place_of(self, key: Key) -> str:
         return next(
             (self.places[key[:n]] for n in range(len(key), -1, -1) if key[:n] in self.places), "recipe"
         )
+
+
+def leaves(values: Mapping[str, Any], prefix: Key = ()) -> dict[Key, Any]:
+    """Nested values by their full keys. A list and an empty section count as one value."""
+    found: dict[Key, Any] = {}
+    for name, value in values.items():
+        key = (*prefix, name)
+        found |= leaves(value, key) if isinstance(value, Mapping) and value else {key: value}
+    return found
+
+
+def nested(values: Mapping[Key, Any]) -> dict[str, Any]:
+    """The reverse of `leaves`. Of two values for one place, the later counts."""
+    root: dict[str, Any] = {}
+    for key, value in values.items():
+        section = root
+        for part in key[:-1]:
+            if not isinstance(section.get(part), dict):
+                section[part] = {}
+            section = section[part]
+        section[key[-1]] = deepcopy(value)
+    return root
 
 
 def _merge(base: Any, top: Any, key: Key) -> Any:
@@ -94,8 +126,9 @@ def find_recipe(name: str | Path, beside: Path = Path()) -> Path:
     for path in (beside / given, *([bundled] if str(given.parent) in (".", "conf") else [])):
         if path.is_file():
             return path
-    names = sorted(path.stem for path in FOLDER.glob("*.yaml"))
-    raise RecipeError(f"There is no recipe {beside / given}. Give a YAML file or one of: {', '.join(names)}.")
+    raise RecipeError(
+        f"There is no recipe {beside / given}. Give a YAML file or one of: {', '.join(BUNDLED)}."
+    )
 
 
 def read_recipe(name: str | Path) -> Settings:
@@ -108,7 +141,12 @@ def _read(path: Path, children: tuple[Path, ...]) -> Settings:
     if str(version) != str(FORMAT_VERSION):
         place = own.place_of(("format_version",))
         raise RecipeError(f"{place}: this Lockstep reads format_version {FORMAT_VERSION}, not {version!r}.")
-    if (name := own.values.pop("extends", None)) is None:
+    name = own.values.pop("extends", None)
+    if path.resolve().parent == FOLDER and path.stem in BUNDLED:
+        own.bundled = path.stem
+    else:
+        own.own = leaves(own.values)
+    if name is None:
         return own
     place = own.place_of(("extends",))
     try:

@@ -1,9 +1,10 @@
 """Settings of the loop. docs/recipes.md describes each of them."""
 
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -20,6 +21,7 @@ from pydantic import (
 from .metrics.loggers import LOGGERS
 
 Fraction = Annotated[float, Field(gt=0, le=1)]
+Settings = TypeVar("Settings", bound="LoopSettings")
 
 
 class LoggerSettings(BaseModel):
@@ -70,6 +72,8 @@ class LoopSettings(BaseModel):
     save_per_epoch: NonNegativeInt = 1
     cv_per_step: Annotated[int, Field(ge=-1)] | None = None
     cv_per_epoch: NonNegativeInt | None = None
+    #: Validate before the first step. By default where the run starts from `init_from` or `checkpoint`.
+    cv_at_start: bool | None = None
     max_cv_batches: PositiveInt | None = None
     cv_autocast: bool = False
     #: The CV figure that `best.pt`, `keep_best`, early stopping and ReduceLROnPlateau go by.
@@ -99,6 +103,19 @@ class LoopSettings(BaseModel):
         if self.accum_grad is None and self.batches_per_step is not None:
             return self.batches_per_step
         return (self.accum_grad or 1) * world_size
+
+    def step_record(self, batches: int) -> dict[str, int | None]:
+        """What a run stores of its step: the settings, and the `batches` that they came to."""
+        return {"accum_grad": self.accum_grad, "batches_per_step": self.batches_per_step, "batches": batches}
+
+    def kept_step_size(self, record: Mapping[str, Any] | None, world_size: int) -> int:
+        """The first launch fixes the step. Later ones keep it, unless its settings have changed."""
+        if record is not None and record == self.step_record(record["batches"]):
+            return record["batches"]
+        return self.step_size(world_size)
+
+    def with_step_size(self: Settings, batches: int) -> Settings:
+        return self.model_copy(update={"accum_grad": None, "batches_per_step": batches})
 
     def epoch_steps(self, batches: int | None, world_size: int) -> int | None:
         """The steps in an epoch of `batches` evenly dealt batches, where that can be known."""
@@ -133,6 +150,18 @@ class ExecutorConfig(LoopSettings):
     metadata: dict[str, Any] = {}
     #: Plain values that must not change when the run is resumed.
     identity: dict[str, Any] = {}
+
+    @field_validator("model_dir", "tensorboard_dir", "checkpoint", "init_from", mode="before")
+    @classmethod
+    def _refuse_urls(cls, path: Any) -> Any:
+        if re.match(r"[A-Za-z][\w+.-]+:/", str(path)):  # Path has made one slash of the two.
+            raise ValueError("it is a URL, and only local paths are supported; mount the storage as a folder")
+        return path
+
+    @property
+    def resumes_itself(self) -> bool:
+        """A program without states may load its own files, and then only looks like a new run."""
+        return not self.keep_states and "recipe" not in self.metadata
 
     @property
     def resumable(self) -> bool:

@@ -145,6 +145,10 @@ class Executor:
         return self._progress.stop and self._progress.stop.value
 
     @property
+    def _stepping(self) -> ExecutorConfig:
+        return self.config.with_step_size(self._checkpoints.step_size)
+
+    @property
     def writer(self) -> Any:
         """The TensorBoard SummaryWriter on rank 0. None on other ranks, and without a `model_dir`."""
         return getattr(self.logger.members.get("tensorboard"), "writer", None)
@@ -164,6 +168,7 @@ class Executor:
             raise ExecutorError(f"{what} needs CV. Give CV data, or do without it.")
         self._stage = self._stage if self._stage is _Stage.NEW else _Stage.READY
         with self._launch(train_loader, cv_loader, estimate_loader):
+            self._validate_start()
             if self._progress.position.steps and self._over() and self.epoch < (config.max_epoch or math.inf):
                 self._run_epoch(train_loader)  # No step is left, but hooks may still be due.
             while not self._over():
@@ -182,7 +187,9 @@ class Executor:
                 "The run was ended by max_steps or a hook. Loop only `while not executor.finished`."
             )
         with self._launch(train_loader, cv_loader, None):
-            self._run_epoch(train_loader)
+            self._validate_start()
+            if not self._progress.paused:
+                self._run_epoch(train_loader)
         if self._progress.paused:
             raise SystemExit(0)
         if self._over(by_epoch=False):
@@ -227,7 +234,7 @@ class Executor:
         progress = self._progress
         set_train_mode(self.model)
         progress.position = self._cursor.open(loader, progress.position)
-        join = Join(self._cursor, self.config, self._ranks, self._requests)
+        join = Join(self._cursor, self._stepping, self._ranks, self._requests)
         self._reporter.expect(self._last_step(join.steps))
         try:
             if progress.position.next == "step_hooks":
@@ -330,6 +337,22 @@ class Executor:
         if (losses := self._validator.run(lambda: self._requests.signalled)) is not None:
             self._call_hooks("on_cv_end", losses)
 
+    def _validate_start(self) -> None:
+        """Score the weights that the run starts from, so that `best.pt` is never worse than they are."""
+        origin, wanted = self._checkpoints.origin, self.config.cv_at_start
+        if not (origin.paths if wanted is None else wanted) or origin.losses or self.step != origin.step:
+            return
+        try:
+            if self.step == 0:
+                self._validate()
+            else:  # The hooks and the schedule of a run that goes on here have had this step's events.
+                self._validator.run(lambda: self._requests.signalled, steers=False)
+        except CvInterrupted:
+            self._progress.stop = Request.SIGNAL
+        if self._progress.scored:
+            origin.losses = self._progress.cv_losses
+            self._save(None, with_state=False)
+
     def _step_name(self) -> str:
         return f"epoch_{self.epoch}_step_{self.step}"
 
@@ -393,7 +416,7 @@ class Executor:
             preflight.refuse_lazy_modules(self.model, self.config, ranks)
             has_cv = self._validator.loader is not None
             preflight.compare_work(self.model, train_loader, has_cv, self.step, self.epoch, ranks)
-            preflight.warn_of_idle_ranks(self.config, ranks)
+            preflight.warn_of_idle_ranks(self._stepping, ranks)
             set_train_mode(self.model)
             preflight.probe_memory(self._runner, self.phases, train_loader)
             ranks.barrier()
@@ -430,6 +453,8 @@ class Executor:
             hook.on_fit_end(self)
         state = "stopped" if progress.paused else "finished"
         self._reporter.ended(state, self.stop_reason)
+        if self.rank == 0 and not progress.paused and (verdict := self._checkpoints.verdict()):
+            log.info("%s", verdict)
         with self.patient():
             self.logger.flush()
             self.logger.end(state)

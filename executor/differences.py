@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from .secrets import without_secrets
+
 
 def differences(before: Any, now: Any, name: str = "", all_keys: bool = False) -> list[str]:
     """A line for each value that differs. Keys that only one side has count with `all_keys`, or in `args`."""
@@ -10,6 +12,8 @@ def differences(before: Any, now: Any, name: str = "", all_keys: bool = False) -
         keys = {**before, **now} if all_keys else [key for key in now if key in before]
         pairs = ((f"{name}.{key}", before.get(key), now.get(key)) for key in keys)
         return [line for key, old, new in pairs for line in differences(old, new, key, all_keys)]
+    key = name.rpartition(".")[2]  # What is stored has no secrets, so a changed one is no difference.
+    before, now = (without_secrets({key: value})[key] for value in (before, now))
     return [] if before == now else [f"{name[1:]}: {_short(before)} -> {_short(now)}"]
 
 

@@ -54,8 +54,11 @@ class Validator:
                 f"monitor is '{monitor}', but CV gives no such figure. Use one of: {', '.join(means)}."
             )
 
-    def run(self, interrupted: Callable[[], bool]) -> dict[str, float] | None:
-        """The result, or None if there is no new one. Raises CvInterrupted, and then leaves no trace."""
+    def run(self, interrupted: Callable[[], bool], steers: bool = True) -> dict[str, float] | None:
+        """The result, or None if there is no new one. Raises CvInterrupted, and then leaves no trace.
+
+        If it `steers`, ReduceLROnPlateau gets the result.
+        """
         progress, reporter = self._progress, self._reporter
         if self.loader is None or progress.scored:
             return None
@@ -78,6 +81,6 @@ class Validator:
             reporter.evaluation(tag, losses)
         progress.cv_step, progress.cv_losses = progress.step, results["CV"]
         progress.ema_losses = results.get("CV_EMA", {})
-        for scheduler in self.plateaus if self._config.monitor in results["CV"] else ():
+        for scheduler in self.plateaus if steers and self._config.monitor in results["CV"] else ():
             scheduler.step(results["CV"][self._config.monitor])
         return results["CV"]

@@ -30,7 +30,7 @@ def imports_in(folder):
 def test_only_tools_imports_the_other_folders_and_none_uses_a_name_that_users_have(folder):
     names = list(imports_in(folder))
     assert not {name[0] for name in names} & FOLDERS
-    inner = {name[1] for name in names if name[0] == "lockstep" and len(name) > 1}
+    inner = {name[1] for name in names if name[0] == "lockstep" and len(name) > 1} - {"migrations"}
     assert inner == (FOLDERS if folder == "tools" else {folder})
 
 

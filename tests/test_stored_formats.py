@@ -53,18 +53,6 @@ def test_a_stored_speech_run_scores_as_it_did_and_resumes(version, tmp_path, cap
     assert read_info(folder / "epoch_0_whole.pt")["run_id"] == read_info(checkpoint)["run_id"]
 
 
-def test_a_stored_run_keeps_its_padding_when_its_recipe_gains_frame_shapes(tmp_path):
-    (tmp_path / "later.yaml").write_text("format_version: 1\nextends: digits\ndata: {frame_shapes: 2}\n")
-    later = ["--config", tmp_path / "later.yaml"]
-    words, shapes = speech_arguments(tmp_path), []
-    folder = shutil.copytree(STORED / "v1/speech", tmp_path / "run")
-    for step, more in enumerate([later, later, [*later, "data.frame_shapes=2"], later], 3):
-        runs.fit(words, folder, *more, f"train_conf.max_steps={step}", "train_conf.max_epoch=9")
-        newest = max(map(read_info, folder.glob("epoch*.pt")), key=lambda info: info["step"])
-        shapes.append(newest["recipe"]["data"]["frame_shapes"])
-    assert shapes == [None, None, 2, 2]
-
-
 def test_edges_on_auto_come_to_new_models_alone(tmp_path):
     (tmp_path / "later.yaml").write_text("format_version: 1\nextends: digits\ntext: {edges: auto}\n")
     words, later = speech_arguments(tmp_path), ["--config", tmp_path / "later.yaml"]

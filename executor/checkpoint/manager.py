@@ -17,6 +17,7 @@ from ..optim.ema import Ema
 from ..progress import Progress
 from ..protocols import ConvertsWeights, Stateful, supports
 from . import nested, state_files
+from .origin import Origin
 from .parts import ModelState, describe_run, identity_of
 from .resume import Resume
 from .retention import RunWeights
@@ -53,7 +54,10 @@ class CheckpointManager:
         """Each of `parts` is stored under its key. Rank 0's state is restored on all ranks."""
         self._config, self._ranks, self._ema, self._progress = config, ranks, ema, progress
         self._model = ModelState(model, ranks)
-        self._parts = {**parts, **({} if ema is None else {"ema": ema})}
+        self.origin = Origin()
+        self._parts = {**parts, "origin": self.origin, **({} if ema is None else {"ema": ema})}
+        #: The batches in a step, over all ranks. `load` settles it.
+        self.step_size = config.step_size(ranks.world_size)
         self.writer: BackgroundWriter | None = None
         #: The progress that the newest state holds.
         self._stored: dict[str, Any] | None = None
@@ -72,13 +76,20 @@ class CheckpointManager:
         config, ranks, progress = self._config, self._ranks, self._progress
         start = start or ranks.on_rank_zero(lambda: find_start(config))
         progress.run_id = ranks.broadcast_object(progress.run_id or uuid.uuid4().hex[:12])
+        resume = Resume(config, self._model, progress, self._parts, ranks.rank)
         with ranks.watchdog.patient():
-            Resume(config, self._model, progress, self._parts, ranks.rank).load(start, ranks.world_size)
+            resume.load(start, ranks.world_size)
+            if start.kind != "own_state":
+                origin = ranks.on_rank_zero(
+                    lambda: Origin.of(config.checkpoint or config.init_from, start.path)
+                )
+                self.origin.load_state_dict(origin.state_dict() | {"step": progress.step})
+        self.step_size = config.kept_step_size(resume.step_record, ranks.world_size)
         if (folder := config.model_dir) is None:
             return
         if config.keep_states:
             self._run = {
-                **describe_run(config, ranks.world_size),
+                **describe_run(config, ranks.world_size, self.step_size),
                 "unstored_norm": self._model.unstored_norm(),
             }
             self.check_storable()
@@ -86,12 +97,20 @@ class CheckpointManager:
             own = start.path if start.kind == "own_state" else None
             ranks.on_rank_zero(lambda: state_files.discard_newer(folder, own))
             self._stored = None if own is None else progress.state_dict()
-        weights = RunWeights(folder, progress.run_id, config)
+        self._weights = weights = RunWeights(folder, progress.run_id, config)
         ranks.on_rank_zero(weights.repair)
+        if start.kind in ("fresh", "init") and not config.resumes_itself:
+            ranks.on_rank_zero(weights.set_aside_others)
         self._best = ranks.on_rank_zero(
             lambda: {end: weights.score_of(f"best{end}") for end in ("", EMA_SUFFIX)}
         )
         self.writer = BackgroundWriter(folder, weights, config.keep_states, ranks, self._model.parameter_keys)
+
+    def verdict(self) -> str | None:
+        """On rank 0, after `finish`: a sentence on the best file, if there is one."""
+        if self.writer is None:
+            return None
+        return self._weights.verdict(self.origin.losses, self._progress.cv_losses)
 
     def check_storable(self) -> None:
         """Raise now, and not at a save hours later, if some part could not be stored or read back."""
@@ -178,5 +197,6 @@ class CheckpointManager:
         }
         position = progress.position.to_dict() | {"hooks_due": False}
         tail = {"ema": ema, "position": position, "identity": identity_of(self._config)}
+        tail["step_size"] = self._config.step_record(self.step_size)
         info = {**head, **self._config.metadata, **head, **tail}
         return json.loads(json.dumps(info, default=str))  # A copy, of values that safe YAML can hold.

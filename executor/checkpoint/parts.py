@@ -11,6 +11,7 @@ from ..distributed.dtensor import cut_like, is_sharded, local_part
 from ..distributed.ranks import Ranks
 from ..errors import ExecutorError
 from ..model_parts import unshipped, unstored
+from ..secrets import without_secrets
 from .weights_files import load_weights
 
 
@@ -47,21 +48,21 @@ class ModelState:
         return math.fsum(self._ranks.all_gather(total)) if self._sharded else total
 
 
-def describe_run(config: ExecutorConfig, world_size: int) -> dict[str, Any]:
+def describe_run(config: ExecutorConfig, world_size: int, step_size: int) -> dict[str, Any]:
     """What a later launch compares itself with."""
     return {
-        "settings": config.model_dump(include=set(LoopSettings.model_fields)),
+        "settings": without_secrets(config.model_dump(include=set(LoopSettings.model_fields))),
         "world_size": world_size,
+        "step_size": config.step_record(step_size),
         "identity": identity_of(config),
         "metadata": config.metadata,
     }
 
 
 def identity_of(config: ExecutorConfig) -> dict[str, Any]:
-    return {"seed": config.seed, **config.identity}
+    return without_secrets({"seed": config.seed, **config.identity})
 
 
 def stored_step_size(run: dict[str, Any]) -> int:
     """The batches in a step of the run that `describe_run` has described."""
-    sizes = {key: run["settings"][key] for key in ("accum_grad", "batches_per_step")}
-    return LoopSettings(**sizes).step_size(run["world_size"])
+    return run["step_size"]["batches"]

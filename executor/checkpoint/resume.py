@@ -42,6 +42,8 @@ class Resume:
         self._config, self._model, self._progress, self._parts = config, model, progress, parts
         self._optimizers = [part for part in parts.values() if isinstance(part, OptimizerState)]
         self._say = log.log if rank == 0 else lambda *_: None
+        #: After `load`: what the stored run says of its step, as `LoopSettings.step_record` gives it.
+        self.step_record: dict[str, Any] | None = None
 
     def load(self, start: StartPoint, world_size: int) -> None:
         if start.kind in ("own_state", "state"):
@@ -68,6 +70,7 @@ class Resume:
         elif not (info or counters):  # A pretrained file, with no run to continue.
             return
         refuse_changed_identity(info.get("identity", {}), identity_of(config), path, config.allow_changed)
+        self.step_record = info.get("step_size")
         progress.step = progress.last_good_step = info.get("step", counters.get("step", 0))
         next_epoch = Position(counters.get("epoch", -1) + 1)
         progress.position = Position.from_dict(info["position"]) if "position" in info else next_epoch
@@ -97,7 +100,7 @@ class Resume:
                 "weights than when it was saved. Build them from the same files as then."
             )
         for name, part in self._parts.items():
-            if name in state.outlines and (own or name != "loggers"):
+            if name in state.outlines and (own or name not in ("loggers", "origin")):
                 part.load_state_dict(state.read(name, getattr(part, "place", None)))
         stored = state.read("progress")
         taken = stored if own else {key: stored[key] for key in ("step", "position", "last_good_step")}
@@ -105,6 +108,7 @@ class Resume:
         self._say(
             logging.INFO, "Resuming from %s: step %d, epoch %d.", state.path, progress.step, progress.epoch
         )
+        self.step_record = run["step_size"]
         self._name_changes(run, world_size)
 
     def _compare_parts(self, state: StoredState) -> None:
@@ -139,18 +143,21 @@ class Resume:
             )
 
     def _name_changes(self, run: dict[str, Any], world_size: int) -> None:
-        config, progress, now = self._config, self._progress, describe_run(self._config, world_size)
+        size = self._config.kept_step_size(self.step_record, world_size)
+        now = describe_run(self._config, world_size, size)
         changes = differences(run["settings"], now["settings"]) + differences(
             run["identity"], now["identity"]
         )
         for change in changes + [line for optimizer in self._optimizers for line in optimizer.changes]:
             self._say(logging.WARNING, "Applying a changed setting. %s", change)
         if run["identity"].get("cv_data") != now["identity"].get("cv_data"):
-            progress.cv_step = -1
-        if (before := stored_step_size(run)) != (size := config.step_size(world_size)):
+            self._progress.cv_step = -1
+            self._parts["origin"].load_state_dict({"losses": {}})
+        if (before := stored_step_size(run)) != size:
+            self._say(logging.WARNING, "A step took %d batches, and now takes %d.", before, size)
+        elif size != self._config.step_size(world_size):
             self._say(
-                logging.WARNING,
-                "The effective batch has changed: a step took %d batches and now takes %d. "
-                "Set batches_per_step=%d and no accum_grad to keep it.",
-                *(before, size, before),
+                logging.INFO,
+                "A step keeps the %d batches that the run began with. Set batches_per_step to change that.",
+                size,
             )

@@ -4,10 +4,12 @@ import math
 import os
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..config import ExecutorConfig
+from ..differences import differences
 from ..errors import ExecutorError
 from ..files import PARTIAL, move_aside, writing
 from .weights_files import EMA_SUFFIX, NUMBERED, info_path, read_info, write_weights
@@ -42,6 +44,34 @@ class RunWeights:
     def score_of(self, name: str) -> float:
         """Lower is better. It is infinite for a file that is absent."""
         return self._score(self._own_info(name)) if (self._folder / f"{name}.pt").exists() else math.inf
+
+    def verdict(self, start: Mapping[str, float], last: Mapping[str, float]) -> str | None:
+        """Which file is the best, and by how much it beats the `start` of the run, or else its `last` CV."""
+        name = min(("best", f"best{EMA_SUFFIX}"), key=self.score_of)
+        if (best := self.score_of(name)) == math.inf:
+            return None
+        config, info, path = self._config, self._own_info(name), self._folder / f"{name}.pt"
+        figure = f"{config.monitor} {info['loss_dict'][config.monitor]:.6g}"
+        gain, lead = (config.score(losses) - best for losses in (start, last))
+        if gain == 0:
+            behind = f" The last step is worse by {lead:.3g}." if 0 < lead < math.inf else ""
+            return f"No step has beaten the starting weights, so {path} holds those ({figure}).{behind}"
+        margins = {"the starting weights": gain, "the last step": lead}
+        better = [
+            f", {margin:.3g} better than {what}" for what, margin in margins.items() if 0 < margin < math.inf
+        ]
+        return f"The best file is {path}, from step {info['step']}: {figure}{''.join(better)}."
+
+    def set_aside_others(self) -> None:
+        """Move the weights files of earlier runs to `earlier/`, so that the folder stands for this run."""
+        others = []
+        for path in self._folder.glob("*.pt"):
+            name = path.stem.removesuffix(EMA_SUFFIX)
+            if name == "best" or NUMBERED.fullmatch(name):
+                with suppress(ExecutorError):
+                    if run_id_of(read_info(path)) not in (None, self._run_id):
+                        others += [path, info_path(path)]
+        move_aside(sorted(others), self._folder)
 
     def write(self, name: str, weights: Mapping[str, Any], info: Mapping[str, Any]) -> None:
         path = self._folder / f"{name}.pt"
@@ -102,8 +132,8 @@ class RunWeights:
 
     def _score(self, info: Mapping[str, Any]) -> float:
         """Scores on other CV data cannot be compared with today's."""
-        before, now = info.get("identity", {}).get("cv_data"), self._config.identity.get("cv_data")
-        changed = "cv_data" in self._config.allow_changed and before != now
+        now = self._config.identity.get("cv_data")
+        changed = now is not None and differences(info.get("identity", {}).get("cv_data", now), now)
         return math.inf if changed else self._config.score(info.get("loss_dict", {}))
 
     def _own_info(self, name: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Literal
 from ..config import ExecutorConfig
 from ..errors import DamagedFile, ExecutorError
 from . import state_files
+from .origin import Origin
 from .retention import run_id_of
 from .weights_files import read_info
 
@@ -31,18 +32,15 @@ def find_start(config: ExecutorConfig) -> StartPoint:
             "Give --checkpoint to continue a run or --init_from to start a new one, not both."
         )
     own = _newest_healthy(config.model_dir) if config.model_dir and config.keep_states else None
+    given = config.checkpoint or config.init_from
     if own is not None:
-        for flag, path in (("checkpoint", config.checkpoint), ("init_from", config.init_from)):
-            if path is not None:
-                log.warning(
-                    "The state %s wins over --%s. To start from that, use a new model_dir.", own, flag
-                )
+        if given is not None:
+            _refuse_another_start(own, given, "--checkpoint" if config.checkpoint else "--init_from")
         return StartPoint("own_state", own)
     if config.model_dir and not config.keep_states and state_files.list_states(config.model_dir):
         raise ExecutorError(
             f"keep_states is 0, but {config.model_dir} has a state. Raise it to resume from there."
         )
-    given = config.checkpoint or config.init_from
     if given is None:
         return StartPoint("fresh")
     if not given.exists():
@@ -51,6 +49,27 @@ def find_start(config: ExecutorConfig) -> StartPoint:
         return StartPoint("init", given)
     state = _state_in(given) if given.is_dir() else _state_saved_with(given)
     return StartPoint("checkpoint", given) if state is None else StartPoint("state", state)
+
+
+def _refuse_another_start(state: Path, given: Path, flag: str) -> None:
+    """The flag may name what the run began with, or the very place that it has come to."""
+    stored, folder = state_files.StoredState(state), state.parent.parent
+    origin = Origin(**stored.read("origin")) if "origin" in stored.outlines else Origin()
+    if origin.is_from(given) or given.resolve() in (path.resolve() for path in (folder, state.parent, state)):
+        return
+    if (
+        flag == "--checkpoint"
+        and given.is_file()
+        and (saved := _state_saved_with(given))
+        and saved.samefile(state)
+    ):
+        return
+    began = origin.paths[0] if origin.paths else "scratch"
+    raise ExecutorError(
+        f"{folder} holds a run that began from {began} and "
+        f"is at step {state_files.step_of(state)}, but {flag} is {given}. To start from that, give a new "
+        f"--model_dir. To go on with this run, leave {flag} out."
+    )
 
 
 def _newest_healthy(model_dir: Path) -> Path | None:

@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 
+from lockstep import migrations
+
 from ..errors import DamagedFile, ExecutorError
 from ..files import checksum, sync_folder, write_atomically
 from . import nested
@@ -161,6 +163,7 @@ class StoredState:
         self._tensors = [each["tensors"] for each in stored]
         #: By the name of each part of the run: its state dict, with keys in place of the tensors.
         self.outlines: dict[str, Any] = stored[0].get("outlines") or from_version_1(**stored[0])
+        self.outlines["run"] = migrations.run_description(self.outlines["run"])
 
     def read(self, name: str, place: Callable[[str, torch.Tensor], Any] | None = None) -> Any:
         """The state dict of one part. `place` gets each tensor as it is read, which may still be mapped."""

@@ -10,6 +10,8 @@ import torch
 import yaml
 from torch import nn
 
+from lockstep import migrations
+
 from ..distributed.dtensor import cut_like, is_sharded
 from ..errors import DamagedFile, ExecutorError
 from ..files import write_atomically
@@ -47,7 +49,7 @@ def read_info(weights: Path) -> dict[str, Any]:
     except (OSError, UnicodeError, yaml.YAMLError) as error:
         raise DamagedFile(f"Cannot read {path}: {error}\nCopy it again from the run's folder.") from error
     check_version(info["format_version"], FORMAT_VERSION, path)
-    return info
+    return migrations.run_metadata(info)
 
 
 def read_weights(path: Path) -> tuple[dict[str, Any], dict[str, int]]:

@@ -36,9 +36,7 @@ class JsonLinesLogger(Logger):
     def start(self, run: LoggedRun) -> None:
         if run.state is not None:
             _cut(self._path, run.state["bytes"])
-        elif (
-            self.config.keep_states
-        ):  # Without states, a program that resumes by itself looks like a new run.
+        elif not self.config.resumes_itself:
             move_aside([self._path], self.model_dir)
 
     def log_scalars(self, values: Mapping[str, float], step: int, epoch: int | None = None) -> None:
@@ -81,7 +79,7 @@ class TensorBoardLogger(Logger):
 
     def start(self, run: LoggedRun) -> None:
         if run.state is None:
-            move_aside(self._files(self._suffix) if self.config.keep_states else [], self.model_dir)
+            move_aside([] if self.config.resumes_itself else self._files(self._suffix), self.model_dir)
             return
         # After a copy or a move, files with the stored suffix are ours only if they came along.
         suffixes = {self._suffix}

@@ -31,6 +31,7 @@ def test_statistics_stay_the_vocabulary_grows_and_frozen_parts_hold(speech_run, 
     words += ["--init_from", str(source)]
     runs.fit(words, run, "train_conf.freeze=[aligner.encoder, 'spea*']")
     before, after = read_info(source), read_info(run / "best.pt")
+    assert after["recipe"]["train_conf"]["optim_conf"]["lr"] == 2.7e-3  # Two thirds of the source's 4e-3.
     assert after["step"] == 3 and after["run_id"] != before["run_id"]
     assert all(after[key] == before[key] for key in ("mel_statistics", "speaker_encoder"))
     assert after["vocabulary"]["symbols"] == [*before["vocabulary"]["symbols"], "ö"]

@@ -131,3 +131,76 @@ def test_dpo_is_refused_without_rejected_tokens(tmp_path):
 def test_dpo_is_refused_for_other_models(speech_run, tmp_path):
     with pytest.raises(UsageError, match="DPO is for speech_lm"):
         runs.fit(speech_run.words, tmp_path, "--dpo")
+
+
+class Tokens(nn.Module):
+    """A model of a user's, whose table is tied to its head. It may load all but the table's last row itself."""
+
+    def __init__(self, vocab_size, dtype="float32", rows=None, load=None):
+        super().__init__()
+        self.head = nn.Linear(16, rows or vocab_size, bias=False)
+        self.table = nn.Embedding(rows or vocab_size, 16)
+        self.head.weight, self.growing_keys = self.table.weight, ["head"]
+        self.blocks = nn.ModuleList(nn.Linear(16, 16) for _ in range(2))
+        if load:
+            weights = torch.load(load)
+            table = torch.cat([weights["table.weight"][:-1], self.table.weight[-1:]])
+            self.load_state_dict(weights | {"table.weight": table, "head.weight": table})
+        self.to(getattr(torch, dtype))
+
+    def forward(self, batch, device):
+        x = self.table(batch[0])
+        for block in self.blocks:
+            x = x + block(x).tanh()
+        return {"loss": F.cross_entropy(self.head(x).float().flatten(0, 1), batch[1].flatten())}
+
+
+def tokens_run(folder, name, *more, text="to be or not", **args):
+    """Returns the run's folder. Any but `base` has LoRA."""
+    recipe = {
+        "model": {"name": f"{__name__}:Tokens", "args": args},
+        "dataset": {"name": "text", "block_size": 8},
+    }
+    recipe["train_conf"] = {"max_steps": 8, "save_per_epoch": 0, "optim_conf": {"lr": 3e-3}}
+    (folder / f"{name}.yaml").write_text(json.dumps(recipe))
+    (data := folder / f"{name}.txt").write_text(text * 30)
+    words = [f"--config={folder / name}.yaml", f"--train_data={data}", f"--cv_data={data}", "--device=cpu"]
+    runs.fit(words, folder / name, *["train_conf.lora.rank=2"] * (name != "base"), *more)
+    return folder / name
+
+
+def test_a_bf16_model_is_saved_as_it_was_validated(tmp_path):
+    base = tokens_run(tmp_path, "base", dtype="bfloat16")
+    run = tokens_run(tmp_path, "lora", "--init_from", base / "best.pt", dtype="bfloat16")
+    info = read_info(run / "best.pt")
+    (row,) = scored(tmp_path, run / "best.pt", tmp_path / "lora.txt", f"--config={tmp_path / 'lora.yaml'}")
+    assert info["step"] == 8 and row["loss_dict"]["loss"] == pytest.approx(
+        info["loss_dict"]["loss"], abs=1e-6
+    )
+
+
+@pytest.mark.parametrize("way", ["grown", "spare rows", "constructor"])
+def test_lora_trains_the_rows_of_new_tokens(tmp_path, way):
+    args = {"rows": 20} if way == "spare rows" else {}
+    source = tokens_run(tmp_path, "base", **args) / "best.pt"
+    start = ["--init_from", source]
+    if way == "constructor":
+        start, args = [], {"load": str(source)}
+    text = "to be or not" + "z" * (way != "constructor")
+    for steps in (1, 4):
+        run = tokens_run(tmp_path, "lora", *start, f"train_conf.max_steps={steps}", text=text, **args)
+    new = (
+        len({*text}) - 1
+        if way != "spare rows"
+        else read_info(run / "best.pt")["codec"]["characters"].index("z")
+    )
+    first, last = runs.weights(run, 1), runs.weights(run)
+    assert (last["table.weight"][new] - first["table.weight"][new]).abs().max() > 1e-3
+    assert torch.equal(last["blocks.0.bias"], torch.load(source)["blocks.0.bias"])
+
+
+def test_lora_on_random_weights_is_refused(speech_run, tmp_path):
+    with pytest.raises(ExecutorError, match="LoRA would freeze random weights.*--init_from"):
+        runs.fit(speech_run.words, tmp_path / "run", "train_conf.lora.rank=2")
+    with pytest.raises(ExecutorError, match="LoRA would freeze random weights"):
+        tokens_run(tmp_path, "own")

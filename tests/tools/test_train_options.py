@@ -1,6 +1,7 @@
 """What a recipe can ask of tools/train.py: phases, optimizers and schedules by path, changed data."""
 
 import logging
+import shutil
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from lockstep.conf import RecipeError
 from lockstep.executor import ExecutorError
 from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.tools import score
+from lockstep.tools.errors import UsageError
 from lockstep.tools.training.recipe import load_recipe
 from tests.executor import gan, toy
 from tests.launch import ROOT, launch
@@ -120,10 +122,12 @@ def test_a_corrected_transcript_is_named_and_can_be_allowed(tmp_path, speech, ca
     assert "_step_2: step 2" in caplog.text and toy.status(tmp_path / "run")["step"] == 3
 
 
-def test_init_from_weights_without_their_yaml_warns_that_ids_may_shift(tmp_path, speech, caplog):
-    (tmp_path / "run/best.yaml").unlink()
-    runs.fit(speech, tmp_path / "next", f"--init_from={tmp_path / 'run/best.pt'}", "train_conf.max_steps=1")
-    assert "best.yaml is missing" in caplog.text and "their ids shift" in caplog.text
+@pytest.mark.parametrize("flag", ["--init_from", "--checkpoint"])
+def test_weights_without_their_vocabulary_are_refused(tmp_path, speech, flag):
+    weights = shutil.copy(tmp_path / "run/best.pt", tmp_path)
+    with pytest.raises(UsageError, match="best.yaml is missing.*Copy that file"):
+        runs.fit(speech, tmp_path / "next", flag, weights)
+    assert not list(tmp_path.glob("next/*.pt"))
 
 
 def score_with_fp32_precision(folder):

@@ -24,7 +24,7 @@ from lockstep.executor.optim.build import build_optimizer, build_scheduler
 from lockstep.frontend import Corpus, SpeakerEmbeddings, SpeechLoader
 
 from ..errors import UsageError
-from ..training.assembly import Launch, assemble
+from ..training.assembly import Launch, ask, assemble
 from ..training.networks import build_for_training
 from ..training.recipe import load_recipe
 from ..training.tasks import SpeechTask
@@ -84,7 +84,7 @@ def lockstep(setting: Setting) -> dict[str, float]:
         patch.object(CheckpointManager, "save", timers("saving")(CheckpointManager.save)),
         patch.object(CheckpointManager, "finish", timers("saving")(CheckpointManager.finish)),
     ):
-        assemble(launch, load_recipe(setting.recipe, overrides), ranks).fit()
+        assemble(launch, ask(launch), ranks).fit()
     return timers.result()
 
 

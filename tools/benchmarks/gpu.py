@@ -13,8 +13,7 @@ import torch
 
 from lockstep.executor.distributed.ranks import Ranks
 
-from ..training.assembly import Launch, assemble
-from ..training.recipe import load_recipe
+from ..training.assembly import Launch, ask, assemble
 from .team import spread
 
 RECIPES = ("flow_large", "flow_base")
@@ -58,7 +57,7 @@ def measure(device: str, corpus: Path, folder: Path, recipe: str, overrides: Seq
     ]
     launch = Launch(recipe, [str(corpus)], None, overrides, options={"model_dir": folder, "device": device})
     started, ranks = time.monotonic(), Ranks(device)
-    assemble(launch, load_recipe(recipe, overrides), ranks).fit()
+    assemble(launch, ask(launch), ranks).fit()
     for weights in folder.glob("*.pt"):
         weights.unlink()
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()[1:]]

@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from lockstep.conf.loader import RecipeError, Settings, parse_overrides
+from lockstep.conf.loader import RecipeError, Settings, leaves, parse_overrides
 from lockstep.conf.validation import Section, validate
 from lockstep.executor.optim.build import OptimConf, SchedulerConf
 from lockstep.frontend.audio import MAX_SECONDS
 
 from ..training.recipe import COSYVOICE, Recipe
+from ..training.stored_recipe import Asked
 from .config import CosyVoiceConfig
 from .stages import Pipeline
 
@@ -33,7 +34,11 @@ class CosyVoiceRecipe(Recipe):
     model: PartSection
 
 
-def recipe_of(config: CosyVoiceConfig, overrides: Sequence[str]) -> CosyVoiceRecipe:
+def recipe_of(config: CosyVoiceConfig, overrides: Sequence[str]) -> Recipe:
+    return asked_of(config, overrides).recipe
+
+
+def asked_of(config: CosyVoiceConfig, overrides: Sequence[str]) -> Asked:
     given = parse_overrides(overrides)
     if foreign := [key for key in given.values if key not in SECTIONS]:
         raise RecipeError(
@@ -56,17 +61,24 @@ def recipe_of(config: CosyVoiceConfig, overrides: Sequence[str]) -> CosyVoiceRec
     values = {"data": data, "train_conf": _plain(config.section("train_conf", Mapping))}
     if own["kind"] == "HiFiGan":  # Its whole loss rises and falls with the discriminator's skill.
         values["train_conf"].setdefault("monitor", "loss_mel")
-    settings = Settings(values, {(): str(config.path)}).overlaid(given).overlaid(Settings({"model": own}))
-    if isinstance(conf := settings.values["train_conf"], dict):
-        settings.values["train_conf"] = (
-            _as_phases(conf) if config.part == "hifigan" else conf | _optimizer(conf)
-        )
+    layers = Settings(values | {"model": own}, {(): str(config.path)})
+    settings = layers.overlaid(given).overlaid(Settings({"model": own}))
+    plain = leaves(_translated(layers.values, config.part))
+    settings.values = _translated(settings.values, config.part)
+    # An override of a GAN's optimizer turns up under its phase.
+    moved = {key for key, value in leaves(settings.values).items() if plain.get(key) != value}
     recipe = validate(settings, CosyVoiceRecipe)
     if recipe.data.frame_shapes is not None:
         raise RecipeError(
             "With --model, the YAML's `padding` shapes the batches. Leave data.frame_shapes out."
         )
-    return recipe
+    return Asked(recipe, None, plain, moved | set(leaves(given.values)))
+
+
+def _translated(values: dict[str, Any], part: str) -> dict[str, Any]:
+    if not isinstance(conf := values["train_conf"], dict):
+        return values
+    return values | {"train_conf": _as_phases(conf) if part == "hifigan" else conf | _optimizer(conf)}
 
 
 def _plain(value: Any) -> Any:

@@ -68,6 +68,10 @@ class CosyVoiceTask(Task):
         options = recipe.model.instruct, recipe.model.run_all_stages
         return Rows(corpus, Needs(self.config, self.pipeline, self._spec, *options, pairs, self.device))
 
+    def without(self, train: Rows, cv: Rows) -> Rows:
+        corpus = train.corpus.without(cv.corpus)
+        return train if corpus is train.corpus else Rows(corpus, train.needs)
+
     def identity(self, data: Rows) -> dict[str, Any]:
         return data.corpus.extended_identity
 

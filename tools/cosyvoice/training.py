@@ -5,15 +5,15 @@ from functools import partial
 from typing import Any
 
 from ..training.assembly import Launch
-from ..training.recipe import Recipe
+from ..training.stored_recipe import Asked
 from .config import CosyVoiceConfig
-from .recipe import recipe_of
+from .recipe import asked_of
 from .task import CosyVoiceTask
 
 log = logging.getLogger("lockstep.tools")
 
 
-def prepare_launch(args: Any, launch: Launch) -> Recipe:
+def prepare_launch(args: Any, launch: Launch) -> Asked:
     """Build the YAML's model, and point `launch` at it."""
     options = launch.options
     for key in ("checkpoint", "init_from"):
@@ -26,4 +26,4 @@ def prepare_launch(args: Any, launch: Launch) -> Recipe:
     launch.overrides = [*["train_conf.precision=bf16"] * args.use_amp, *launch.overrides]
     options["yaml_for_epochs_only"] = True
     launch.make_task = partial(CosyVoiceTask, config)
-    return recipe_of(config, launch.overrides)
+    return asked_of(config, launch.overrides)

@@ -49,7 +49,7 @@ class Trained:
         info = info or (exported.as_checkpoint(path) if path.is_dir() else describe(path))
         stored = stored_settings(info, path)
         if config is not None:
-            recipe = load_recipe(config, overrides, base=stored).following(info["recipe"])
+            recipe = load_recipe(config, overrides, base=stored)
         else:
             recipe = validate(stored.overlaid(parse_overrides(overrides)), Recipe)
         passed = load_recipe(config, overrides, base=inherited(info, path)) if config else None

@@ -11,29 +11,33 @@ from typing import Any
 import torch
 
 from lockstep.conf import RecipeError
+from lockstep.conf.loader import parse_overrides
 from lockstep.conf.validation import InvalidRecipe
 from lockstep.executor import Executor, ExecutorConfig, Hook
 from lockstep.executor.checkpoint.manager import claim_model_dir
 from lockstep.executor.checkpoint.resume import refuse_changed_identity
 from lockstep.executor.checkpoint.start import StartPoint, find_start
-from lockstep.executor.checkpoint.state_files import StoredState
+from lockstep.executor.checkpoint.state_files import StoredState, list_states
 from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.executor.config import LoopSettings
 from lockstep.executor.differences import differences
 from lockstep.executor.distributed.consistency import require_same
 from lockstep.executor.distributed.ranks import Ranks
 from lockstep.executor.errors import ChangedRun
+from lockstep.executor.optim.build import OPTIMIZERS, OptimConf
+from lockstep.executor.secrets import without_secrets
 from lockstep.frontend import Corpus
 from lockstep.frontend.loading.workers import cores_per_rank
 
 from ..errors import UsageError
-from ..inference.trained import describe, inherited, refuse_other_inputs
+from ..inference.trained import describe, inherited, refuse_other_inputs, resolved
 from . import finetuning, plugins
 from .debugging import debug_loader, debug_options
 from .listening import listening_hooks
 from .networks import build_for_training
 from .phases import build_phases
-from .recipe import Recipe, load_recipe, names_code
+from .recipe import Recipe, layered, names_code
+from .stored_recipe import ASKED_KEY, Asked
 from .task import Task
 from .tasks import SpeechTask, learnt_in, task_for
 
@@ -71,23 +75,62 @@ class Run:
                     loader.close()
 
 
-def recipe_of(launch: Launch) -> Recipe:
+def ask(launch: Launch) -> Asked:
     """With --init_from, sections that the recipe leaves out come from that checkpoint."""
     source, folder = launch.options.get("init_from"), launch.options.get("model_dir")
-    if source is None:
-        try:
-            return load_recipe(launch.config, launch.overrides)
-        except InvalidRecipe as error:
-            if ("model",) not in error.missing:
-                raise
+    resumes = folder is not None and bool(list_states(folder))
+    if source is not None and not (resumes and not source.exists()):
+        if not source.exists():
+            raise UsageError(
+                f"--init_from needs a weights file, and there is none at {source}. Check the path."
+            )
+        return _asked_over(
+            launch, path := _weights_file(source), describe(path) if "recipe" in read_info(path) else {}
+        )
+    try:
+        return _asked_over(launch, Path(), {})
+    except InvalidRecipe as error:
+        if ("model",) not in error.missing:
+            raise
+        other = launch.options.get("checkpoint")
+        if not resumes and other is None:
             raise RecipeError(f"{error}\nTo take it from a checkpoint, give that as --init_from.") from None
-    # Once the run has checkpoints of its own, the source may be gone.
-    own = sorted(folder.glob("epoch_*.pt")) if folder and not source.exists() else []
-    if not own and not source.is_file():
-        raise UsageError(f"--init_from needs a weights file, and there is none at {source}. Check the path.")
-    path = own[-1] if own else source
-    info = describe(path) if "recipe" in read_info(path) else None
-    return load_recipe(launch.config, launch.overrides, inherited(info, path) if info else None)
+    point = find_start(ExecutorConfig(model_dir=folder if resumes else None, checkpoint=other))
+    return _asked_over(
+        launch, point.path, _Start.at(point, {}).stored
+    )  # A fine-tune goes on without its source.
+
+
+def _weights_file(source: Path) -> Path:
+    if (path := resolved(source)).is_dir():
+        raise UsageError(f"{source} is an export. Give --init_from a weights file or a run's folder.")
+    return path
+
+
+def _asked_over(launch: Launch, path: Path, info: dict[str, Any]) -> Asked:
+    base = inherited(info, path) if "recipe" in info else None
+    settings = layered(launch.config, launch.overrides, base)
+    asked = Asked.of(settings, launch.overrides)
+    share, source = asked.recipe.train_conf.source_lr_share, info.get("recipe", {}).get("train_conf", {})
+    if (
+        share
+        and source.get("optim") in (*OPTIMIZERS, "muon")
+        and not asked.sets("train_conf", "optim_conf", "lr")
+    ):
+        # A fine-tune passes its rate on as it is, or each one would learn less than the last.
+        rate = source["optim_conf"].get("lr", OptimConf().lr) * (
+            1 if source.get("source_lr_share") else share
+        )
+        asked = Asked.of(
+            settings.overlaid(parse_overrides([f"train_conf.optim_conf.lr={rate:.2g}"])), launch.overrides
+        )
+    return asked
+
+
+def recipe_in_force(launch: Launch, asked: Asked) -> Recipe:
+    """What the launch would train by. This changes nothing."""
+    config = ExecutorConfig(**_settings(launch, asked.recipe))
+    return _Start.at(find_start(config), {}).recipe(asked)
 
 
 def share_threads(recipe: Recipe, device: torch.device) -> None:
@@ -110,42 +153,70 @@ class _Start:
     state: dict[str, Any] | None
     #: The metadata and the identity of the run that it continues or takes its weights from.
     stored: dict[str, Any]
-    #: The arguments of ExecutorConfig so far.
+    #: The arguments of ExecutorConfig.
     settings: dict[str, Any]
+
+    @classmethod
+    def at(cls, point: StartPoint, settings: dict[str, Any]) -> "_Start":
+        if point.kind not in ("own_state", "state"):
+            return cls(point, None, {} if point.kind == "fresh" else read_info(point.path), settings)
+        parts = StoredState(point.path)
+        state = {
+            **parts.read("run"),
+            "progress": parts.read("progress"),
+            "keys": list(parts.outlines["model"]),
+        }
+        stored = {**state["metadata"], "identity": state["identity"], "step_size": state["step_size"]}
+        return cls(point, state, stored, settings)
+
+    def recipe(self, asked: Asked) -> Recipe:
+        if not self.continues:
+            return asked.recipe
+        progress = self.state["progress"] if self.state else self.stored
+        return asked.resumed(self.stored, progress["step"], progress["position"]["epoch"])
 
     @property
     def continues(self) -> bool:
         return self.point.kind != "init" and "recipe" in self.stored
 
 
-def assemble(launch: Launch, recipe: Recipe, ranks: Ranks) -> Run:
+def assemble(launch: Launch, asked: Asked, ranks: Ranks) -> Run:
     """All ranks take part."""
+    hooks = [_own_hook(plugin.name, plugin.args) for plugin in asked.recipe.hooks]
+    start, recipe = _find_start(launch, asked, ranks)
     conf = recipe.train_conf
     share_threads(recipe, ranks.device)
-    hooks = [_own_hook(plugin.name, plugin.args) for plugin in recipe.hooks]
-    start = _find_start(launch, recipe, ranks)
-    recipe = _with_stored_padding(recipe, start, launch).following(start.stored.get("recipe"))
     task = launch.make_task(recipe, ranks.device, learnt_in(start.stored))
     if conf.dpo:
         task.token_scoring()  # It refuses other models, ahead of any slow work.
     train, cv, identity = _read_data(launch, task, start, ranks)
     loaders = _loaders(task, train, cv, ranks)
-    run_steps = _run_steps(recipe, loaders[0], ranks.world_size)
+    step_size = conf.kept_step_size(
+        start.stored.get("step_size") if start.continues else None, ranks.world_size
+    )
+    run_steps = _run_steps(recipe, loaders[0], step_size)
     if launch.debug_steps is not None and start.state is not None:
-        run_steps = _run_steps(recipe, loaders[0], start.state["world_size"])
         loaders[0] = debug_loader(task, train, loaders[0], start.state)
 
-    metadata = {"recipe": recipe.model_dump(mode="json"), "run_steps": run_steps, **task.learnt}
+    metadata = {
+        "recipe": without_secrets(recipe.model_dump(mode="json")),
+        ASKED_KEY: asked.record(start.stored if start.continues else {}),
+        "run_steps": run_steps,
+        **task.learnt,
+    }
     adapt = None
     if finetuning.is_adapted(task):
         sources = ranks.on_rank_zero(
             partial(finetuning.find_sources, task, start.point, start.stored, launch.options)
         )
+        sources.trained = start.state and start.state["keys"]
         adapt = partial(finetuning.adapt, task=task, sources=sources)
         metadata[finetuning.FROZEN_KEY], start.point = sources.frozen, replace(start.point, loaded=True)
     model = build_for_training(task, ranks, adapt)
     if start.point.kind == "fresh" and adapt is None:
         task.prepare_model(model)
+    if conf.cv_at_start is None and (task.is_pretrained or conf.lora):
+        start.settings["cv_at_start"] = True
     config = ExecutorConfig(
         **start.settings,
         memory_advice=task.memory_advice,
@@ -158,43 +229,28 @@ def assemble(launch: Launch, recipe: Recipe, ranks: Ranks) -> Run:
     executor.resume(start=start.point)
     if start.continues and ranks.rank == 0:
         _log_changes(start.stored, config.metadata)
-    step_size = config.step_size(ranks.world_size)
     log.info("Training on %d x %s. Batches per step: %d.", ranks.world_size, ranks.device.type, step_size)
     return Run(executor, task, loaders)
 
 
-def _find_start(launch: Launch, recipe: Recipe, ranks: Ranks) -> _Start:
-    settings = recipe.train_conf.model_dump(include=set(LoopSettings.model_fields)) | launch.options
-    config = ExecutorConfig(**settings)
+def _settings(launch: Launch, recipe: Recipe) -> dict[str, Any]:
+    return recipe.train_conf.model_dump(include=set(LoopSettings.model_fields)) | launch.options
+
+
+def _find_start(launch: Launch, asked: Asked, ranks: Ranks) -> tuple[_Start, Recipe]:
+    config = ExecutorConfig(**_settings(launch, asked.recipe))
     if launch.debug_steps is None:
         claim_model_dir(config, ranks)
-    point, state = ranks.on_rank_zero(lambda: find_start(config)), None
-    if point.kind in ("own_state", "state"):
-        parts = StoredState(point.path)
-        state = {**parts.read("run"), "progress": parts.read("progress")}
-        stored = {**state["metadata"], "identity": state["identity"]}
-    else:
-        stored = {} if point.kind == "fresh" else read_info(point.path)
+    point = ranks.on_rank_zero(lambda: find_start(config))
+    if point.kind == "init":
+        point = replace(point, path=ranks.on_rank_zero(lambda: _weights_file(point.path)))
+    start = _Start.at(point, {})
+    recipe = start.recipe(asked)
+    start.settings = _settings(launch, recipe)
     if launch.debug_steps is not None:
-        point, changes = debug_options(point, state, stored, launch.debug_steps)
-        settings |= changes
-    return _Start(point, state, stored, settings)
-
-
-def _with_stored_padding(recipe: Recipe, start: _Start, launch: Launch) -> Recipe:
-    """A run that began without `data.frame_shapes` keeps its batches if its recipe gains that key."""
-    if not (start.continues and recipe.data.frame_shapes) or start.stored["recipe"]["data"].get(
-        "frame_shapes"
-    ):
-        return recipe
-    if any("frame_shapes" in word for word in launch.overrides):
-        return recipe
-    log.info(
-        "This run began without data.frame_shapes, and keeps its batches. To change them, give "
-        "data.frame_shapes=%d on the command line.",
-        recipe.data.frame_shapes,
-    )
-    return recipe.model_copy(update={"data": recipe.data.model_copy(update={"frame_shapes": None})})
+        start.point, changes = debug_options(point, start.state, start.stored, launch.debug_steps)
+        start.settings |= changes
+    return start, recipe
 
 
 def _read_data(launch: Launch, task: Task, start: _Start, ranks: Ranks) -> tuple[Any, Any, dict[str, Any]]:
@@ -208,6 +264,7 @@ def _read_data(launch: Launch, task: Task, start: _Start, ranks: Ranks) -> tuple
     train = task.read(launch.train_data, train=True, resuming=before.get("train_data"))
     if launch.cv_data:
         cv = task.read(launch.cv_data, train=False, resuming=before.get("cv_data"))
+        train = _apart(task, train, cv, before)
     else:
         train, cv = task.hold_out(train)
     data = {key: each for key, each in (("train_data", train), ("cv_data", cv)) if each is not None}
@@ -219,9 +276,18 @@ def _read_data(launch: Launch, task: Task, start: _Start, ranks: Ranks) -> tuple
     _compare_data(task, data, before, identity, source)
     if not start.continues:
         task.learn(train)
-    if start.point.kind in ("init", "checkpoint") and "recipe" not in start.stored and ranks.rank == 0:
-        _warn_of_relearning(task, source)
+    if start.point.kind in ("init", "checkpoint") and "recipe" not in start.stored:
+        _refuse_relearning(task, source)
     return train, cv, identity
+
+
+def _apart(task: Task, train: Any, cv: Any, before: dict[str, Any]) -> Any:
+    """The training data without the CV's utterances. A run that has trained on those keeps its data."""
+    apart = task.without(train, cv)
+    if apart is not train and before.get("train_data") == task.identity(train):
+        log.warning("This run has trained on utterances of its CV data, so its CV loss is too good.")
+        return train
+    return apart
 
 
 def _compare_data(
@@ -246,13 +312,15 @@ def _compare_data(
                 log.warning("The vocabulary stays as it was, so these count as unknown: %s", new)
 
 
-def _warn_of_relearning(task: Task, source: Path) -> None:
-    if task.recipe.text.tokenizer is None and {"vocabulary", "codec"} & task.learnt.keys():
-        log.warning(
-            "%s is missing or holds no recipe, so the vocabulary, the labels and the statistics are learnt "
-            "anew. Unless this data has the very symbols of that model's, their ids shift. Copy that file "
-            "from the run's folder to keep them.",
-            source.with_suffix(".yaml"),
+def _refuse_relearning(task: Task, source: Path) -> None:
+    """Ids that are learnt anew would give the rows of the weights' tables to other symbols."""
+    learnt = task.learnt
+    symbols = learnt.get("vocabulary", {}).get("symbols") or learnt.get("codec", {}).get("characters")
+    if symbols or (task.recipe.model.name == "mel_regression" and any(learnt["labels"].values())):
+        raise UsageError(
+            f"{source.with_suffix('.yaml')} is missing or holds no recipe, so nothing says which symbol each "
+            f"row of {source.name} stands for. Copy that file from the run's folder. A model of your own "
+            "may load other weights in its constructor."
         )
 
 
@@ -283,10 +351,10 @@ def _model_identity(recipe: Recipe) -> dict[str, Any]:
     return model | {"embedding": recipe.speaker_encoder.model_dump(exclude={"weights"})}
 
 
-def _run_steps(recipe: Recipe, loader: Any, world_size: int) -> int | None:
+def _run_steps(recipe: Recipe, loader: Any, step_size: int) -> int | None:
     """Where a cosine schedule ends. It is taken from the first epoch, so a resumed run finds the same."""
     conf = recipe.train_conf
-    per_epoch = conf.epoch_steps(getattr(loader, "total_batches", None), world_size)
+    per_epoch = conf.with_step_size(step_size).epoch_steps(getattr(loader, "total_batches", None), 1)
     ends = [conf.max_steps, per_epoch * conf.max_epoch if per_epoch and conf.max_epoch else None]
     return min((end for end in ends if end), default=None)
 

@@ -10,11 +10,12 @@ import yaml
 
 from lockstep.executor.distributed.ranks import Ranks
 from lockstep.executor.metrics.text_log import keeping_text_log
+from lockstep.executor.secrets import without_secrets
 
 from ..cosyvoice.recipe import SECTIONS
 from ..cosyvoice.training import prepare_launch
 from ..errors import UsageError
-from .assembly import Launch, assemble, recipe_of
+from .assembly import Launch, ask, assemble, recipe_in_force
 
 log = logging.getLogger("lockstep.tools")
 
@@ -61,15 +62,17 @@ def launch_of(args: Any) -> Launch:
 
 def train(args: Any) -> None:
     launch = launch_of(args)
-    recipe = prepare_launch(args, launch) if args.model else recipe_of(launch)
-    if args.use_amp and not args.model and recipe.train_conf.precision == "fp32":
+    asked = prepare_launch(args, launch) if args.model else ask(launch)
+    if args.use_amp and not args.model and asked.recipe.train_conf.precision == "fp32":
         launch.overrides = [*launch.overrides, "train_conf.precision=fp16"]
-        recipe = recipe_of(launch)
+        asked = ask(launch)
+    recipe = asked.recipe
     if args.print_config:
-        shown = recipe.model_dump(mode="json", include=set(SECTIONS) if args.model else None)
+        sections = set(SECTIONS) if args.model else None
+        shown = without_secrets(recipe_in_force(launch, asked).model_dump(mode="json", include=sections))
         return print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
     ranks = Ranks(args.device, args.dist_backend, recipe.train_conf.timeout)
     # In fp16, overflows are how the loss scale is found.
     anomalies = torch.autograd.set_detect_anomaly(args.debug, check_nan=recipe.train_conf.precision != "fp16")
     with ranks.watchdog.watching(None), anomalies, keeping_text_log(ranks.rank == 0):
-        assemble(launch, recipe, ranks).fit()
+        assemble(launch, asked, ranks).fit()

@@ -13,12 +13,16 @@ from torch import nn
 from lockstep.executor import ExecutorError
 from lockstep.executor.checkpoint.start import StartPoint
 from lockstep.executor.checkpoint.weights_files import read_info
+from lockstep.executor.model_parts import matching
 from lockstep.executor.seeding import seed_all
 from lockstep.frontend.cache import file_hash
 from lockstep.models.lm.preference import add_preference
 
-from .lora import add_lora
+from .lora import add_lora, target_layers
+from .networks import build_model
+from .recipe import OwnModel
 from .task import Task
+from .tasks import learnt_in
 
 log = logging.getLogger("lockstep.tools")
 
@@ -33,6 +37,8 @@ class Sources:
     start: Path | None
     #: The `path` and the `hash` of LoRA's `base` and of DPO's `reference`, as far as the run has them.
     frozen: dict[str, dict[str, str]] = field(default_factory=dict)
+    #: On a resume, the model's keys in the state. They tell what the run trains beside its adapters.
+    trained: list[str] | None = None
 
 
 def is_adapted(task: Task) -> bool:
@@ -101,17 +107,52 @@ def adapt(model: nn.Module, task: Task, sources: Sources) -> None:
     """Load the starting weights into a whole model on the CPU, then add what the recipe asks for."""
     conf, grown = task.recipe.train_conf, []
     if sources.start is not None:
-        grown = task.load_start(model, sources.start)
+        grown = task.load_start(model, sources.start) or _tables_with_new_symbols(model, task, sources.start)
         log.info("%s the weights in %s.", "LoRA adapts" if conf.lora else "Starting from", sources.start)
-    elif conf.lora:
+    elif conf.lora and task.is_pretrained:
         task.prepare_model(model)
-        log.warning("LoRA freezes the model as it was built. For trained weights, give --init_from.")
+    elif conf.lora and sources.trained is None:
+        grown = _drawn_at_random(model, task)
+    if sources.trained is not None:
+        grown = [key.replace(".base_layer.", ".") for key in sources.trained]
     reference = _reference(model, task, Path(sources.frozen["reference"]["path"])) if conf.dpo else None
     if conf.lora:
         seed_all(torch.device("cpu"), conf.seed, "lora")
         add_lora(model, conf.lora, also_trained=grown)
     if conf.dpo and reference is not None:
         add_preference(model, reference, task.token_scoring(), conf.dpo)
+
+
+def _tables_with_new_symbols(model: nn.Module, task: Task, source: Path) -> list[str]:
+    """A table of the user's may have rows to spare, and then takes new symbols without growing."""
+    before = learnt_in(read_info(source))
+    if not isinstance(task.recipe.model, OwnModel) or not before or _symbols(before) == _symbols(task.learnt):
+        return []
+    return [f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Embedding)]
+
+
+def _symbols(learnt: dict[str, Any]) -> list[Any]:
+    parts = ("vocabulary", "symbols"), ("codec", "characters")
+    return [learnt.get("labels"), *(learnt.get(part, {}).get(key) for part, key in parts)]
+
+
+def _drawn_at_random(model: nn.Module, task: Task) -> list[str]:
+    """The parameters that a user's constructor has not loaded, such as rows for new tokens or a new head.
+
+    They come out otherwise from another seed. If most of LoRA's layers are among them, it is refused.
+    """
+    recipe, drawn = task.recipe, dict(model.named_parameters())
+    assert recipe.train_conf.lora is not None
+    if isinstance(recipe.model, OwnModel):
+        other = build_model(task, seed=recipe.train_conf.seed + 1).state_dict()
+        drawn = {name: value for name, value in drawn.items() if not torch.equal(value, other[name])}
+    layers = target_layers(model, recipe.train_conf.lora.targets)
+    if 2 * sum(bool(matching(drawn, [layer])) for layer in layers) > len(layers):
+        flag = "--checkpoint" if task.loads_leniently else "--init_from"
+        raise ExecutorError(
+            f"LoRA would freeze random weights. Give trained ones as {flag}, or leave train_conf.lora out."
+        )
+    return list(drawn)
 
 
 def _reference(model: nn.Module, task: Task, path: Path) -> nn.Module:

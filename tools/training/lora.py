@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -26,7 +27,10 @@ def add_lora(model: Any, config: LoraSection, also_trained: Collection[str] = ()
         from peft import LoraConfig, inject_adapter_in_model
     except ImportError as error:
         raise UsageError(f"train_conf.lora needs peft: pip install peft ({error})") from None
-    layers, parameters = _targets(model, config.targets), dict(model.named_parameters())
+    layers, parameters = (
+        target_layers(model, config.targets),
+        dict(model.named_parameters(remove_duplicate=False)),
+    )
     kept = [parameters[name] for name in {*unshipped(model, parameters), *also_trained} & parameters.keys()]
     kept = [parameter for parameter in kept if parameter.requires_grad]
     alpha: Any = config.alpha or 2 * config.rank  # peft declares an int, and takes a float.
@@ -40,6 +44,21 @@ def add_lora(model: Any, config: LoraSection, also_trained: Collection[str] = ()
     ]
     model.unstored_keys = (*getattr(model, "unstored_keys", ()), *frozen)
     model.plain_weights = partial(merged, layers, alpha / config.rank)
+    for layer in map(model.get_submodule, layers):
+        layer.forward = MethodType(partial(_forward, alpha / config.rank), layer)
+
+
+def _forward(scale: float, layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Sixteen bits round much of an adapter away when it is merged, so CV scores the layer as it is saved."""
+    narrow = (
+        torch.is_autocast_enabled(x.device.type) or next(layer.base_layer.parameters()).element_size() < 4
+    )
+    if layer.training or torch.is_grad_enabled() or not narrow:
+        return type(layer).forward(layer, x, *args, **kwargs)
+    with torch.autocast(x.device.type, enabled=False):
+        plain = merged(["_"], scale, dict(layer.named_parameters("_")))
+    weights = {key.removeprefix("_."): value for key, value in plain.items()}
+    return torch.func.functional_call(layer.base_layer, weights, (x, *args), kwargs)
 
 
 def merged(layers: Collection[str], scale: float, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -57,7 +76,7 @@ def merged(layers: Collection[str], scale: float, weights: Mapping[str, Tensor])
     return plain
 
 
-def _targets(model: nn.Module, patterns: list[str]) -> list[str]:
+def target_layers(model: nn.Module, patterns: list[str]) -> list[str]:
     """By default the linear layers of the repeated blocks, or in a model without any, their convolutions."""
     modules = dict(model.named_modules())
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))

@@ -27,10 +27,11 @@ log = logging.getLogger("lockstep.tools")
 CPU = torch.device("cpu")
 
 
-def build_model(task: Task) -> nn.Module:
-    """The whole model on the CPU, ready to take stored weights."""
-    model = _construct(task)
-    _initialise(model, model, task.recipe.train_conf.seed)
+def build_model(task: Task, seed: int | None = None) -> nn.Module:
+    """The whole model on the CPU, ready to take stored weights. The seed is by default the recipe's."""
+    seed = task.recipe.train_conf.seed if seed is None else seed
+    model = _construct(task, seed)
+    _initialise(model, model, seed)
     return model
 
 
@@ -42,7 +43,7 @@ def build_for_training(
     That is unless it is to `adapt` the model, which gets the whole of it on the CPU.
     """
     conf, config = task.recipe.train_conf, task.recipe.model
-    model = _construct(task)
+    model = _construct(task, conf.seed)
     if adapt is not None:
         _initialise(model, model, conf.seed)
         _set_statistics(model, task)
@@ -84,11 +85,11 @@ def allows_cudnn_attention(recipe: Recipe) -> bool:
     return recipe.dataset_name != "speech_tokens"
 
 
-def _construct(task: Task) -> nn.Module:
+def _construct(task: Task, seed: int) -> nn.Module:
     if (model := task.construct()) is not None:
         return model
     config, sizes = task.recipe.model, task.sizes()
-    seed_all(CPU, task.recipe.train_conf.seed, "model")
+    seed_all(CPU, seed, "model")
     if isinstance(config, OwnModel):
         with torch.device("meta") if config.meta_init else nullcontext():
             model = plugins.create(config.name, args=config.args, offered=sizes)

@@ -20,7 +20,8 @@ from pydantic import (
     model_validator,
 )
 
-from lockstep.conf.loader import Key, Settings, parse_overrides, read_recipe
+from lockstep import migrations
+from lockstep.conf.loader import Key, Settings, leaves, parse_overrides, read_recipe
 from lockstep.conf.validation import Section, validate
 from lockstep.executor.config import LoopSettings
 from lockstep.executor.optim.build import OptimSettings
@@ -129,6 +130,8 @@ class TrainConf(LoopSettings, OptimSettings):
     cudnn_attention: bool | None = None
     threads: PositiveInt | None = None
     freeze: list[str] = []
+    #: With --init_from, `optim_conf.lr` is this share of the source run's, unless the user sets it.
+    source_lr_share: PositiveFloat | None = None
     lora: LoraSection | None = None
     dpo: DpoConfig | None = None
     #: Score as many training batches as there are CV batches, beside each CV.
@@ -200,13 +203,6 @@ class Recipe(Section):
             raise ValueError("dataset.holdout is for text; give other data a --cv_data")
         return self
 
-    def following(self, stored: dict[str, Any] | None) -> "Recipe":
-        """For weights that were trained by the recipe `stored`: `text.edges: auto` takes its value."""
-        if stored is None or self.text.edges != "auto":
-            return self
-        text = self.text.model_copy(update={"edges": stored.get("text", {}).get("edges")})
-        return self.model_copy(update={"text": text})
-
     def num_workers(self, device: torch.device) -> int:
         """A user's dataset need not survive a fork, and cutting up text is no work."""
         if self.loader.num_workers is not None:
@@ -222,9 +218,19 @@ class Recipe(Section):
 
 def load_recipe(config: str | Path, overrides: Sequence[str] = (), base: Settings | None = None) -> Recipe:
     """The recipe in a file or of a bundled name, over `base` and under `section.key=value` overrides."""
+    return validate(layered(config, overrides, base), Recipe)
+
+
+def layered(config: str | Path, overrides: Sequence[str], base: Settings | None) -> Settings:
     settings = (base or Settings()).overlaid(read_recipe(config)).overlaid(parse_overrides(overrides))
+    migrated = migrations.recipe(settings.values, base.values if base else {})
+    if migrated != settings.values:  # The user has not chosen these values, so a resumed run keeps its own.
+        written, settings.values = leaves(settings.values), migrated
+        settings.own = {
+            key: value for key, value in settings.own.items() if leaves(migrated).get(key) == written.get(key)
+        }
     _anchor_code_paths(settings)
-    return validate(settings, Recipe)
+    return settings
 
 
 def _anchor_code_paths(settings: Settings) -> None:

@@ -56,6 +56,11 @@ class Task(ABC):
         """The arguments of a model's `set_statistics`."""
         return {}
 
+    @property
+    def is_pretrained(self) -> bool:
+        """Whether `prepare_model` loads weights."""
+        return False
+
     def prepare_model(self, model: Any) -> None:  # noqa: B027
         """Load published weights into the model of a run that starts from no checkpoint."""
 
@@ -75,6 +80,10 @@ class Task(ABC):
         if self.recipe.model.name != "speech_lm":
             raise UsageError("DPO is for speech_lm and for the llm of CosyVoice 2. Leave train_conf.dpo out.")
         return TOKEN_SCORING
+
+    def without(self, train: Any, cv: Any) -> Any:
+        """The training data less what the CV data has too. It is `train` itself if they share nothing."""
+        return train
 
     def hold_out(self, data: Any) -> tuple[Any, Any]:
         """Training and CV data, where no CV data was given."""

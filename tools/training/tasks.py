@@ -74,6 +74,9 @@ class SpeechTask(Task):
         self.check_speech_tokens(corpus)
         return corpus
 
+    def without(self, train: Corpus, cv: Corpus) -> Corpus:
+        return train.without(cv)
+
     def check_speech_tokens(self, corpus: Corpus) -> None:
         if size := getattr(self.recipe.model, "speech_vocab_size", None):
             corpus.check_speech_tokens(size, "model.speech_vocab_size")
@@ -195,9 +198,13 @@ class CropTask(SpeechTask):
     def sizes(self) -> dict[str, int]:
         return self.recipe.mel.model_dump(include={"sample_rate", "n_mels", "n_fft", "hop_length", "center"})
 
+    @property
+    def is_pretrained(self) -> bool:
+        return isinstance(config := self.recipe.model, VocoderConfig) and config.pretrained is not None
+
     def prepare_model(self, model: Any) -> None:
         config = self.recipe.model
-        if isinstance(config, VocoderConfig) and config.pretrained is not None:
+        if self.is_pretrained:
             weights = model.published_weights(self.settings()["mel"])
             load_weights(model.generator, weights, Path(config.pretrained))
             log.info("The generator starts from %s.", config.pretrained)

@@ -1,0 +1,47 @@
+"""The weights that a run began with: which file they came from, and how they scored."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..files import checksum
+
+
+@dataclass
+class Origin:
+    #: Whether the fields are filled in. A state of an early release does not say where its run began.
+    known: bool = False
+    #: `init_from` or `checkpoint`, as it was given and in full. Empty for a run that began with neither.
+    paths: list[str] = field(default_factory=list)
+    #: The size and the checksum of that file, by which a moved copy is recognised.
+    content: list[int] | None = None
+    step: int = 0
+    #: The CV result of those weights.
+    losses: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, given: Path | None, file: Path) -> "Origin":
+        """`file` is what `given` stands for."""
+        return cls(True) if given is None else cls(True, _spellings(given), _content(file))
+
+    def is_from(self, given: Path) -> bool:
+        """A requeued job repeats its command, so the same path counts even if its file has been replaced."""
+        return (
+            not self.known
+            or bool({*_spellings(given)} & {*self.paths})
+            or (self.content is not None and self.content == _content(given))
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+def _spellings(path: Path) -> list[str]:
+    return [str(path), str(path.resolve())]
+
+
+def _content(path: Path) -> list[int] | None:
+    return [path.stat().st_size, checksum(path)] if path.is_file() else None

@@ -1,0 +1,107 @@
+"""A run keeps its own recipe. A resume starts from that, and only what the user has changed goes on top."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lockstep.conf.loader import Key, RecipeError, Settings, leaves, nested, parse_overrides
+from lockstep.conf.validation import validate
+from lockstep.executor.differences import differences
+from lockstep.executor.secrets import HIDDEN, without_secrets
+
+from .recipe import Recipe, names_code
+
+log = logging.getLogger("lockstep.tools")
+
+#: The key of a run's metadata that holds `Asked.record`.
+ASKED_KEY = "asked"
+#: These concern one launch or one machine, and no run keeps them.
+_PER_LAUNCH = (
+    *(("loader",), ("hooks",), ("data", "cache_dir"), ("data", "index_workers")),
+    *(("train_conf", key) for key in ("max_hours", "allow_changed", "timeout", "threads", "loggers")),
+)
+_ENDS = (("train_conf", "max_steps"), ("train_conf", "max_epoch"))
+_STEP_SIZE = {("train_conf", "accum_grad"), ("train_conf", "batches_per_step")}
+
+
+@dataclass
+class Asked:
+    """What a launch asks for, and how much of that the user has written."""
+
+    #: As a new run would get it.
+    recipe: Recipe
+    #: The name of the bundled recipe that lies beneath the user's files.
+    bundled: str | None
+    #: The values in the user's files, and the keys that the command line sets.
+    own: dict[Key, Any]
+    overridden: set[Key]
+
+    @classmethod
+    def of(cls, settings: Settings, overrides: Sequence[str]) -> "Asked":
+        """`settings` has all layers, `overrides` among them."""
+        overridden = set(leaves(parse_overrides(overrides).values))
+        return cls(validate(settings, Recipe), settings.bundled, settings.own, overridden)
+
+    def sets(self, *key: str) -> bool:
+        """Whether the user has given this key."""
+        return key in self.own or key in self.overridden
+
+    def record(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """What the next launch compares itself with. `stored` is the metadata of the run so far."""
+        earlier = {tuple(key) for key in stored.get(ASKED_KEY, {}).get("overridden", ())}
+        return {
+            "bundled": self.bundled,
+            "own": without_secrets(nested(self.own)),
+            "overridden": sorted(map(list, self.overridden | earlier)),
+        }
+
+    def resumed(self, stored: Mapping[str, Any], step: int, epoch: int) -> Recipe:
+        """The recipe of the run with the metadata `stored`, which has come so far."""
+        record = stored.get(ASKED_KEY)
+        if record is not None and record["bundled"] != self.bundled:
+            return self.recipe  # Naming another recipe changes every key.
+        before, today = leaves(stored["recipe"]), leaves(self.recipe.model_dump(mode="json"))
+        changed = [*_PER_LAUNCH, *self.overridden, *self._edited(record)]
+        changed += [key for key, value in before.items() if HIDDEN in str(value)]
+        changed += _STEP_SIZE if _STEP_SIZE & {*changed} else ()
+        if any(done >= (before.get(key) or done + 1) for key, done in zip(_ENDS, (step, epoch), strict=True)):
+            # Leaving out an end that the run has reached lets it go on.
+            changed += [key for key in _ENDS if record is None or list(key) in record["overridden"]]
+
+        def is_changed(key: Key) -> bool:
+            return any(key[: len(each)] == each[: len(key)] for each in changed)
+
+        values = {key: value for key, value in before.items() if not is_changed(key)}
+        values |= {key: value for key, value in today.items() if is_changed(key)}
+        merged, asked = nested(values), nested(today)
+        for section, kind in (("mel", "preset"), ("text", "kind"), ("model", "name")):
+            if merged[section].get(kind) != stored["recipe"][section].get(kind):
+                merged[section] = asked[section]  # Another kind of thing inherits nothing.
+        if unasked := sorted({*_code_in(merged)} - {*_code_in(asked)}):
+            raise RecipeError(
+                f"This run was trained with {unasked[0]}. Code that a checkpoint names is never run: "
+                "name it in your recipe or on the command line."
+            )
+        recipe = validate(Settings(merged, {(): "the run's stored recipe"}), type(self.recipe))
+        for line in differences(asked, recipe.model_dump(mode="json")):
+            log.info("Keeping the run's own setting; an override changes it. %s", line)
+        return recipe
+
+    def _edited(self, record: Mapping[str, Any] | None) -> list[Key]:
+        """The keys that the user's files have gained, lost or changed since the last launch."""
+        before, now = leaves(record["own"]) if record else {}, leaves(without_secrets(nested(self.own)))
+        return [key for key in before | now if key not in before or key not in now or before[key] != now[key]]
+
+
+def _code_in(recipe: Mapping[str, Any]) -> Iterator[str]:
+    def within(value: Any, key: str) -> Iterator[Any]:
+        if isinstance(value, dict) and key != "args":
+            yield from (name for each, item in value.items() for name in within(item, each))
+        elif isinstance(value, list):
+            yield from (name for item in value for name in within(item, key))
+        elif key in ("optim", "scheduler"):
+            yield value
+
+    names = recipe["model"].get("name"), recipe["dataset"].get("name"), *within(recipe["train_conf"], "")
+    return filter(names_code, names)
