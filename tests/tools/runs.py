@@ -37,7 +37,7 @@ def speech_tokens_of(text, speaker):
 def token_shards(folder, sizes, seed=0):
     folder.mkdir()
     draw, audio = random.Random(seed), io.BytesIO()
-    soundfile.write(audio, np.sin(np.arange(2400) / 3) / 2, 8000, format="WAV")
+    soundfile.write(audio, np.sin(np.arange(2400) / (3 + seed)) / 2, 8000, format="WAV")
     for number, size in enumerate(sizes):
         rows = []
         for row in range(size):

@@ -134,7 +134,7 @@ def test_dpo_is_refused_for_other_models(speech_run, tmp_path):
 
 
 class Tokens(nn.Module):
-    """A model of a user's, whose table is tied to its head. It may load all but the table's last row itself."""
+    """A user's model, whose table is tied to its head. It may load all but the table's last row itself."""
 
     def __init__(self, vocab_size, dtype="float32", rows=None, load=None):
         super().__init__()
