@@ -20,7 +20,7 @@ EXTRAS = {
         "setuptools<81",  # pyworld imports pkg_resources.
     ],
     "lora": ["peft>=0.17"],
-    "mlflow": ["mlflow-skinny"],
+    "mlflow": ["mlflow-skinny", "sqlalchemy", "alembic"],  # Without a server, it logs into SQLite.
     "onnx": ["onnx", "onnxruntime", "onnxscript"],
     "phonemes": ["espeakng-loader", "phonemizer>=3.4"],  # Both bring in GPL-3.0 code.
     "tokenizers": ["tokenizers"],

@@ -26,6 +26,9 @@ _IN_TEXT = re.compile(
     rf"|([?&;][\w.-]*(?:{_PASSWORD}|secret|token|key|sig|signature|credential|auth)=)([^\s&;#'\"]+)",
     re.IGNORECASE,
 )
+_QUOTED_SETTING = re.compile(
+    rf"([{{,.] ?['\"]?\w*(?:{_PASSWORD}|secret|(?:{_OWNERS})_(?:token|key))['\"]?(?:=|: )['\"]?)[^\s,'\"}}]+"
+)
 
 
 def without_secrets(value: T) -> T:
@@ -33,14 +36,14 @@ def without_secrets(value: T) -> T:
     return _replaced(value, lambda _: HIDDEN)
 
 
-def without_secrets_of(settings: Any, text: str) -> str:
-    """A library's message, which may quote a secret of `settings` with nothing around it that tells."""
+def safe_message(text: str, settings: Any = None) -> str:
+    """A message may also quote a setting with its key, or a secret of `settings` with nothing around it."""
     found: list[str] = []
     _replaced(settings, lambda secret: found.append(secret) or secret)  # type: ignore[func-returns-value]
     passwords = [secret.partition(":")[2] for secret in found]
     for secret in sorted({*found, *passwords, *map(unquote, passwords)} - {""}, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
-    return without_secrets(text)
+    return _QUOTED_SETTING.sub(rf"\1{HIDDEN}", without_secrets(text))
 
 
 def _replaced(value: Any, hide: Callable[[str], str], secret: bool = False) -> Any:

@@ -41,7 +41,9 @@ HOLD_BACK_SECONDS = 8
 def run(tool: Callable[[Sequence[str]], None], argv: Sequence[str] | None = None) -> None:
     """Run a tool's `main`. A user's mistake ends it with one message and a non-zero exit."""
     _put_own_folder_last()
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    console = logging.StreamHandler()
+    console.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    logging.basicConfig(handlers=[console])
     try:
         if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:  # Asked first, since the import brings torch.
             from lockstep.executor.distributed.slurm import adopt_step
@@ -55,14 +57,25 @@ def run(tool: Callable[[Sequence[str]], None], argv: Sequence[str] | None = None
     except Exception as error:
         message = str(error) if _is_for_the_user(error) else misfit_of_torchaudio(error)
         if message is None:
-            traceback.print_exc()
+            print(_safe(traceback.format_exc()), end="", file=sys.stderr)
         else:
             if int(os.environ.get("LOCAL_RANK", 0)) > 0:
                 time.sleep(HOLD_BACK_SECONDS)  # The launcher usually ends this process meanwhile.
-            print(f"error: {message}", file=sys.stderr)
+            print(f"error: {_safe(message)}", file=sys.stderr)
         _exit(1)
     if "lockstep.executor.distributed.ranks" in sys.modules:
         sys.modules["lockstep.executor.distributed.ranks"].leave_job()
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return _safe(super().format(record))
+
+
+def _safe(message: str) -> str:
+    """Only a tool that has loaded the executor has read a recipe. For the others, torch stays unloaded."""
+    secrets = sys.modules.get("lockstep.executor.secrets")
+    return secrets.safe_message(message) if secrets else message
 
 
 def _put_own_folder_last() -> None:

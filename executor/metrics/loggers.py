@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from ..secrets import without_secrets
+
 if TYPE_CHECKING:
     from ..config import ExecutorConfig
 
@@ -94,7 +96,7 @@ class LoggerGroup:
 
     def log_text(self, tag: str, text: str, step: int) -> None:
         for logger in self.members.values():
-            logger.log_text(tag, text, step)
+            logger.log_text(tag, without_secrets(text), step)
 
     def start(self, run_id: str, step: int) -> None:
         for name, logger in self.members.items():

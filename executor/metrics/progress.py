@@ -15,6 +15,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from ..config import ExecutorConfig
 from ..distributed.ranks import Ranks
 from ..progress import Progress
+from ..secrets import safe_message
 from .loggers import LoggerGroup
 from .status import StatusFile
 from .text_log import TextLog, keeping_text_log
@@ -149,7 +150,7 @@ class ProgressReporter:
             log.warning("Stopped by %s at step %d. %s", reason, self._progress.step, way_on)
 
     def failed(self, cause: str) -> None:
-        self.status.failed(cause)
+        self.status.failed(safe_message(cause))
         self.text_log.write(f"Failed: {cause}", "ERROR")
 
     def _rate(self) -> float | None:

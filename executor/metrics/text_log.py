@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ..secrets import safe_message
+
 _LOGGER = logging.getLogger("lockstep")
 
 
@@ -25,7 +27,7 @@ class TextLog(logging.Handler):
 
     def write(self, text: str, level: str = "INFO") -> None:
         """For what belongs in the file but not on the screen."""
-        self._lines.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {level} {text}\n")
+        self._lines.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {level} {safe_message(text)}\n")
         self._append()
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -5,7 +5,9 @@ import importlib.util
 import json
 import logging
 import math
+import os
 import queue
+import sys
 import tempfile
 import threading
 import time
@@ -21,6 +23,7 @@ import numpy as np
 
 from ..config import ExecutorConfig, LoopSettings
 from ..errors import ExecutorError
+from ..secrets import HIDDEN, safe_message, without_secrets
 from .loggers import LoggedRun, Logger
 
 log = logging.getLogger("lockstep.executor")
@@ -37,13 +40,18 @@ class Tracker(Logger):
     The file `.NAME.jsonl` in `model_dir` holds the id of the tracked run, and then lists what was sent.
     """
 
-    package = ""
+    package = requirements = ""
 
     def __init__(self, model_dir: Path, config: ExecutorConfig, args: Mapping[str, Any]) -> None:
         super().__init__(model_dir, config, args)
         if importlib.util.find_spec(self.package) is None:
             raise ExecutorError(
-                f"The logger {self.package} is not installed. Run: pip install {self.package}"
+                f"The logger {self.package} is not installed. Run: pip install {self.requirements}"
+            )
+        if HIDDEN in str(args):
+            raise ExecutorError(
+                f"The args of the logger {self.package} hold {HIDDEN}, since a run's files keep no secret. "
+                "Give train_conf.loggers again, or have the secret in the client's environment variable."
             )
         self._record = model_dir / f".{self.package}.jsonl"
         self._calls: queue.Queue[Callable[[], None]] = queue.Queue(QUEUED_CALLS)
@@ -114,7 +122,7 @@ class Tracker(Logger):
     def settings(self) -> dict[str, Any]:
         """What the tracker shows as the run's configuration."""
         loop = {"train_conf": self.config.model_dump(mode="json", include=set(LoopSettings.model_fields))}
-        return self.config.metadata.get("recipe", loop)
+        return without_secrets(self.config.metadata.get("recipe", loop))
 
     def _submit(self, kind: str, tag: str, content: Any, step: int, value: float | None = None) -> None:
         if (step, tag) in self._sent:
@@ -158,6 +166,7 @@ class Tracker(Logger):
     def _warn(self, cause: str) -> None:
         if not self._warned:
             self._warned = True
+            cause = safe_message(cause, self.args)
             log.warning(
                 "%s has failed (%s). Training goes on, and it will miss some points.", self.package, cause
             )
@@ -166,20 +175,27 @@ class Tracker(Logger):
 class WandbLogger(Tracker):
     """`args` go to `wandb.init`."""
 
-    package = "wandb"
+    package = requirements = "wandb"
 
     def open(self, known_id: str | None) -> str:
         import wandb
 
-        defaults = {
+        # W&B's notes on the machine hold the command line.
+        given = [sys.argv, [logger.args for logger in self.config.loggers]]
+        settings = {"console": "off", "x_disable_meta": without_secrets(given) != given}
+        options = {
             "project": "lockstep",
             "name": self.model_dir.name,
             "dir": self.model_dir,
             "config": self.settings,
+            "reinit": "create_new",
+            **self.args,
         }
-        defaults |= {"reinit": "create_new", "settings": wandb.Settings(console="off")}
+        options["config"] = without_secrets(options["config"])
+        if isinstance(own := options.get("settings", {}), Mapping):
+            options["settings"] = settings | dict(own)
         tracked_id = known_id or self.args.get("id") or uuid.uuid4().hex[:12]
-        self._run = wandb.init(**{**defaults, **self.args, "id": tracked_id, "resume": "allow"})
+        self._run = wandb.init(**options | {"id": tracked_id, "resume": "allow"})
         # W&B's own step may never go back, so the curves are drawn against ours.
         self._run.define_metric("*", step_metric="step")
         return tracked_id
@@ -198,24 +214,58 @@ class WandbLogger(Tracker):
 
 
 class MlflowLogger(Tracker):
-    """`args` may hold `tracking_uri`, `experiment`, `run_name` and `tags`."""
-
-    package = "mlflow"
+    package, requirements = "mlflow", "mlflow-skinny sqlalchemy alembic"
+    ARGS = ("tracking_uri", "experiment", "run_name", "tags")
     STATES = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 
-    def open(self, known_id: str | None) -> str:
-        from mlflow import MlflowClient
+    def start(self, run: LoggedRun) -> None:
+        """Refuse a store that can never work. A server that is down may come back, and is not asked."""
+        import mlflow
 
-        client = self._client = MlflowClient(self.args.get("tracking_uri"))
+        super().start(run)
+        if unknown := sorted(self.args.keys() - {*self.ARGS}):
+            raise ExecutorError(
+                f"The logger mlflow has no arg {unknown[0]}. It takes {', '.join(self.ARGS)}."
+            )
+        uri = self._uri = self.args.get("tracking_uri") or mlflow.get_tracking_uri()
+        if without_secrets(uri) != uri:
+            os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
+            for handler in logging.getLogger("mlflow").handlers:
+                handler.addFilter(self._hide_secrets)
+        try:
+            if not (
+                uri.startswith(("postgresql", "mysql", "mssql")) and importlib.util.find_spec("sqlalchemy")
+            ):
+                mlflow.MlflowClient(uri)
+        except Exception as error:
+            problem = (
+                f"MLflow cannot log to {uri}: {str(error).strip().rstrip('.')}. As tracking_uri, give a "
+                f"server's address, or sqlite:///mlflow.db, which needs: pip install {self.requirements}"
+            )
+            raise ExecutorError(safe_message(problem, self.args)) from None
+
+    def _hide_secrets(self, record: logging.LogRecord) -> bool:
+        record.msg, record.args = safe_message(record.getMessage(), self.args), ()
+        return True
+
+    def open(self, known_id: str | None) -> str:
+        from mlflow import MlflowClient, MlflowException
+
+        client = self._client = MlflowClient(self._uri)
         if known_id is not None:
-            self._id = known_id
-            client.update_run(known_id, status="RUNNING")
-            return known_id
+            try:
+                client.update_run(known_id, status="RUNNING")
+                self._id = known_id
+                return known_id
+            except MlflowException as error:  # With another store, the run goes on as a new one there.
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
         name = self.args.get("experiment", "lockstep")
         found = client.get_experiment_by_name(name)
         experiment = found.experiment_id if found else client.create_experiment(name)
         run_name = self.args.get("run_name", self.model_dir.name)
-        self._id = client.create_run(experiment, tags=self.args.get("tags"), run_name=run_name).info.run_id
+        tags = without_secrets(self.args.get("tags"))
+        self._id = client.create_run(experiment, tags=tags, run_name=run_name).info.run_id
         try:
             self._send_settings()
         except Exception as error:  # The run exists by now, so a second attempt would make another.

@@ -1,19 +1,24 @@
-"""The loggers, with the real clients: W&B offline, and MLflow on a local store."""
+"""The loggers, with the real clients: W&B offline, and MLflow without a server."""
 
+import base64
 import json
 import logging
 import os
 import shutil
 import signal
+import sys
 import threading
 from collections import Counter
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
 import torch
 
 from lockstep import ExecutorConfig, Hook
+from lockstep.executor import ExecutorError
 from lockstep.executor.metrics import trackers
+from lockstep.tools import cli
 from tests.executor import toy
 from tests.executor.test_resume import events
 from tests.launch import launch
@@ -36,14 +41,10 @@ def tracked_run(folder, kill_at):
     os.environ.update(
         WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_BASE_URL="http://127.0.0.1:9"
     )
-    os.environ.update(MLFLOW_ALLOW_FILE_STORE="true", MLFLOW_DISABLE_TELEMETRY="true", HOME=str(folder))
+    os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", HOME=str(folder))
+    os.chdir(folder)
     trackers.END_SECONDS = 100
-    loggers = [
-        "jsonl",
-        "tensorboard",
-        "wandb",
-        {"name": "mlflow", "args": {"tracking_uri": (folder / "store").as_uri()}},
-    ]
+    loggers = ["jsonl", "tensorboard", "wandb", "mlflow"]
     toy.train(folder / "run", batches=6, max_epoch=2, loggers=loggers, hooks=[Media(), toy.At(kill_at, die)])
 
 
@@ -78,15 +79,84 @@ def test_a_killed_run_goes_on_in_the_same_tracked_run_with_each_point_once(tmp_p
         ["listen/../speech", "listen/mel", "listen/text"], 2
     )
 
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     from mlflow import MlflowClient
 
-    client = MlflowClient((tmp_path / "store").as_uri())
+    client = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
     (run,) = client.search_runs([client.get_experiment_by_name("lockstep").experiment_id])
     assert [(m.step, m.value) for m in client.get_metric_history(run.info.run_id, "TRAIN/loss")] == expected
     assert run.info.status == "FINISHED" and run.data.params["train_conf.max_epoch"] == "2"
-    assert len(list(tmp_path.glob("store/**/artifacts/listen/**/step_12.*"))) == 3
+    assert len(list(tmp_path.glob("mlruns/**/artifacts/listen/**/step_12.*"))) == 3
+
+
+def mlflow_at(uri, **more):
+    return {"name": "mlflow", "args": {"tracking_uri": uri, **more}}
+
+
+@pytest.mark.parametrize(
+    "logger, sign",
+    [
+        (mlflow_at("store"), "or sqlite:///mlflow.db"),
+        (mlflow_at("htp://ann:hunter2@127.0.0.1"), "cannot log to htp://<hidden>@"),
+        (mlflow_at("http://<hidden>@127.0.0.1"), "Give train_conf.loggers again"),
+        (mlflow_at(None, tracking_url="http://127.0.0.1"), "no arg tracking_url"),
+    ],
+)
+def test_an_mlflow_that_could_never_log_is_refused_at_the_start(tmp_path, monkeypatch, logger, sign):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    with pytest.raises(ExecutorError, match=sign) as error:
+        toy.train(tmp_path / "run", loggers=[logger])
+    assert "hunter2" not in str(error.value) and not list(tmp_path.glob("run/*.pt"))
+
+
+class MlflowServer(BaseHTTPRequestHandler):
+    """Answers every call with one run and its experiment."""
+
+    def do_POST(self):
+        self.server.bodies.append(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
+        self.server.logins.add(self.headers.get("Authorization"))
+        info = {"run_id": "1", "experiment_id": "1", "name": "lockstep"}
+        self.send_response(200 if self.server.up else 403)
+        self.end_headers()
+        self.wfile.write(json.dumps({"experiment": info, "run": {"info": info}}).encode())
+
+    do_GET = do_POST
+
+
+class Quoting(Hook):
+    def on_epoch_end(self, executor):
+        address = executor.config.loggers[-1].args["tracking_uri"]
+        executor.logger.log_text("note", address, executor.step)
+        logging.getLogger("lockstep.tools").warning("Logging to %s", address)
+        raise OSError(f"no answer from {address}")
+
+
+def run_with_a_password(folder, address):
+    os.environ.update(
+        WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_BASE_URL="http://127.0.0.1:9"
+    )
+    os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", HOME=str(folder))
+    sys.argv, trackers.END_SECONDS = ["train", f"tracking_uri={address}"], 100
+    logging.getLogger().handlers.clear()
+    loggers = ["tensorboard", "wandb", mlflow_at(address)]
+    cli.run(lambda _: toy.train(folder / "run", batches=6, loggers=loggers, hooks=[Quoting()]))
+
+
+@pytest.mark.parametrize("up", [True, False])
+def test_a_password_reaches_its_server_as_the_login_and_nothing_else(tmp_path, up):
+    with HTTPServer(("127.0.0.1", 0), MlflowServer) as server:
+        server.bodies, server.logins, server.up = [], set(), up
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://ann:hunter2@127.0.0.1:{server.server_port}"
+        log = launch(run_with_a_password, 1, tmp_path, address, check=False, deadline=200).log
+        server.shutdown()
+    files = {path.name: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()}
+    assert [name for name, content in files.items() if b"hunter2" in content] == []
+    assert "hunter2" not in log + "".join(server.bodies)
+    assert server.logins == {"Basic " + base64.b64encode(b"ann:hunter2").decode()}
+    assert "no answer from http://" in log and b"no answer" in files["status.json"]
+    assert "train_conf.loggers" in "".join(server.bodies) if up else "mlflow has failed" in log
 
 
 @pytest.mark.parametrize("fault", ["raises", "hangs"])
@@ -94,7 +164,7 @@ def test_a_tracker_that_fails_does_not_stop_training(tmp_path, monkeypatch, capl
     over = threading.Event()
     monkeypatch.setattr(trackers.MlflowLogger, "open", lambda *_: (fault == "hangs" and over.wait(60)) / 0)
     monkeypatch.setattr(trackers, "END_SECONDS", 0.5)
-    toy.assert_identical(toy.train(tmp_path, loggers=["mlflow"]), toy.train())
+    toy.assert_identical(toy.train(tmp_path, loggers=[mlflow_at("http://127.0.0.1:9")]), toy.train())
     assert caplog.text.count("mlflow has failed" if fault == "raises" else "mlflow has not finished") == 1
     over.set()
 

@@ -1,8 +1,8 @@
-"""No password reaches a run's files, its trackers or the console."""
+"""What counts as a secret."""
 
 import pytest
 
-from lockstep.executor.secrets import HIDDEN, without_secrets, without_secrets_of
+from lockstep.executor.secrets import HIDDEN, safe_message, without_secrets
 
 
 @pytest.mark.parametrize(
@@ -39,4 +39,10 @@ def test_what_is_no_secret_stays():
 
 def test_a_message_that_quotes_the_bare_secret():
     settings = {"uri": "http://ann:p%40ss@host", "settings": {"api_key": "k3y"}}
-    assert without_secrets_of(settings, "'k3y' or p@ss is bad") == f"'{HIDDEN}' or {HIDDEN} is bad"
+    assert safe_message("'k3y' or p@ss is bad", settings) == f"'{HIDDEN}' or {HIDDEN} is bad"
+    for form in (
+        "{{name: wandb, args: {{api_key: {}}}",
+        "{{'a': 1, 'password': '{}'}}",
+        "x.args.hf_token={} is bad",
+    ):
+        assert safe_message(form.format("k3y")) == form.format(HIDDEN)
