@@ -8,6 +8,13 @@ import torch
 from ..errors import ExecutorError
 from . import slurm
 
+#: What CUDA says where torch or NCCL holds no code for a GPU's architecture.
+NO_CODE_FOR_GPU = "no kernel image|invalid device function|named symbol not found"
+OTHER_BUILD = (
+    "Install a torch that supports this GPU (a new GPU needs a build for a newer CUDA, and an old GPU one "
+    "for an older), or use --device cpu."
+)
+
 
 def choose_device(name: str) -> torch.device:
     """Turn `auto`, `cpu`, `cuda` or `cuda:N` into this rank's device."""
@@ -23,7 +30,8 @@ def choose_device(name: str) -> torch.device:
     if index >= gpus:
         raise ExecutorError(f"There is no device {name}. Use one of cuda:0 to cuda:{gpus - 1}.")
     _start_cuda()
-    return torch.device("cuda", index)
+    _try_a_kernel(device := torch.device("cuda", index))
+    return device
 
 
 def _start_cuda() -> None:
@@ -35,6 +43,22 @@ def _start_cuda() -> None:
             f"torch {torch.__version__} cannot start CUDA: {str(error).partition('. ')[0]}. It was built for "
             f"CUDA {torch.version.cuda}, and `nvidia-smi` shows the newest that the driver supports. Update "
             "the driver, install a torch for an older CUDA, or use --device cpu."
+        ) from error
+
+
+def _try_a_kernel(device: torch.device) -> None:
+    """CUDA starts on a GPU that torch has no code for. Only a kernel fails."""
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        advice = "`nvidia-smi` shows whether another process holds it or its memory."
+        if re.search(NO_CODE_FOR_GPU, cause):
+            major, minor = torch.cuda.get_device_capability(device)
+            built = " ".join(torch.cuda.get_arch_list())
+            advice = f"That GPU is sm_{major}{minor}, and this torch was built for {built}. {OTHER_BUILD}"
+        raise ExecutorError(
+            f"torch {torch.__version__} cannot compute on {device}: {cause}. {advice}"
         ) from error
 
 

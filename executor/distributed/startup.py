@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import threading
 import time
 import uuid
@@ -15,6 +16,7 @@ import torch.distributed as dist
 
 from ..errors import ExecutorError
 from .board import PATIENT_SILENCE
+from .devices import NO_CODE_FOR_GPU, OTHER_BUILD
 from .store import settle
 from .watchdog import Watchdog
 
@@ -31,6 +33,17 @@ NETWORK_ADVICE = (
     "nodes (`ip -br addr` lists them), and check that no firewall closes its ports. NCCL_DEBUG=INFO shows "
     "what NCCL tries; NCCL_IB_DISABLE=1 and NCCL_P2P_DISABLE=1 rule out InfiniBand and links between GPUs."
 )
+#: By what NCCL says, the failures to connect that are no matter of the network.
+_OTHER_ADVICE = {
+    "/dev/shm|shared memory segment|posix_fallocate": (
+        "/dev/shm is too small or full. Start Docker with --shm-size=8g or --ipc=host; in Kubernetes, mount "
+        "an emptyDir with `medium: Memory` there. NCCL_SHM_DISABLE=1 does without it, more slowly."
+    ),
+    NO_CODE_FOR_GPU: OTHER_BUILD,
+    "driver version is insufficient": "Update the driver, or install a torch for an older CUDA.",
+    "Duplicate GPU|using the same GPU": "Give each rank its own GPU, or use --ddp.dist_backend gloo.",
+    "out of memory|Failed to CUDA": "`nvidia-smi` shows which processes hold the GPU's memory.",
+}
 
 
 @dataclass
@@ -81,7 +94,9 @@ def connecting(watchdog: Watchdog, timeout: float | None) -> Iterator[None]:
                 yield
             except RuntimeError as error:
                 reason = " ".join(str(error).split("\nException raised from")[0].split())
-                raise ExecutorError(f"The ranks cannot connect: {reason}. {NETWORK_ADVICE}") from error
+                fitting = (advice for sign, advice in _OTHER_ADVICE.items() if re.search(sign, reason))
+                advice = next(fitting, NETWORK_ADVICE)
+                raise ExecutorError(f"The ranks cannot connect: {reason}. {advice}") from error
     finally:
         timer.cancel()
 

@@ -266,6 +266,7 @@ def test_mistakes_get_a_message():
 def test_more_ranks_than_gpus_names_the_choices(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "init", lambda: None)
+    monkeypatch.setattr(torch, "ones", lambda *_, **__: torch.zeros(1))  # The GPU's first kernel.
     monkeypatch.setenv("LOCAL_RANK", "1")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     assert choose_device("auto") == torch.device("cuda:1")

@@ -104,6 +104,7 @@ def test_the_first_host_of_a_list(nodes, first):
 
 def test_a_task_takes_its_own_gpu_whether_it_sees_one_or_all(task, monkeypatch):
     monkeypatch.setattr(torch.cuda, "init", lambda: None)
+    monkeypatch.setattr(torch, "ones", lambda *_, **__: torch.zeros(1))  # The GPU's first kernel.
     for visible, index in ((1, 0), (2, 1)):
         monkeypatch.setattr(torch.cuda, "device_count", lambda visible=visible: visible)
         assert choose_device("auto") == torch.device("cuda", index)
