@@ -27,6 +27,9 @@ class ForwardRunner:
         """`cv_turn` names the phase whose losses evaluation reports."""
         self.strategy, self.config, self.cv_turn = strategy, config, cv_turn
         self.device = strategy.ranks.device
+        # With a mask, cuDNN's attention gives NaN gradients at some lengths (pytorch/pytorch#196678), and it
+        # builds a plan for each new shape. Off for good, since a backward may run a forward again.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self._upload = Uploader(self.device)
         self._frontend = frontend
         self._frontend_takes_device = frontend is not None and _takes_device(frontend)

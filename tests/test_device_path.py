@@ -18,8 +18,6 @@ from lockstep.executor.forward import ForwardRunner
 from lockstep.models.config import VocoderConfig
 from lockstep.models.layers.transformer import Transformer
 from lockstep.models.vocoders import gan
-from lockstep.tools.training.networks import allows_cudnn_attention
-from lockstep.tools.training.recipe import load_recipe
 from tests.models import samples
 
 KINDS = [*samples.KINDS, "vocoder"]
@@ -160,9 +158,10 @@ def test_the_search_kernel_compiles_for_an_h100(monkeypatch, tmp_path, block, wa
     assert ".target sm_90" in kernel.asm["ptx"] and kernel.asm["cubin"].startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("training, expected", [(True, [False, True]), (False, [False, False])])
-def test_cudnn_attention_is_left_to_the_decoder_in_training(no_kernel, monkeypatch, training, expected):
-    """The lengths of texts are not bounded, and neither are those of synthesis."""
+@pytest.mark.parametrize("training", [True, False])
+def test_no_masked_attention_is_left_to_cudnn(no_kernel, monkeypatch, training):
+    """Also in a program that runs the model without the executor."""
+    torch.backends.cuda.enable_cudnn_sdp(True)
     model, batch, allowed = build("flow").train(training), batch_for("flow"), []
 
     def attention(query, *_, **__):
@@ -172,23 +171,7 @@ def test_cudnn_attention_is_left_to_the_decoder_in_training(no_kernel, monkeypat
     monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
     with fake_cuda(model):
         model(batch, "cuda")
-    assert allowed[:: samples.STACK["layers"]] == expected and torch.backends.cuda.cudnn_sdp_enabled()
-
-
-@pytest.mark.parametrize(
-    "recipe, overrides, allowed",
-    [
-        ("flow_large", [], True),
-        ("flow_large", ["data.frame_shapes=null"], False),
-        ("flow_large", ["train_conf.cudnn_attention=false"], False),
-        ("digits", [], False),
-        ("digits", ["train_conf.cudnn_attention=true"], True),
-        ("speech_lm", [], False),
-        ("gpt_char", [], True),
-    ],
-)
-def test_cudnn_attention_needs_few_shapes(recipe, overrides, allowed):
-    assert allows_cudnn_attention(load_recipe(recipe, overrides)) is allowed
+    assert allowed[:: samples.STACK["layers"]] == [False, False] and torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_under_bf16_the_branches_are_narrow_and_the_residual_sum_is_not(no_kernel):

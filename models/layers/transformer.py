@@ -13,8 +13,8 @@ from ..config import StackConfig
 from .basic import DepthwiseConv, Linear, weight_flops
 
 _ROTARY_BASE = 10_000.0
-#: All but cuDNN's, which torch prefers on an H100, and which builds a plan for each shape that it meets.
-_FOR_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+#: All but cuDNN's, which torch prefers on an H100, and which gives NaN gradients with some masks.
+_SOUND_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def rotary_table(length: int, head_width: int, device: torch.device) -> Tensor:
@@ -51,14 +51,12 @@ def _layer_norm(x: Tensor, weight: Tensor | None, dtype: torch.dtype) -> Tensor:
 class Block(nn.Module):
     """Pre-norm attention, unless the block is `local`, then a depthwise convolution and a SwiGLU."""
 
-    def __init__(
-        self, config: StackConfig, *, causal: bool, local: bool = False, few_shapes: bool = False
-    ) -> None:
+    def __init__(self, config: StackConfig, *, causal: bool, local: bool = False) -> None:
         super().__init__()
         width, inner = config.width, 8 * max(1, round(config.width * config.ffn_ratio / 8))
         branch_gain = 0.5 * (2 * config.layers) ** -0.5
         self.config = config
-        self.causal, self.few_shapes = causal, few_shapes
+        self.causal = causal
         self.local = local
         if not local:
             self.attention_norm = nn.LayerNorm(width, bias=False)
@@ -98,18 +96,13 @@ class Block(nn.Module):
         if self.config.qk_norm:
             qk = _layer_norm(qk, None, x.dtype)
         q, k, v = (each.transpose(1, 2) for each in (*rotate(qk, rotary).to(v.dtype).chunk(2, 2), v))
-        any_shape = x.is_cuda and not (self.few_shapes and self.training)
-        with sdpa_kernel(_FOR_ANY_SHAPE) if any_shape else nullcontext():
+        with sdpa_kernel(_SOUND_KERNELS) if x.is_cuda else nullcontext():
             out = F.scaled_dot_product_attention(q, k, v, bias, is_causal=self.causal)
         return self.attention_out(out.transpose(1, 2).flatten(2))
 
 
 class Transformer(nn.Module):
-    """A stack of blocks and a last norm. What lies in the padding never reaches a real position.
-
-    With `few_shapes`, training leaves the choice of the attention kernel to torch. Otherwise cuDNN's is
-    ruled out, as it always is in evaluation and synthesis.
-    """
+    """A stack of blocks and a last norm. What lies in the padding never reaches a real position."""
 
     def __init__(
         self,
@@ -118,7 +111,6 @@ class Transformer(nn.Module):
         causal: bool = False,
         condition_width: int = 0,
         checkpointing: bool = False,
-        few_shapes: bool = False,
     ) -> None:
         super().__init__()
         self.config = config
@@ -126,7 +118,7 @@ class Transformer(nn.Module):
         self.checkpointing = checkpointing
         self.style = Linear(condition_width, 4 * config.width, gain=0.1) if condition_width else None
         self.blocks = nn.ModuleList(
-            Block(config, causal=causal, local=number < config.local_layers, few_shapes=few_shapes)
+            Block(config, causal=causal, local=number < config.local_layers)
             for number in range(config.layers)
         )
         self.norm = nn.LayerNorm(config.width, bias=False)

@@ -30,9 +30,7 @@ class GPT(nn.Module):
         super().__init__()
         self.config = config
         self.embedding = nn.Embedding(vocab_size, config.width)
-        self.transformer = Transformer(
-            config, causal=True, checkpointing=config.activation_checkpointing, few_shapes=True
-        )
+        self.transformer = Transformer(config, causal=True, checkpointing=config.activation_checkpointing)
         self.head = Linear(config.width, vocab_size, gain=0.25, bias=False)
 
     def forward(self, batch: TokenBatch, device: torch.device | str) -> dict[str, Tensor]:

@@ -23,7 +23,6 @@ class FrameDecoder(nn.Module):
             config.decoder,
             condition_width=config.encoder.width,
             checkpointing=config.activation_checkpointing,
-            few_shapes=True,
         )
         self.frames_out = Linear(width, self.group * n_mels, gain=0.1)
 
