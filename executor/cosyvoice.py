@@ -4,7 +4,6 @@ Such a script owns its epochs and loads its own checkpoints, so nothing is resum
 state is written. Weights are saved under the names that the script expects.
 """
 
-import logging
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
@@ -17,13 +16,12 @@ from torch.optim import Optimizer
 from . import core
 from .checkpoint.weights_files import read_info
 from .config import ExecutorConfig
+from .cosyvoice_llm import preferring
 from .distributed.ranks import choose_device
 from .errors import ExecutorError
 from .hooks import Hook
 from .metrics.file_loggers import TensorBoardLogger
 from .phase import Phase
-
-log = logging.getLogger("lockstep.executor")
 
 SHARED_KEYS = (
     "model_dir",
@@ -106,12 +104,6 @@ class Executor:
         self._encoder: Any = None
         self._loop: _Loop | None = None
         self._built_from: tuple[Any, ...] = (None,) * 3
-        if ref_model is not None and self.rank == 0:
-            log.warning(
-                "This keeps CosyVoice's forward_dpo, which averages log-probabilities over the ignored "
-                "positions, and draws other layouts for the policy and the reference. "
-                "`lockstep train --model llm --dpo` does neither."
-            )
 
     def train_one_epoc(
         self,
@@ -132,8 +124,10 @@ class Executor:
         the reference is the constructor's.
         """
         loop = self._attach(model, [("", optimizer, scheduler)], writer, info_dict, _NOT_GIVEN)
-        prefers = self.ref_model is not None and self.dpo_loss is not None
-        with loop.model.register_forward_hook(self._add_preference) if prefers else nullcontext():
+        # Outside DDP, whose forward would wait for ranks that have run out of batches.
+        reference = getattr(self.ref_model, "module", self.ref_model)
+        prefers = reference is not None and self.dpo_loss is not None
+        with preferring(loop.model, reference, self.dpo_loss) if prefers else nullcontext():
             self._train(loop, train_data_loader, _counted_once(cv_data_loader, loop))
 
     def train_one_epoc_gan(
@@ -245,25 +239,6 @@ class Executor:
         self._loop.borrow(writer)
         self._loop.step, self._loop.epoch = self.step, self.epoch
         return self._loop
-
-    def _add_preference(self, model: nn.Module, inputs: Any, result: dict[str, Any]) -> dict[str, Any] | None:
-        """A forward hook. CV, and a rank that only stands in, go without the preference term."""
-        if not model.training or "chosen_logps" not in result:
-            return None
-        # Outside DDP, whose forward would wait for ranks that have run out of batches.
-        reference: Any = getattr(self.ref_model, "module", self.ref_model)
-        with torch.no_grad():
-            known = reference.eval()(*inputs)
-        scores = [each[key] for each in (result, known) for key in ("chosen_logps", "rejected_logps")]
-        preference, chosen, rejected = self.dpo_loss(*scores)
-        return result | {
-            "loss": result["loss"] + preference,
-            "sft_loss": result["loss"],
-            "dpo_loss": preference,
-            "dpo_acc": (chosen > rejected).float().mean(),
-            "chosen_reward": chosen.mean(),
-            "reject_reward": rejected.mean(),
-        }
 
     def _embed(self, batch: dict[str, Any], device: torch.device) -> dict[str, Any]:
         encoder = self._encoder

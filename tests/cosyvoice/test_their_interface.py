@@ -1,6 +1,7 @@
 """CosyVoice's own constructor and methods, called as its script does, against a plain loop in one process."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lockstep.executor import ExecutorError
 from lockstep.executor.compat import Executor
+from tests.cosyvoice.test_their_script import right_forward_dpo
 from tests.launch import launch
 
 KINDS = ("plain", "gan", "dpo")
@@ -104,6 +106,47 @@ def test_uneven_ranks_give_the_plain_loops_weights_and_its_scripts_files(folder,
     (listed,) = (folder / kind).glob("*.yaml")  # What its average_model.py reads.
     assert listed.name == "epoch_3_whole.yaml" and (folder / kind / "epoch_3_step_11.pt").exists()
     assert yaml.safe_load(listed.read_text())["loss_dict"]["loss"] == pytest.approx(cv_loss, rel=1e-5)
+
+
+def dpo_step(shop, folder):
+    """The weights after one step of the drop-in and of a plain loop, and whether cuDNN's attention was on."""
+    from cosyvoice.networks import Qwen2LM
+
+    torch.manual_seed(0)
+    model, reference, draws, cudnn = Qwen2LM(64), Qwen2LM(64), [], []
+    batch = {"utts": list("abcdef")}
+    for key, size in (("text_token", 4), ("speech_token", 6), ("reject_speech_token", 9)):
+        batch |= {key: torch.randint(64, (6, size)), f"{key}_len": torch.randint(1, size + 1, (6,))}
+    for each in (model, reference):
+        each.forward = each.forward_dpo  # As their script does.
+        each.llm.model.layers[0][1].p = each.llm.model.layers[1][1].p = 0.0
+    plain = copy.deepcopy(model)
+    model.register_forward_pre_hook(lambda *_: draws.append(random.getstate()))
+    model.out.register_forward_pre_hook(lambda *_: cudnn.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    executor = Executor(ref_model=reference, dpo_loss=preference)
+    executor.device, optimizer = "cpu", torch.optim.SGD(model.parameters(), RATE)
+    executor.train_one_epoc(model, optimizer, None, [batch], None, None, info_for(folder), None, None)
+
+    results = [
+        random.setstate(draws[-1]) or right_forward_dpo(each, batch, "cpu") for each in (plain, reference)
+    ]
+    scores = [each[key] for each in results for key in ("chosen_logps", "rejected_logps")]
+    (results[0]["loss"] + preference(*scores)[0]).backward()
+    torch.optim.SGD(plain.parameters(), RATE).step()
+    return model.state_dict(), plain.state_dict(), cudnn
+
+
+@pytest.fixture(scope="module")
+def after_dpo(stand_in, tmp_path_factory):
+    return stand_in.launch(dpo_step, 1, tmp_path_factory.mktemp("dpo")).results[0]
+
+
+def test_dpo_scores_the_targets_in_one_layout_for_both_models(after_dpo):
+    torch.testing.assert_close(*after_dpo[:2])
+
+
+def test_cudnn_attention_is_off(after_dpo):
+    assert set(after_dpo[2]) == {False}
 
 
 def test_dtype_is_honoured_and_no_message_promises_a_resume(tmp_path):

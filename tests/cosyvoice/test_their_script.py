@@ -28,6 +28,22 @@ def seeded_rows(rows, mode):
         yield row
 
 
+def right_forward_dpo(model, batch, device):
+    """The mean log-probability of the targets, with one layout for both sequences of a pair."""
+    seen, state, results = [], random.getstate(), []
+    with model.criterion_ce.register_forward_pre_hook(lambda _, inputs: seen.append(inputs)):
+        for prefix in ("", "reject_"):
+            random.setstate(state)
+            tokens = {key: batch[prefix + key] for key in ("speech_token", "speech_token_len")}
+            results.append(type(model).forward(model, batch | tokens, device))
+    for key, (logits, targets) in zip(("chosen_logps", "rejected_logps"), seen, strict=True):
+        rows = zip(logits.log_softmax(2), targets.long(), strict=True)
+        results[0][key] = torch.stack(
+            [row[want >= 0].gather(1, want[want >= 0, None]).mean() for row, want in rows]
+        )
+    return results[0]
+
+
 def script(shop, executor, config, part, data, folder, *more):
     """Returns the utterances that this rank has trained on."""
     trained = []
@@ -63,6 +79,9 @@ def script(shop, executor, config, part, data, folder, *more):
         processor.compute_fbank = compute_fbank
     if "--dpo" in more and executor == "theirs":  # It would log each row's log-probability as one scalar.
         SummaryWriter.add_scalar = lambda *_: None
+        from cosyvoice.llm.llm import Qwen2LM
+
+        Qwen2LM.forward_dpo = right_forward_dpo
     run_script(executor, shop.paths[0], list(map(str, flags)))
     return trained
 

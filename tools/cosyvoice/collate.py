@@ -17,8 +17,9 @@ from lockstep.frontend.errors import BadClip
 from lockstep.frontend.loading.collate import Collated, CollateJob
 from lockstep.frontend.loading.feature_cache import FeatureCache, Features
 
+from .descriptions import fingerprint
 from .rows import TOKEN_SLACK, Needs, unfit_tokens
-from .stages import fingerprint, is_known, name_of, run_stages, with_our_reader
+from .stages import is_known, name_of, run_stages, with_our_reader
 
 Sample = dict[str, Any]
 

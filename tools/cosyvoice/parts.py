@@ -8,10 +8,10 @@ from types import MethodType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from lockstep.executor.checkpoint.weights_files import read_weights, some_of
+from lockstep.executor.cosyvoice_llm import denominator, score, with_targets
 from lockstep.models.lm.preference import TokenScoring
 
 from ..errors import UsageError
@@ -27,6 +27,11 @@ class PartSpec:
     version: int | None
     #: Of `speech_token`, `embedding`, `speech_feat`, `instruct` and `whisper_feat`.
     reads: frozenset[str]
+
+    @property
+    def onnx_files(self) -> dict[str, str]:
+        """The patterns of the files that compute what a corpus lacks."""
+        return {"speech_token": f"speech_tokenizer_v{self.version or ''}*.onnx", "embedding": "campplus.onnx"}
 
 
 _FLOW = ("speech_token", "embedding", "speech_feat")
@@ -79,34 +84,11 @@ def _hifigan(model: Any, batch: Batch, device: Any) -> dict[str, Any]:
 
 def _llm(model: Any, batch: Batch, device: Any) -> dict[str, Any]:
     if model.training:
-        return _with_targets(model, batch, device)[0]
-    result, sums, counts = _score(model, batch, device)
+        return with_targets(model, batch, device)[0]
+    result, sums, counts = score(model, batch, device)
     weights = counts if model.criterion_ce.normalize_length else torch.ones_like(counts)
     smoothed = getattr(model.criterion_ce, "smoothing", 0)  # Then the loss is not made of these sums.
     return result | ({} if smoothed else {"per_example": -sums / weights, "per_example_weight": weights})
-
-
-def _with_targets(model: Any, batch: Batch, device: Any) -> tuple[dict[str, Any], Tensor, Tensor]:
-    """The result, the logits (B, T, V) and the targets (B, T), which depend on a random layout."""
-    seen: list[Tensor] = []
-    with model.criterion_ce.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs)):
-        result = type(model).forward(model, batch, device)
-    logits, targets = seen[-2:]
-    return {"weight": _denominator(model, targets), **result}, logits, targets
-
-
-def _denominator(model: Any, targets: Tensor) -> Any:
-    criterion = model.criterion_ce
-    return (targets != criterion.padding_idx).sum() if criterion.normalize_length else len(targets)
-
-
-def _score(model: Any, batch: Batch, device: Any) -> tuple[dict[str, Any], Tensor, Tensor]:
-    result, logits, targets = _with_targets(model, batch, device)
-    ignored = model.criterion_ce.padding_idx
-    losses = F.cross_entropy(
-        logits.float().flatten(0, 1), targets.flatten().long(), ignore_index=ignored, reduction="none"
-    )
-    return result, -losses.view_as(targets).sum(1), (targets != ignored).sum(1).float()
 
 
 def _weight_of(model: Any, batch: Batch) -> float:
@@ -116,10 +98,10 @@ def _weight_of(model: Any, batch: Batch) -> float:
         (batch[key], mark.expand(*batch[key].shape, -1), batch[f"{key}_len"])
         for key in ("text_token", "speech_token")
     )
-    return float(_denominator(model, model.prepare_lm_input_target(mark, *text, mark, *speech)[0]))
+    return float(denominator(model, model.prepare_lm_input_target(mark, *text, mark, *speech)[0]))
 
 
-TOKEN_SCORING = TokenScoring(_score, _weight_of)
+TOKEN_SCORING = TokenScoring(score, _weight_of)
 
 
 def with_present_names(weights: Mapping[str, Any]) -> dict[str, Any]:
@@ -152,12 +134,15 @@ def load_leniently(model: nn.Module, path: Path) -> None:
         for key in shared
         if getattr(weights[key], "shape", None) != own[key].shape
     ]
-    if shapes or 2 * len(shared) < min(len(weights), len(own)) or not shared:
-        found = (
-            some_of(shapes) if shapes else f"only {len(shared)} of its {len(weights)} keys are the model's"
-        )
+    # A GAN may start from its generator alone.
+    sizes = {key: value.numel() for key, value in own.items() if not key.startswith("discriminator.")}
+    filled = [size for key, size in sizes.items() if key in weights]
+    share = sum(filled) / sum(sizes.values())
+    if shapes or min(share, len(filled) / len(sizes)) <= 0.5:
+        few = f"it has {len(filled)} of the model's {len(sizes)} keys, with {share:.0%} of its parameters"
         raise UsageError(
-            f"{path} does not fit this model: {found}. Check --model, and the version of --config."
+            f"{path} does not fit this model: {some_of(shapes) if shapes else few}. Give the file of the "
+            "part that --model names, from a model of the version that --config builds."
         )
     model.load_state_dict({**own, **{key: weights[key] for key in shared}})
     for keys, message in (

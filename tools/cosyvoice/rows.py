@@ -151,9 +151,7 @@ class Rows:
         if few and needs.config.pretrained is None:
             self._drop(lacking, "no_speech_token", lambda _: "with --onnx_path they would be computed")
         elif lacking.any():
-            path = find_onnx(
-                needs.config.pretrained, f"speech_tokenizer_v{needs.spec.version or ''}*.onnx", why
-            )
+            path = find_onnx(needs.config.pretrained, needs.spec.onnx_files["speech_token"], why)
             multiple = pipeline.settings("compute_fbank").get("num_frames", -1)
             self.speech_tokens = SpeechTokens(corpus, path, needs.device, pipeline.sample_rate, multiple)
             self._drop_faults(self.speech_tokens.complete(np.flatnonzero(lacking)))
@@ -176,7 +174,7 @@ class Rows:
         corpus, needs = self.corpus, self.needs
         lacking, why = self._lacking("utt_embedding", "speaker embedding")
         if lacking.any():
-            path = find_onnx(needs.config.pretrained, "campplus.onnx", why)
+            path = find_onnx(needs.config.pretrained, needs.spec.onnx_files["embedding"], why)
             self.embeddings = Embeddings(corpus, path, needs.device, needs.embedding_dim)
             self._drop_faults(self.embeddings.complete(np.flatnonzero(lacking)))
         wanted = needs.pipeline.settings("padding").get("use_spk_embedding")

@@ -1,9 +1,7 @@
 """The YAML's data pipeline, split into what Lockstep does itself and what it runs."""
 
 import inspect
-import logging
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,11 +13,8 @@ import torch
 
 from lockstep.conf import RecipeError
 from lockstep.frontend.audio import decode
-from lockstep.frontend.cache import digest
 
 from .config import CosyVoiceConfig
-
-log = logging.getLogger("lockstep.tools")
 
 Stage = Callable[..., Iterable[Any]]
 
@@ -144,23 +139,3 @@ def run_stages(stages: Iterable[Stage], items: Iterable[Any], mode: str) -> Iter
     for stage in stages:
         items = stage(iter(items), mode=mode)
     return iter(items)
-
-
-def fingerprint(*stages: Stage | None) -> str:
-    """Changes with the stages' settings, their source files, and the files in the folders that they name."""
-    return digest(_described(stages))
-
-
-def _described(value: Any) -> Any:
-    if isinstance(value, partial):
-        return _described([value.func, value.args, sorted(value.keywords.items())])
-    if isinstance(value, list | tuple):
-        return list(map(_described, value))
-    if isinstance(value, str) and value and Path(value).is_dir():
-        files = sorted(path for path in Path(value).iterdir() if path.is_file())
-        return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    if inspect.isroutine(value) or inspect.isclass(value):
-        with suppress(OSError, TypeError):
-            source = Path(inspect.getfile(inspect.unwrap(value)))
-            return value.__qualname__, digest(source.read_text(encoding="utf-8", errors="replace"))
-    return repr(value)

@@ -2,13 +2,16 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from lockstep.frontend import Corpus, MelConfig
+from lockstep.frontend import Corpus, DataError, MelConfig
+from lockstep.frontend.cache import file_hash
 from lockstep.models.lm.preference import TokenScoring
 
 from ..errors import UsageError
@@ -16,6 +19,8 @@ from ..training.recipe import Recipe
 from ..training.task import Task
 from . import parts
 from .config import CosyVoiceConfig
+from .descriptions import described
+from .extraction import find_onnx
 from .loader import CosyVoiceLoader
 from .rows import Needs, Rows
 from .stages import Pipeline
@@ -82,11 +87,20 @@ class CosyVoiceTask(Task):
         )
 
     def settings(self) -> dict[str, Any]:
-        if "speech_feat" not in self._spec.reads:
-            return {}
-        mel = getattr(self.pipeline.settings("compute_fbank").get("feat_extractor"), "keywords", {})
-        plain = {key: value for key, value in mel.items() if isinstance(value, int | float | str | None)}
-        return {"features": {"sample_rate": self.pipeline.sample_rate, **plain}}
+        return self._settings
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        pipeline, reads, onnx = self.pipeline, self._spec.reads, {}
+        for key, pattern in self._spec.onnx_files.items():
+            with suppress(DataError):  # A corpus with tokens and embeddings needs none.
+                if key in reads:
+                    onnx[key] = file_hash(find_onnx(self.config.pretrained, pattern, ""))
+        settings = {"text_tokenizer": described(pipeline.find("tokenize")), "onnx_file_for": onnx}
+        if "speech_feat" in reads:
+            extractor = described(pipeline.settings("compute_fbank").get("feat_extractor")) or {}
+            settings["features"] = {"sample_rate": pipeline.sample_rate, **extractor}
+        return settings
 
     def report(self, data: Rows, name: str, folder: Path | None) -> None:
         log.info("%s: %s", name, data.summary())

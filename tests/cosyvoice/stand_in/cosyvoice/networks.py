@@ -57,6 +57,12 @@ class Qwen2LM(nn.Module):
         )
         return {"loss": self.criterion_ce(self.out(self.llm.model(inputs)[0]), targets)}
 
+    def forward_dpo(self, batch, device):
+        """As in the real one, the loss is right, and the two scores have nothing to do with the targets."""
+        loss = type(self).forward(self, batch, device)["loss"]
+        unrelated = self.out.bias[0].expand(len(batch["speech_token"]))
+        return {"loss": loss, "chosen_logps": unrelated, "rejected_logps": unrelated}
+
 
 class CausalMaskedDiffWithXvec(nn.Module):
     token_mel_ratio = 2

@@ -1,5 +1,7 @@
 import io
+import json
 import random
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import torch
@@ -25,9 +27,11 @@ def batch(rows, mode, batch_type="dynamic", batch_size=4, max_frames_in_batch=10
     _replaced()
 
 
-def tokenize(rows, mode):
+def tokenize(rows, mode, token_path=None):
+    table = json.loads(Path(token_path, "vocab.json").read_text()) if token_path else range(256)
     for row in rows:
-        yield row | {f"{key}_token": list(row[key].encode()) for key in ("text", "instruct") if key in row}
+        texts = {key: row[key].encode() for key in ("text", "instruct") if key in row}
+        yield row | {f"{key}_token": [table[byte] for byte in text] for key, text in texts.items()}
 
 
 def filter(rows, mode, min_length=0, max_length=1000, token_min_length=1, token_max_length=50):
