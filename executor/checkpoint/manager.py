@@ -197,6 +197,7 @@ class CheckpointManager:
         }
         position = progress.position.to_dict() | {"hooks_due": False}
         tail = {"ema": ema, "position": position, "identity": identity_of(self._config)}
+        tail |= self._config.model_dump(include={"monitor", "monitor_mode"})
         tail["step_size"] = self._config.step_record(self.step_size)
         info = {**head, **self._config.metadata, **head, **tail}
         return json.loads(json.dumps(info, default=str))  # A copy, of values that safe YAML can hold.

@@ -34,7 +34,9 @@ def demo(args: Any) -> None:
         [*train_command(folder, args.device), *args.overrides], env=environment
     ) as training:
         if training.wait():
-            raise UsageError(f"Training failed; the cause is above. To start afresh, delete {folder}.")
+            raise UsageError(
+                "Training failed; the cause is above. To start afresh, give another --model_dir."
+            )
 
     best, wav = folder / "best.pt", folder / "hello.wav"
     first, *_, last = sorted((CORPUS / "audio").iterdir())

@@ -141,13 +141,14 @@ class SpeechTask(Task):
         if self.uses_embeddings and "speaker_encoder" not in learnt:
             embeddings = self.embeddings(data)
             mean, std = (part.tolist() for part in embeddings.statistics())
-            identity = "stored" if self.recipe.speaker_encoder.stored else self.encoder.identity
-            learnt["speaker_encoder"] = {
-                "identity": identity,
-                "dim": embeddings.dim,
-                "mean": mean,
-                "std": std,
-            }
+            learnt["speaker_encoder"] = {"dim": embeddings.dim, "mean": mean, "std": std}
+        if self.uses_embeddings:  # What made this run's embeddings, or where some lie to try an encoder on.
+            statistics = {key: learnt["speaker_encoder"][key] for key in ("dim", "mean", "std")}
+            if self.recipe.speaker_encoder.stored:
+                maker = {"identity": "stored", "shard": data.table["path"][0].as_py()}
+            else:
+                maker = {"identity": self.encoder.identity}
+            learnt["speaker_encoder"] = statistics | maker
         if self.uses_embeddings and not self.speech_tokens:  # A source model's voices drift, so they go.
             learnt["voices"] = pack_voices(self.embeddings(data).speaker_means())
 
