@@ -17,7 +17,7 @@ def run_metadata(stored: dict[str, Any]) -> dict[str, Any]:
     reader = vocabulary.get("reader", {}) if isinstance(vocabulary, dict) else {}
     left_open = {"normalize": None, "edges": "auto"}
     settled = {key: reader.get(key, False) for key, value in left_open.items() if text.get(key) == value}
-    return {**stored, "recipe": {**recipe, "text": text | settled}}
+    return {**stored, "recipe": _without_dropped_keys({**recipe, "text": text | settled})}
 
 
 def recipe(values: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]:
@@ -25,10 +25,18 @@ def recipe(values: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]:
 
     `text.edges: auto` meant the source's value, and else on wherever the kind of text allows.
     """
+    values = _without_dropped_keys(values)
     if not isinstance(text := values.get("text"), dict) or text.get("edges") != "auto":
         return values
     allowed = text.get("kind", "characters") in ("characters", "phonemes")
     return {**values, "text": text | {"edges": source["text"].get("edges") if "text" in source else allowed}}
+
+
+def _without_dropped_keys(values: dict[str, Any]) -> dict[str, Any]:
+    """`train_conf.cudnn_attention` allowed a kernel that gives NaN with some masks."""
+    if not isinstance(conf := values.get("train_conf"), dict):
+        return values
+    return {**values, "train_conf": {key: value for key, value in conf.items() if key != "cudnn_attention"}}
 
 
 def run_description(run: dict[str, Any]) -> dict[str, Any]:

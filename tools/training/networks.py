@@ -19,7 +19,7 @@ from lockstep.executor.seeding import seed_all
 
 from . import plugins
 from .model_table import MODELS
-from .recipe import OwnModel, Recipe, TrainConf
+from .recipe import OwnModel, TrainConf
 from .task import Task
 
 log = logging.getLogger("lockstep.tools")
@@ -60,8 +60,6 @@ def build_for_training(
         model.to(ranks.device)
     if adapt is None:
         _set_statistics(model, task)
-    if ranks.device.type == "cuda" and not allows_cudnn_attention(task.recipe):
-        torch.backends.cuda.enable_cudnn_sdp(False)
     for block in blocks_of(model):
         if isinstance(config, OwnModel) and config.activation_checkpointing:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
@@ -74,15 +72,6 @@ def build_for_training(
 def _set_statistics(model: nn.Module, task: Task) -> None:
     if hasattr(model, "set_statistics"):
         model.set_statistics(**task.statistics())  # type: ignore[operator]
-
-
-def allows_cudnn_attention(recipe: Recipe) -> bool:
-    """It is the quickest on an H100, but builds a plan for each shape, and speech brings ever new ones."""
-    if recipe.train_conf.cudnn_attention is not None:
-        return recipe.train_conf.cudnn_attention
-    if recipe.dataset_name == "speech":
-        return recipe.data.frame_shapes is not None
-    return recipe.dataset_name != "speech_tokens"
 
 
 def _construct(task: Task, seed: int) -> nn.Module:

@@ -126,8 +126,6 @@ class TrainConf(LoopSettings, OptimSettings):
     #: What FSDP gathers the parameters of blocks in.
     fsdp_gather: Literal["fp32", "bf16"] = "fp32"
     compile: bool = False
-    #: Whether torch may choose cuDNN's attention. By default not for speech without `data.frame_shapes`.
-    cudnn_attention: bool | None = None
     threads: PositiveInt | None = None
     freeze: list[str] = []
     #: With --init_from, `optim_conf.lr` is this share of the source run's, unless the user sets it.
