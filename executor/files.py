@@ -36,9 +36,10 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            advice = "Earlier checkpoints are whole. Free some space, or set keep_last."
             raise ExecutorError(
-                f"Cannot write {path}: the disk is full or a limit is reached ({error.strerror}). Earlier "
-                "checkpoints are whole. Free some space, or set keep_last."
+                f"Cannot write {path}: the disk is full or a limit is reached ({error.strerror}). "
+                + (advice if _claimed or path.suffix == ".pt" else "Free some space.")
             ) from error
         raise ExecutorError(
             f"Cannot write {path}: {error.strerror}. Check the path and its rights."
@@ -67,9 +68,9 @@ class _Sink:
 
 
 def write_atomically(contents: dict[Path, Any]) -> dict[Path, int]:
-    """Write text as it is and anything else by torch.save. Returns each file's CRC-32.
+    """Write text, or an iterator's pieces of it, as it is, and anything else by torch.save.
 
-    No file appears, in the given order, until all of them are on the disk.
+    Returns each file's CRC-32. No file appears, in the given order, until all of them are on the disk.
     """
     staged = {path: path.with_name(f".{path.name}{PARTIAL}") for path in contents}
     checksums = {}
@@ -85,15 +86,17 @@ def write_atomically(contents: dict[Path, Any]) -> dict[Path, int]:
             sync_folder(folder)
     finally:
         for partial in reversed(staged.values()):  # `RunWeights.repair` counts on this order.
-            partial.unlink(missing_ok=True)
+            with suppress(OSError):
+                partial.unlink()
     return checksums
 
 
 def _write_synced(path: Path, content: Any) -> int:
     with open(path, "wb") as file:
         sink: Any = _Sink(file)
-        if isinstance(content, str):
-            sink.write(content.encode())
+        if isinstance(content, str | Iterator):
+            for piece in [content] if isinstance(content, str) else content:
+                sink.write(piece.encode(errors="surrogateescape"))
         else:
             torch.save(content, sink)
         if sink.error is not None:

@@ -8,7 +8,7 @@ import re
 import stat
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -33,6 +33,7 @@ AUDIO_SUFFIXES = (
 SILENCE_PEAK = 1e-3  # -60 dB of full scale
 MAX_SECONDS = 3600.0
 SEGMENT_OVERSHOOT = 0.5  # seconds by which a segment may end after its recording, as in Kaldi
+_INVERTED = -0.5  # a channel's correlation with the loudest, below which it counts as inverted
 _UNKNOWN_LENGTH = 2**62
 _MAX_KERNEL = 2_000_000
 
@@ -43,14 +44,40 @@ def read_audio(path: str | os.PathLike[str], rate: int) -> Tensor:
     return resample(torch.from_numpy(samples), own_rate, rate)
 
 
-def write_audio(path: str | os.PathLike[str], wav: Tensor, rate: int) -> None:
-    """Write (N,) samples, clipped to [-1, 1], in the format that the file's suffix names."""
-    samples = wav.detach().float().cpu().clamp(-1, 1).numpy()
+def write_audio(path: str | os.PathLike[str], wav: Tensor, rate: int, comment: str = "") -> None:
+    """Write (N,) samples, clipped to [-1, 1], in the format that the suffix names: whole, or not at all."""
+    samples, encoded = wav.detach().float().cpu().clamp(-1, 1).numpy(), io.BytesIO()
+    target, kind = Path(os.path.realpath(path)), Path(path).suffix[1:].upper()
+    scratch = target.with_name(f".{target.name}.partial")
     try:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        soundfile.write(path, samples, rate)
-    except (OSError, TypeError, soundfile.SoundFileError) as error:
-        raise DataError(f"cannot write {path}: {error}. Give a writable path that ends in .wav.") from error
+        channels = samples.shape[1] if samples.ndim > 1 else 1
+        with soundfile.SoundFile(encoded, "w", rate, channels, format=kind) as sound:
+            # In a WAV the comment goes last, so that the samples start where simple readers expect them.
+            if comment and kind != "WAV":
+                sound.comment = comment
+            sound.write(samples)
+            if comment and kind == "WAV":
+                sound.comment = comment
+    except (ValueError, TypeError, soundfile.SoundFileError) as error:
+        raise DataError(f"cannot write {path}: {error}. Give a path that ends in .wav or .flac.") from error
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch.write_bytes(encoded.getbuffer())
+        scratch.replace(target)
+    except OSError as error:
+        raise DataError(f"cannot write {path}: {error.strerror}. Check the path and the space.") from error
+    finally:
+        with suppress(OSError):
+            scratch.unlink()
+
+
+def comment_of(path: Path) -> str:
+    """What `write_audio` was given. Empty for a file that has none, or is no audio."""
+    try:
+        with soundfile.SoundFile(path) as sound:
+            return str(sound.comment)
+    except (TypeError, soundfile.SoundFileError):
+        return ""
 
 
 def decode(
@@ -64,25 +91,58 @@ def decode(
     """Mono (N,) float32 samples and the rate of a file, or of a file's bytes. Raises `BadClip`.
 
     `start` and `end` are seconds; a negative `end` is the end of the file.
-    Without a `channel`, all are averaged.
+    Without a `channel`, all are mixed.
     """
     with _open(source, name) as file:
-        found = _read_sndfile(file, name, start, end, max_seconds)
-        samples, rate = found or _read_ffmpeg(file, name, start, end, max_seconds)
+        _check_size(file, name)
+        return _mono(file, name, start, end, max_seconds, channel)
+
+
+def _mono(
+    file: BinaryIO, name: str, start: float, end: float, max_seconds: float, channel: int | None = None
+) -> tuple[np.ndarray, int]:
+    found = _read_sndfile(file, name, start, end, max_seconds)
+    samples, rate = found or _read_ffmpeg(file, name, start, end, max_seconds)
     if channel is not None:
         if channel >= samples.shape[1]:
             raise BadClip("bad_segment", f"{name} has no channel {channel}")
         samples = samples[:, [channel]]
     if not np.isfinite(samples).all():
         raise BadClip("nan_samples", f"{name} holds samples that are NaN or infinite")
-    return (samples[:, 0] if samples.shape[1] == 1 else samples.mean(axis=1)), rate
+    return (samples[:, 0] if samples.shape[1] == 1 else _mixed(samples)), rate
+
+
+def _mixed(samples: np.ndarray) -> np.ndarray:
+    """The mean of (N, channels). A channel of the opposite polarity, which would cancel out, is flipped."""
+    centred = samples - samples.mean(axis=0, dtype=np.float64).astype(np.float32)
+    products = centred.T @ centred
+    levels = np.sqrt(products.diagonal())
+    loudest = levels.argmax()
+    signs = np.where(products[loudest] < _INVERTED * levels[loudest] * levels, -1, 1).astype(np.float32)
+    return (samples if signs.min() > 0 else samples * (signs * signs[0])).mean(axis=1)
 
 
 def decode_speech(
     source: str | bytes, name: str, start: float, end: float, max_seconds: float, channel: int | None = None
 ) -> tuple[np.ndarray, int]:
     """As `decode`, but silence is a fault too."""
-    samples, rate = decode(source, name, start, end, max_seconds, channel)
+    return _audible(*decode(source, name, start, end, max_seconds, channel), name)
+
+
+def decode_opening(path: str, seconds: float) -> tuple[np.ndarray, int]:
+    """As `decode_speech`, for a file's first `seconds`, or all of a shorter one. The rest is not judged."""
+    try:
+        with _open(path, path) as file:
+            samples, rate = _mono(file, path, 0.0, seconds, MAX_SECONDS)
+        if len(samples) >= round(seconds * rate):
+            return _audible(samples, rate, f"{path}, in the first {seconds:g} s that are used,")
+    except BadClip as error:
+        if error.reason in ("silence", "nan_samples"):
+            raise
+    return decode_speech(path, path, 0.0, -1.0, MAX_SECONDS)
+
+
+def _audible(samples: np.ndarray, rate: int, name: str) -> tuple[np.ndarray, int]:
     if samples.max() - samples.min() < 2 * SILENCE_PEAK:
         raise BadClip("silence", f"{name} is silent (its peak is below -60 dB)")
     return samples, rate
@@ -189,7 +249,6 @@ def _open(source: str | bytes, name: str) -> Iterator[BinaryIO]:
         if isinstance(source, str) and not stat.S_ISREG(os.stat(source).st_mode):
             raise BadClip("missing_audio", f"{name} is not a regular file")
         with open(source, "rb", buffering=0) if isinstance(source, str) else io.BytesIO(source) as file:
-            _check_size(file, name)
             yield file
     except (FileNotFoundError, NotADirectoryError):
         raise BadClip("missing_audio", f"{name} does not exist") from None

@@ -9,6 +9,9 @@ from lockstep.conf.loader import nearest
 from lockstep.tools.errors import UsageError
 
 OVERRIDE = re.compile(r"[A-Za-z_]\w*(\.\w+)*=")
+_URL = re.compile(r"""(?:^|[\s\[{,'"])([A-Za-z][A-Za-z0-9+.-]+)://""")
+#: Flags and keys that hold no path: what is spoken, and what a user's code or a tracker gets.
+_NO_PATH = re.compile(r"--(text|speaker|language|emotion)$|(.*\b)?(args|loggers|hooks|metadata|listening)\b")
 
 
 class Parser(argparse.ArgumentParser):
@@ -27,12 +30,15 @@ class Parser(argparse.ArgumentParser):
     def parse(self, argv: Sequence[str]) -> Any:
         """The flags, and the words like `section.key=value` as `overrides`."""
         actions = {flag: action for action in self._actions for flag in action.option_strings}
-        words, overrides, value_due = [], [], False
+        words, overrides, value_due, flag = [], [], False, ""
         for word in argv:
             if not value_due and self._overrides and OVERRIDE.match(word):
+                key, _, value = word.partition("=")
+                # In a value such as {loggers: [...]}, the keys go on.
+                self._refuse_url(key, "" if _NO_PATH.match(value.partition("://")[0]) else value)
                 overrides.append(word)
                 continue
-            value_due = False
+            owner, value, value_due = flag if value_due else "", word, False
             if word.startswith("--") and len(word) > 2 and " " not in word.partition("=")[0]:
                 name, equals, value = word[2:].partition("=")
                 flag = "--" + name.replace("-", "_")
@@ -40,10 +46,20 @@ class Parser(argparse.ArgumentParser):
                     guess = nearest(flag, actions)
                     self.error(f"unknown flag --{name}" + (f"; did you mean {guess}?" if guess else ""))
                 word, value_due = flag + equals + value, not equals and actions[flag].nargs != 0
+                owner = flag
+            self._refuse_url(owner, value)
             words.append(word)
         arguments = self.parse_intermixed_args(words)
         arguments.overrides = overrides
         return arguments
+
+    def _refuse_url(self, name: str, value: str) -> None:
+        """As a path, s3://bucket would be a local folder named `s3:`, which is lost with its machine."""
+        if not _NO_PATH.match(name) and (found := _URL.search(value)):
+            raise UsageError(
+                f"{name or 'An argument'} is a URL ({found[1]}://...), which is not supported. Give a local "
+                "path: mount the storage, or copy the files."
+            )
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}\nSee `{self.prog} --help`.")

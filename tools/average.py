@@ -18,7 +18,7 @@ def parse(argv: Sequence[str]) -> Any:
     add("--src_path", required=True, type=Path, metavar="DIR", help="the run's folder")
     add("--dst_model", required=True, type=Path, metavar="FILE.pt", help="a YAML is written beside it")
     add("--num", required=True, type=positive, metavar="N", help="how many checkpoints")
-    add("--val_best", action="store_true", help="those with the lowest CV loss, instead of the last")
+    add("--val_best", action="store_true", help="the best in CV by the run's monitor, instead of the last")
     add("--scores", type=Path, metavar="FILE.json", help="the best by a ranking from `lockstep score --out`")
     add("--ema", action="store_true", help="average the EMA weights instead of the raw ones")
     return parser.parse(argv)

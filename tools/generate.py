@@ -10,6 +10,7 @@ if not __package__:  # Run as a script, perhaps from a checkout that is not inst
 
 from lockstep.tools.arguments import Parser, positive
 from lockstep.tools.cli import run
+from lockstep.tools.inference.flags import add_stored_embeddings
 
 
 def parse(argv: Sequence[str]) -> Any:
@@ -22,6 +23,7 @@ def parse(argv: Sequence[str]) -> Any:
     parser.add_argument("--top_k", type=int, default=0, help="draw from this many tokens; 0 means all")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--config", help="the recipe, for a model of your own")
+    add_stored_embeddings(parser)
     parser.add_device()
     return parser.parse(argv)
 

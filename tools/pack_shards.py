@@ -17,9 +17,7 @@ def parse(argv: Sequence[str]) -> Any:
     add = parser.add_argument
     add("data", nargs="+", metavar="DATA", help="one or more corpora")
     add("--out_dir", required=True, type=Path, help="the folder for the shards and their data.list")
-    add(
-        "--config", default="flow_base", metavar="FILE|NAME", help="the recipe whose limits apply (flow_base)"
-    )
+    add("--config", metavar="FILE|NAME", help="the recipe whose limits apply (flow_base)")
     add("--utts_per_shard", type=positive, default=1000, metavar="N", help="by default 1000")
     add("--embeddings", action="store_true", help="store utt_embedding and spk_embedding from CAM++")
     parser.add_device()

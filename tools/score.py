@@ -56,6 +56,8 @@ def parse(argv: Sequence[str]) -> Any:
     for flag, path in (("--out", args.out), ("--html", args.html)):
         if path is not None and (path.is_dir() or path.suffix in (".pt", ".yaml", ".yml")):
             parser.error(f"{flag} {path} is a folder or a checkpoint's name; give a file of its own")
+    if args.out is not None and args.out == args.html:
+        parser.error("--out and --html need a file each")
     return args
 
 

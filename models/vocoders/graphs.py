@@ -50,24 +50,25 @@ class VocoderGraph(nn.Module):
     def forward(self, mel: Tensor) -> Tensor:
         vocoder, coverage = self.vocoder, self.fourier.coverage(mel)
         start = (vocoder.n_fft if vocoder.center else vocoder.n_fft - vocoder.hop_length) // 2
+        end = start
         if isinstance(vocoder, Vocos):
             spectrum = torch.cat(vocoder.spectrum(mel[None]), 2)[0]
             wav = self.fourier.overlap_add(spectrum) / coverage.clamp(min=1e-11)
         else:
             wav = self._search_phase(vocoder, mel, coverage.clamp(min=1e-2))
-        wav = F.pad(wav, (-start, -start))
+            hop = vocoder.hop_length
+            end = vocoder.n_fft - hop - start + (hop // 2 if vocoder.center else 0)
+        wav = F.pad(wav, (-start, -end))
         return wav / (wav.abs().amax(0) / 0.99).clamp(min=1)
 
     def _search_phase(self, vocoder: GriffinLim, mel: Tensor, coverage: Tensor) -> Tensor:
-        """As `GriffinLim`, from another fixed phase. So it sounds alike, but has other samples."""
-        magnitude = vocoder.magnitude(mel)
-        frames, bins = (torch.arange(size).float() for size in magnitude.shape)
-        phase = (frames[:, None] * 12.9898 + bins * 78.233).sin() * 437.5  # Scattered, and no generator.
-        magnitude = magnitude[:, None]
+        """As `GriffinLim`."""
+        magnitude, phase = vocoder.magnitude(mel)[:, None], vocoder.first_phase(mel.shape[0])
 
         def waveform(spectrum: Tensor) -> Tensor:
             parts = spectrum.unflatten(1, (2, -1))
-            unit = parts / (parts.square().sum(1, keepdim=True) + 1e-24).sqrt()
+            # Not a sum with the floor: the exporter takes so small a term for zero, and drops it.
+            unit = parts / parts.square().sum(1, keepdim=True).clamp(min=1e-24).sqrt()
             return self.fourier.overlap_add((magnitude * unit).flatten(1)) / coverage
 
         estimate = previous = (magnitude * torch.stack([phase.cos(), phase.sin()], 1)).flatten(1)

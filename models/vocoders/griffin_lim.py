@@ -9,6 +9,7 @@ from torch import Tensor
 from ..errors import ModelError
 
 _INVERSION_STEPS = 64
+_PHASE_FRAMES = 256
 _LOUDEST_LOG_MEL = 20.0  # far above any recording; keeps an untrained model's output finite
 
 
@@ -39,6 +40,8 @@ class GriffinLim:
         self.center = center
         self.iterations = iterations
         self.momentum = momentum
+        generator = torch.Generator().manual_seed(0)
+        self._phases = 2 * math.pi * torch.rand(_PHASE_FRAMES, filters.shape[1], generator=generator)
 
     @torch.no_grad()
     def __call__(self, mel: Tensor) -> Tensor:
@@ -57,8 +60,7 @@ class GriffinLim:
             frames = torch.fft.irfft(magnitude * spectrum.sgn(), self.n_fft)
             return self._overlap_add(frames * window) / coverage
 
-        phase = 2 * math.pi * torch.rand(magnitude.shape, generator=torch.Generator().manual_seed(0))
-        estimate = previous = torch.polar(magnitude, phase.to(mel.device))
+        estimate = previous = torch.polar(magnitude, self.first_phase(len(mel)).to(mel.device))
         for _ in range(self.iterations):
             rebuilt = torch.fft.rfft(waveform(estimate).unfold(0, self.n_fft, self.hop_length) * window)
             estimate, previous = rebuilt + self.momentum * (rebuilt - previous), rebuilt
@@ -66,6 +68,10 @@ class GriffinLim:
         start = self.n_fft // 2 if self.center else (self.n_fft - self.hop_length) // 2
         samples = len(mel) * self.hop_length - (self.hop_length // 2 if self.center else 0)
         return waveform(estimate)[start : start + samples]
+
+    def first_phase(self, frames: int) -> Tensor:
+        """(frames, bins) scattered angles. They come from a table, so an exported graph has the same."""
+        return self._phases[torch.arange(frames) % _PHASE_FRAMES]
 
     def magnitude(self, mel: Tensor) -> Tensor:
         """A non-negative spectrum (T, bins) with this log-mel, by Richardson-Lucy steps from a flat one."""

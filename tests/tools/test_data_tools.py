@@ -21,15 +21,15 @@ def test_check_data_reports_without_the_speaker_encoder(tmp_path, rows, capsys):
     argv = ["--config", "digits", str(train), "--cv_data", str(cv), "speaker_encoder.weights=/absent.pt"]
     check_data.main([*argv, "--json", "--report", str(tmp_path / "bad.tsv")])
     result = json.loads(capsys.readouterr().out)
-    assert (result["kept"], result["skipped"], result["speakers"]) == (6, {"missing_audio": 1}, 2)
-    assert result["hours"] == pytest.approx(sum(row["duration"] for row in rows[:6]) / 3600)
-    assert [bar["count"] for bar in result["histogram"]] == [5, 1]  # one clip lasts over 0.5 s
+    assert (result["kept"], result["skipped"], result["speakers"]) == (5, {"missing_audio": 1, "in_cv": 1}, 2)
+    assert result["hours"] == pytest.approx(sum(row["duration"] for row in rows[:5]) / 3600)
+    assert [bar["count"] for bar in result["histogram"]] == [4, 1]  # one clip lasts over 0.5 s
     assert result["cv"]["unknown"] == {"z": 1}
     assert result["overlap"] == {"ids": 1, "audio": 1, "texts": 1, "speakers": 1}
     assert f"{train}\t7\tgone\tmissing_audio" in (tmp_path / "bad.tsv").read_text()
     check_data.main(argv)
     text = capsys.readouterr().out
-    assert "list.jsonl:7" in text and "'z' 1" in text and "Warning" in text
+    assert "list.jsonl:7" in text and "'z' 1" in text and "skipped 1 in_cv" in text
 
 
 def test_check_data_reports_and_then_fails_where_training_would(tmp_path, rows, capsys):

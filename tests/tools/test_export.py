@@ -146,3 +146,39 @@ def test_the_graph_of_griffin_lim_fits_the_mel_as_well(speech_run):
     vocoder = GriffinLim(analyse.filters, config.n_fft, config.hop_length, config.center)
     own, graphs = ((analyse(each(mel)).exp() - mel.exp()).norm() for each in (vocoder, VocoderGraph(vocoder)))
     assert graphs < 1.5 * own < 0.3 * mel.exp().norm()
+
+
+def test_the_default_vocoder_sounds_as_in_torch_and_a_faulty_graph_is_caught(
+    speech_run, tmp_path, monkeypatch
+):
+    onnx = pytest.importorskip("onnx")
+    from lockstep.tools.inference import onnx_export
+
+    out = exported(speech_run.folder, tmp_path / "out", "--onnx")
+    ours, theirs = lockstep.OnnxVoice(out), lockstep.Voice.load(out, device="cpu")
+    analyse = MelSpectrogram(MelConfig(preset="8k"))
+    for text in ("no", "thank you good morning " * 9):
+        options = {"speaker": "bass", "temperature": 0}
+        wavs = ours.speak(text, **options), theirs.speak(text, **options).samples
+        assert wavs[0].shape == wavs[1].shape
+        own, expected = (analyse(torch.from_numpy(wav)).exp() for wav in wavs)
+        assert (own - expected).norm() < 0.1 * expected.norm()
+    loud = analyse(read_audio(speech_run.prompt, 8000)) + 3
+    assert abs(ours.vocode(loud.numpy())).max() == pytest.approx(0.99)
+
+    faulty = shutil.copytree(out, tmp_path / "faulty")
+    graph = onnx.load(faulty / "vocoder.onnx")
+    graph.graph.node.append(onnx.helper.make_node("Sqrt", ["samples"], ["roots"]))
+    graph.graph.output[0].name = "roots"
+    onnx.save(graph, faulty / "vocoder.onnx")
+    with pytest.raises(UsageError, match="not numbers.*lockstep export"):
+        lockstep.OnnxVoice(faulty).speak("no", speaker="bass")
+
+    def trace_wrongly(folder, *_):
+        for path in faulty.glob("*.onnx*"):
+            shutil.copy(path, folder)
+
+    monkeypatch.setattr(onnx_export, "write_graphs", trace_wrongly)
+    with pytest.raises(UsageError, match="speech is nan from torch's"):
+        exported(speech_run.folder, tmp_path / "next", "--onnx")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["faulty", "out"]

@@ -1,7 +1,6 @@
 """tools/synthesize.py."""
 
 import json
-import logging
 import shutil
 
 import numpy as np
@@ -137,17 +136,15 @@ def test_vocos_speaks_for_a_model_with_its_mel(speech_run, tmp_path):
     torch.testing.assert_close(spoken.wav, theirs.decode(spoken.mel.T[None])[0], atol=1e-5, rtol=0)
 
 
-def test_a_model_of_labels(regression_run, tmp_path, caplog):
+def test_a_model_of_labels(regression_run, tmp_path):
     trained = Trained.open(regression_run.folder / "best.pt", torch.device("cpu"))
     speakers = trained.task.learnt["labels"]["speaker"]
     wavs = {
         name: speak(regression_run, tmp_path / "a.wav", "--speaker", name, prompt=False) for name in speakers
     }
     assert len({wav.tobytes() for wav in wavs.values()}) == len(speakers)
-    with caplog.at_level(logging.INFO, "lockstep"):
-        prompted = speak(regression_run, tmp_path / "a.wav")
-    (chosen,) = (name for name in speakers if f"{name} is nearest" in caplog.text)
-    assert np.array_equal(prompted, wavs[chosen])
+    with pytest.raises(UsageError, match="cannot copy a voice.*name a speaker: alto"):
+        speak(regression_run, tmp_path / "a.wav")
     with pytest.raises(UsageError, match="Did you mean alto"):
         speak(regression_run, tmp_path / "a.wav", "--speaker=altoo")
     with pytest.raises(UsageError, match="Name a speaker"):

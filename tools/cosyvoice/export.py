@@ -2,18 +2,17 @@
 
 import json
 import logging
-import math
 import shutil
-import tempfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from lockstep.executor.checkpoint.weights_files import read_weights, some_of
-from lockstep.executor.files import write_atomically, writing
+from lockstep.executor.files import write_atomically
 
 from ..errors import UsageError
 from ..inference.trained import resolved
+from ..outputs import Listing, check_folder, files_in, listing_of, replace_files, scratch_for
 from .parts import with_present_names
 from .run_folder import read_any_info
 
@@ -35,8 +34,9 @@ def export(args: Any) -> None:
         raise UsageError(
             f"{source} lacks {', '.join(missing)}. Give a CosyVoice model's folder as --pretrained."
         )
-    paths = [_chosen(path) for path in args.checkpoint]
-    _check_out(out, [source, *paths])
+    paths = [resolved(path) for path in args.checkpoint]
+    earlier = _written_files(out, source)
+    _check_out(out, [source, *paths], earlier)
     originals = {part: _shipped(read_weights(source / f"{part}.pt")[0]) for part in PARTS}
     parts: dict[str, tuple[Path, Weights]] = {}
     for path in paths:
@@ -44,54 +44,42 @@ def export(args: Any) -> None:
         if part in parts:
             raise UsageError(f"{parts[part][0]} and {path} are both the {part}. Give one of them.")
         parts[part] = path, weights
-    with writing(out):
-        target = out.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        # Beside the target, so that an export that fails leaves an earlier one as it was.
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
-            staged = Path(scratch) / "new"
-            stale = _write(staged, source, parts)
-            if target.exists():
-                target.rename(staged.with_name("old"))
-            staged.rename(target)
+    with scratch_for(out) as staged:  # An export that fails leaves an earlier one as it was.
+        stale = _write(staged, source, parts)
+        replace_files(staged, out, MANIFEST, earlier)
     for part, (path, _) in parts.items():
         log.info("%s is %s.", out / f"{part}.pt", path)
     if stale:
         log.info("Left out, since they were made of the old weights: %s.", ", ".join(stale))
 
 
-def _chosen(path: Path) -> Path:
-    """A run's folder stands for its best weights."""
-    if not path.is_dir():
-        return path
-    losses = {
-        each: read_any_info(each).get("loss_dict", {}).get("loss", math.nan)
-        for each in path.glob("epoch_*.pt")
-    }
-    scored = sorted(each for each, loss in losses.items() if math.isfinite(loss))
-    return (
-        min(scored, key=losses.__getitem__) if scored and not (path / "best.pt").exists() else resolved(path)
-    )
+def _written_files(out: Path, source: Path) -> Listing | None:
+    """What an earlier export has put into `out`, beside its manifest. None if it is no export."""
+    try:
+        manifest = json.loads((out / MANIFEST).read_bytes())
+        if "checksums" in manifest:
+            return dict(manifest["checksums"])
+        # Only the names at the top are known. What its folders held is what those of `source` hold.
+        names = [name for name in manifest["files"] if not (out / name).is_dir()]
+        names += [name for name in files_in(source) if name.partition("/")[0] in manifest["files"]]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return dict.fromkeys(names)
 
 
-def _check_out(out: Path, inputs: list[Path]) -> None:
+def _check_out(out: Path, inputs: list[Path], earlier: Listing | None) -> None:
     target = out.resolve()
     for path in inputs:
         if path.resolve().is_relative_to(target) or target.is_relative_to(path.resolve()):
             raise UsageError(
                 f"--out {out} overlaps {path}, which is never changed. Give a folder of its own."
             )
-    if out.exists() and not (out / MANIFEST).is_file() and (not out.is_dir() or any(out.iterdir())):
-        raise UsageError(f"{out} exists and is no export. Give a new or an empty folder as --out.")
-    if (out / MANIFEST).is_file():
-        try:
-            written = json.loads((out / MANIFEST).read_bytes())["files"]
-        except (ValueError, KeyError, TypeError):
-            written = []
-        if added := sorted({each.name for each in out.iterdir()} - {*written, MANIFEST}):
-            raise UsageError(
-                f"{out} has gained {some_of(added)} since its export. Move that away, or change --out."
-            )
+    check_folder(out, earlier)
+    # CosyVoice would load what it has made of the old weights, such as a TensorRT plan.
+    if added := sorted({*files_in(out)} - {*(earlier or ()), MANIFEST}):
+        raise UsageError(
+            f"{out} has gained {some_of(added)} since its export. Move that away, or change --out."
+        )
 
 
 def _shipped(weights: Mapping[str, Any]) -> Weights:
@@ -133,7 +121,6 @@ def _is_stale(name: str, replaced: Collection[str]) -> bool:
 
 def _write(folder: Path, source: Path, parts: dict[str, tuple[Path, Weights]]) -> list[str]:
     """Returns the names that were left out as stale. It makes no links, which could write through."""
-    folder.mkdir()
     entries = [
         each for each in sorted(source.iterdir()) if not each.name.startswith(".") and each.name != MANIFEST
     ]
@@ -153,6 +140,7 @@ def _write(folder: Path, source: Path, parts: dict[str, tuple[Path, Weights]]) -
             for part, (path, _) in parts.items()
         },
         "files": sorted(each.name for each in folder.iterdir()),
+        "checksums": listing_of(folder),
     }
     write_atomically({folder / MANIFEST: json.dumps(manifest, indent=1) + "\n"})
     return stale

@@ -10,7 +10,8 @@ from ..training.recipe import load_recipe
 
 
 def pack(args: Any) -> None:
-    recipe = load_recipe(args.config, args.overrides)
+    plain = ["text.kind=characters"] * (args.config is None)  # Packing should not need a phonemiser.
+    recipe = load_recipe(args.config or "flow_base", [*plain, *args.overrides])
 
     encoder = None
     if args.embeddings:  # Fail now, not after an hour of indexing.

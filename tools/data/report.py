@@ -1,21 +1,19 @@
 """The report on a corpus that `lockstep check_data` prints."""
 
 import json
-import os
-import re
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from lockstep.executor.files import write_atomically
 from lockstep.frontend import Corpus, SpeakerEmbeddings, SpeechLoader, Vocabulary
 from lockstep.frontend.corpus.formats.rows import LABELS
 from lockstep.frontend.corpus.survey import describe, overlap, rows_of
 
 from ..errors import UsageError
-from ..inference import trained
+from ..inference import exported, trained
+from ..outputs import begins, check_target
 from ..training.recipe import Recipe, load_recipe
 from ..training.tasks import SpeechTask
 
@@ -29,11 +27,14 @@ def check_data(args: Any) -> None:
     if recipe.dataset_name not in ("speech", "speech_tokens"):
         raise UsageError(f"{args.config} trains on {recipe.dataset_name}. This tool checks speech corpora.")
     inputs = [*args.data, *(args.cv_data or ()), *filter(None, [recipe.data.exclude])]
-    _refuse_to_overwrite(args.rows, r'\{"utt": .*"audio": .*"seconds": ', inputs)
-    _refuse_to_overwrite(args.report, "file\tline\t", inputs)
+    check_target(args.rows, "--rows", begins(r'\{"utt": .*"audio": .*"seconds": '), inputs)
+    check_target(args.report, "--report", begins("file\tline\t"), inputs)
+    if args.rows is not None and args.rows == args.report:
+        raise UsageError("--rows and --report need a file each.")
     vocabulary = None
     if args.checkpoint:
-        stored = trained.describe(args.checkpoint).get("vocabulary")
+        path = trained.resolved(args.checkpoint)
+        stored = (exported.read_settings(path) if path.is_dir() else trained.describe(path)).get("vocabulary")
         if stored is None:
             raise UsageError(f"{args.checkpoint} is not a speech model, so it has no vocabulary.")
         vocabulary = Vocabulary.from_dict(stored)
@@ -44,48 +45,23 @@ def check_data(args: Any) -> None:
         for sources, train in ((args.data, True), (args.cv_data, False))
         if sources
     ]
+    shared = overlap(*corpora) if args.cv_data else None
+    if args.cv_data:
+        corpora[0] = corpora[0].without(corpora[1])
     vocabulary = vocabulary or corpora[0].vocabulary()
     figures = [{**describe(corpus, vocabulary), "report": str(corpus.report)} for corpus in corpora]
     result = {"format_version": FORMAT_VERSION, **figures[0]}
     if args.rows:
-        _write_rows(corpora[0], args.rows)
+        lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows_of(corpora[0].table))
+        write_atomically({args.rows: lines})
     if args.report:
         corpora[0].write_report(args.report)
         result["report"] = str(args.report)
     if args.cv_data:
-        result |= {"cv": figures[1], "overlap": overlap(*corpora)}
+        result |= {"cv": figures[1], "overlap": shared}
     print(json.dumps(result, indent=2) if args.json else "\n".join(_text(result, corpora)))
     for corpus in corpora:
         _check_as_training_does(corpus, recipe, vocabulary)
-
-
-def _refuse_to_overwrite(path: Path | None, first_line: str, inputs: list[str]) -> None:
-    """A slip such as `--rows list.jsonl` must not destroy a list. An earlier output may be replaced."""
-    if path is None or not path.is_file():
-        return
-    with suppress(OSError), path.open("rb") as file:
-        start = file.readline(10_000)
-        is_input = any(os.path.exists(each) and path.samefile(each) for each in inputs)
-        if (
-            is_input
-            or start
-            and not re.match(first_line, start.decode(errors="replace"))
-            and _lies_in(path, inputs)
-        ):
-            raise UsageError(f"{path} is part of the data, and would be overwritten. Name another file.")
-
-
-def _lies_in(path: Path, inputs: list[str]) -> bool:
-    return any(path.resolve().is_relative_to(Path(each).resolve()) for each in inputs)
-
-
-def _write_rows(corpus: Corpus, path: Path) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows_of(corpus.table))
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
 def _check_as_training_does(corpus: Corpus, recipe: Recipe, vocabulary: Vocabulary) -> None:
@@ -107,8 +83,6 @@ def _text(result: dict[str, Any], corpora: list[Corpus]) -> Iterator[str]:
         yield "CV utterances that share with the training data: " + ", ".join(
             f"{count:,} their {name}" for name, count in shared.items()
         )
-        if shared["ids"] or shared["audio"]:
-            yield "Warning: the CV loss of trained utterances is too good. Remove them from one set."
 
 
 def _details(figures: dict[str, Any]) -> Iterator[str]:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +9,16 @@ import torch
 from safetensors.torch import save
 
 import lockstep
-from lockstep.executor.files import writing
 from lockstep.frontend import DataError
 from lockstep.frontend.speaker.weights import DEFAULT_WEIGHTS, PUBLISHED, locate, read_state
 from lockstep.models.vocoders.vocos import Vocos
 
 from ..errors import UsageError
+from ..outputs import check_folder, listing_of, replace_files, scratch_for
 from ..training.recipe import names_code
 from . import exported
 from .flags import overrides_of
+from .prompts import prompt_encoder
 from .synthesizer import Synthesizer
 from .trained import MODEL_SECTIONS, Trained, describe, resolved
 
@@ -29,8 +29,8 @@ def export(args: Any) -> None:
     if len(args.checkpoint) > 1:
         raise UsageError("An export holds one model. Give one --checkpoint, and a vocoder as --vocoder.")
     out: Path = args.out
-    if out.exists() and not exported.is_export(out) and (not out.is_dir() or any(out.iterdir())):
-        raise UsageError(f"{out} exists and is no export. Give a new or an empty folder as --out.")
+    earlier = exported.written_files(out)
+    check_folder(out, earlier)
     if args.onnx:
         from .onnx_export import check_graphs, require_onnx, write_graphs
 
@@ -38,7 +38,9 @@ def export(args: Any) -> None:
     source = resolved(args.checkpoint[0])
     if source.is_file() and names_code(describe(source)["recipe"].get("model", {}).get("name")):
         raise UsageError("An exported folder holds no code, so a model of your own cannot be exported.")
-    trained = Trained.open(source, torch.device("cpu"), None, overrides_of(args))
+    trained = Trained.open(
+        source, torch.device("cpu"), None, overrides_of(args), shard=args.stored_embeddings
+    )
     model = trained.model()
     synthesizer = Synthesizer(trained.task, model)
     parts = {exported.MODEL: model.state_dict()}
@@ -51,26 +53,20 @@ def export(args: Any) -> None:
     if encoder and not graphs:
         parts[exported.SPEAKER_ENCODER] = read_state(encoder)
 
-    with writing(out):
-        out.absolute().parent.mkdir(parents=True, exist_ok=True)
-        # Beside the target, so that an export that fails leaves an earlier one as it was.
-        with tempfile.TemporaryDirectory(
-            prefix=".export-", dir=out if out.is_dir() else out.absolute().parent
-        ) as scratch:
-            staged = Path(scratch)
-            for name, tensors in parts.items():
-                (staged / name).write_bytes(save({key: value.contiguous() for key, value in tensors.items()}))
-            for name, path in graphs.items():
-                (staged / name).write_bytes(path.read_bytes())
-            settings = json.dumps(
-                _settings(trained, synthesizer, {*parts, *graphs}), indent=1, ensure_ascii=False
-            )
-            (staged / exported.SETTINGS).write_text(settings + "\n", encoding="utf-8")
-            if args.onnx:
-                write_graphs(staged, model, synthesizer)
-                check_graphs(staged, model, synthesizer)
-            _move(staged, out)
-    size = sum(path.stat().st_size for path in out.iterdir() if path.name in exported.FILES) / 1e6
+    with scratch_for(out) as staged:  # An export that fails leaves an earlier one as it was.
+        for name, tensors in parts.items():
+            (staged / name).write_bytes(save({key: value.contiguous() for key, value in tensors.items()}))
+        for name, path in graphs.items():
+            (staged / name).write_bytes(path.read_bytes())
+        if args.onnx:
+            write_graphs(staged, model, synthesizer)
+        settings = _settings(trained, synthesizer, {*parts, *graphs}) | {"files": listing_of(staged)}
+        text = json.dumps(settings, indent=1, ensure_ascii=False)
+        (staged / exported.SETTINGS).write_text(text + "\n", encoding="utf-8")
+        if args.onnx:
+            check_graphs(staged, model, synthesizer)
+        replace_files(staged, out, exported.SETTINGS, earlier)
+    size = sum((out / name).stat().st_size for name in settings["files"]) / 1e6
     log.info("Wrote %s: %.1f MB, %d named voices.", out, size, len(synthesizer.speakers))
 
 
@@ -78,12 +74,16 @@ def _speaker_encoder(synthesizer: Synthesizer) -> Path | None:
     """The CAM++ weights that prompts need, where the model was trained with a file of them."""
     recipe = synthesizer.task.recipe
     config = recipe.speaker_encoder
-    if not synthesizer.takes_embedding or config.stored or config.weights == "untrained":
+    if not synthesizer.takes_embedding:
+        return None
+    learnt = synthesizer.task.learnt["speaker_encoder"]
+    if learnt["identity"] == "stored" and "shard" not in learnt:
+        log.info("The export will take no prompts. For those, give a training shard as --stored_embeddings.")
         return None
     try:
-        _ = synthesizer.task.encoder  # It refuses other weights than those of training.
-        return locate(config.weights, recipe.data.cache_dir)
-    except DataError as error:
+        prompt_encoder(synthesizer.task)
+        return None if config.weights == "untrained" else locate(config.weights, recipe.data.cache_dir)
+    except (DataError, UsageError) as error:
         raise UsageError(
             f"{error}\nOr add --no_speaker_encoder, to export the named voices alone."
         ) from error
@@ -100,21 +100,15 @@ def _settings(trained: Trained, synthesizer: Synthesizer, files: set[str]) -> di
         encoder["weights"] = DEFAULT_WEIGHTS
     if recipe["text"]["tokenizer"]:
         recipe["text"]["tokenizer"] = "<in the vocabulary>"
+    learnt = dict(task.learnt)
+    if "speaker_encoder" in learnt:
+        learnt["speaker_encoder"] = {k: v for k, v in learnt["speaker_encoder"].items() if k != "shard"}
     return {
         "format_version": exported.FORMAT_VERSION,
         "lockstep": lockstep.__version__,
         "step": trained.info.get("step"),
         "recipe": recipe,
         "identity": task.settings(),
-        **task.learnt,
+        **learnt,
         "vocabulary": synthesizer.vocabulary.to_dict(),
     }
-
-
-def _move(staged: Path, out: Path) -> None:
-    """The settings go first and come back last, so a mixture of two exports never passes for one."""
-    out.mkdir(exist_ok=True)
-    for name in (exported.SETTINGS, *exported.FILES):
-        (out / name).unlink(missing_ok=True)
-    for path in sorted(staged.iterdir(), key=lambda path: path.name == exported.SETTINGS):
-        path.replace(out / path.name)

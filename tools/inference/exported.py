@@ -11,15 +11,6 @@ SETTINGS = "voice.json"
 MODEL, VOCODER, SPEAKER_ENCODER = "model.safetensors", "vocoder.safetensors", "speaker_encoder.safetensors"
 SPEAKER_GRAPH = "speaker_encoder.onnx"  # In place of the weights, where training had such a file.
 GRAPHS = {name: f"{name}.onnx" for name in ("encoder", "decoder", "vocoder")}
-#: All that an export may write. Other files in its folder are the user's.
-FILES = (
-    MODEL,
-    VOCODER,
-    SPEAKER_ENCODER,
-    SPEAKER_GRAPH,
-    *GRAPHS.values(),
-    *(f"{name}.data" for name in GRAPHS.values()),
-)
 _SECTIONS = ("model", "mel", "text", "speaker_encoder", "synthesis")
 
 
@@ -43,6 +34,27 @@ def read_settings(folder: Path) -> dict[str, Any]:
             f"{path} has format version {version}; this Lockstep reads {FORMAT_VERSION}. Upgrade it."
         )
     return settings
+
+
+def written_files(folder: Path) -> dict[str, int | None] | None:
+    """What an earlier export has put into `folder`, beside its settings. None if it is no export."""
+    try:
+        settings = read_settings(folder)
+    except UsageError:
+        return None
+    if "lockstep" not in settings:
+        return None
+    if "files" in settings:
+        return dict(settings["files"])
+    # An export without a list of its files.
+    named = (
+        settings["recipe"]["synthesis"].get("vocoder"),
+        settings["recipe"]["speaker_encoder"].get("weights"),
+    )
+    names = [MODEL, *{VOCODER, SPEAKER_ENCODER, SPEAKER_GRAPH}.intersection(named)]
+    if all((folder / name).exists() for name in GRAPHS.values()):
+        names += [name + end for name in GRAPHS.values() for end in ("", ".data")]
+    return dict.fromkeys(names)
 
 
 def as_checkpoint(folder: Path) -> dict[str, Any]:

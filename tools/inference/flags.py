@@ -1,6 +1,7 @@
 """The flags that `synthesize`, `score` and `export` share. Importing this does not import torch."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from ..arguments import Parser
@@ -17,7 +18,13 @@ SETTINGS = {
 }
 
 
+def add_stored_embeddings(parser: Parser) -> None:
+    purpose = "a training shard to try the speaker encoder on, for a model that learnt from stored embeddings"
+    parser.add_argument("--stored_embeddings", type=Path, metavar="SHARD", help=purpose)
+
+
 def add_settings(parser: Parser) -> None:
+    add_stored_embeddings(parser)
     for name, (kind, purpose) in SETTINGS.items():
         parser.add_argument(f"--{name}", type=kind, help=f"{purpose} (synthesis.{name})")
 

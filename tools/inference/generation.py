@@ -6,19 +6,18 @@ from typing import Any
 import torch
 
 from lockstep.executor.distributed.ranks import choose_device
-from lockstep.frontend import read_audio
-from lockstep.frontend.speaker.encoder import RATE
 
 from ..errors import UsageError
 from ..training.tasks import SpeechTask, TextTask
+from .prompts import prompt_encoder, read_prompt
 from .trained import Trained
 
 log = logging.getLogger("lockstep.tools")
 
 
 def generate(args: Any) -> None:
-
-    trained = Trained.open(args.checkpoint, choose_device(args.device), args.config, args.overrides)
+    device = choose_device(args.device)
+    trained = Trained.open(args.checkpoint, device, args.config, args.overrides, shard=args.stored_embeddings)
     model: Any = trained.model()
     task = trained.task
     sampling = {"temperature": args.temperature, "top_k": args.top_k, "seed": args.seed}
@@ -29,7 +28,7 @@ def generate(args: Any) -> None:
     if isinstance(task, TextTask):
         codec = task.codec
         if unknown := sorted({*args.text} - {*codec.characters}) if codec.characters else []:
-            log.warning("The model does not know %s.", ", ".join(map(repr, unknown)))
+            log.warning("The model does not know %s.", ", ".join(map(repr, unknown[:20])))
         tokens = model.generate(
             torch.tensor(codec.encode(args.text), dtype=torch.long), args.max_tokens, **sampling
         )
@@ -37,6 +36,6 @@ def generate(args: Any) -> None:
         return
     if args.prompt is None:
         raise UsageError("A speech-token model needs a voice. Give a recording as --prompt.")
-    embedding = task.encoder.embed(read_audio(args.prompt, RATE))[0]
+    embedding = prompt_encoder(task).embed(read_prompt(args.prompt))[0]
     text = torch.tensor(task.vocabulary.encode(args.text), dtype=torch.long)
     print(*model.generate(text, embedding, args.max_tokens, **sampling).tolist())

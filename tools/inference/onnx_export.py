@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.export import Dim
 
-from lockstep.models import FlowMatchingTTS
+from lockstep.models import FlowMatchingTTS, GriffinLim
 from lockstep.models.tts.graphs import EncoderGraph, FlowStepGraph, RegressionGraph
 from lockstep.models.vocoders.graphs import VocoderGraph
+from lockstep.models.vocoders.vocos import Vocos
 
 from ..errors import UsageError
 from .exported import GRAPHS
@@ -25,6 +25,8 @@ log = logging.getLogger("lockstep.tools")
 
 CHECKED_LENGTHS = (3, 30, 120)  # tokens
 TOLERANCE = 1e-3  # of the log-mel
+#: Of the speech's mel magnitudes, as a share of their norm. Griffin-Lim's search makes much of rounding.
+SOUND_TOLERANCE = {Vocos: 0.01, GriffinLim: 0.25}
 _LENGTHS = {
     "ids": "tokens",
     "durations": "tokens",
@@ -64,7 +66,7 @@ def write_graphs(folder: Path, model: Any, synthesizer: Synthesizer) -> None:
 
 def _write(path: Path, graph: nn.Module, inputs: dict[str, Tensor], outputs: list[str]) -> None:
     log.info("Tracing %s.", path.name)
-    shapes = {name: {0: Dim.DYNAMIC} if name in _LENGTHS else None for name in inputs}
+    shapes = {name: {0: _LENGTHS[name]} if name in _LENGTHS else None for name in inputs}
     with _quiet():
         program = torch.onnx.export(
             graph.eval(),
@@ -75,13 +77,6 @@ def _write(path: Path, graph: nn.Module, inputs: dict[str, Tensor], outputs: lis
             verbose=False,
         )
     assert program is not None
-    program.rename_axes(
-        {
-            str(each.shape[0]): _LENGTHS[each.name]
-            for each in program.model.graph.inputs
-            if each.shape and each.name in _LENGTHS
-        }
-    )
     program.model.graph.metadata_props.clear()
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # They hold stack traces, with the paths of this machine.
@@ -103,7 +98,7 @@ def _quiet() -> Iterator[None]:
 
 
 def check_graphs(folder: Path, model: Any, synthesizer: Synthesizer) -> None:
-    """Speak random tokens of several lengths both ways, from the same noise."""
+    """Speak random tokens of several lengths both ways, from the same noise, and compare mels and speech."""
     runtime, settings = OnnxVoice(folder), synthesizer.task.recipe.synthesis
     name = next(iter(synthesizer.speakers), None)
     if not synthesizer.takes_embedding:
@@ -115,16 +110,26 @@ def check_graphs(folder: Path, model: Any, synthesizer: Synthesizer) -> None:
     def noise(shape: tuple[int, int]) -> np.ndarray:
         return torch.randn(shape, generator=torch.Generator().manual_seed(settings.seed)).numpy()
 
-    worst = 0.0
+    limits = {"mel": TOLERANCE, "speech": SOUND_TOLERANCE[type(synthesizer.vocoder)]}
+    worst = dict.fromkeys(limits, 0.0)
     for length in CHECKED_LENGTHS:
         ids = np.random.default_rng(length).integers(2, len(synthesizer.vocabulary), length)
-        expected = synthesizer.synthesize(model, torch.from_numpy(ids), voice, settings)[0].numpy()
+        expected = synthesizer.synthesize(model, torch.from_numpy(ids), voice, settings)[0]
         mel = runtime.mel_of_ids(ids, given, noise)
-        difference = float(abs(mel - expected).max()) if mel.shape == expected.shape else np.inf
-        if not difference <= TOLERANCE:
-            raise UsageError(
-                f"For {length} tokens the ONNX graphs' mel is {difference:.2g} from torch's; the limit is "
-                f"{TOLERANCE:g}. Nothing was written. Export without --onnx, or with another checkpoint."
-            )
-        worst = max(worst, difference)
-    log.info("At %d, %d and %d tokens, the graphs give torch's mel to %.1e.", *CHECKED_LENGTHS, worst)
+        found = {"mel": float(abs(mel - expected.numpy()).max()) if mel.shape == expected.shape else np.inf}
+        found["speech"] = _distance(runtime.vocode(mel), synthesizer.vocode(expected), synthesizer)
+        for name, difference in found.items():
+            if not difference <= limits[name]:
+                raise UsageError(
+                    f"For {length} tokens the ONNX graphs' {name} is {difference:.2g} from torch's, above "
+                    f"{limits[name]:g}. Nothing was written. Export without --onnx, or another checkpoint."
+                )
+            worst[name] = max(worst[name], difference)
+    log.info("The graphs give torch's mel to %(mel).1e, and its speech to %(speech).1e.", worst)
+
+
+def _distance(samples: np.ndarray, expected: Tensor, synthesizer: Synthesizer) -> float:
+    if samples.shape != expected.shape:
+        return np.inf
+    own, theirs = (synthesizer.spectrogram(wav).exp() for wav in (torch.from_numpy(samples), expected))
+    return float((own - theirs).norm() / theirs.norm())

@@ -32,6 +32,7 @@ class OnnxVoice:
     ) -> None:
         import onnxruntime
 
+        self._folder = folder
         self._stored = stored = read_settings(Path(folder))
         paths = {name: Path(folder) / file for name, file in GRAPHS.items()}
         if not all(path.is_file() for path in paths.values()):
@@ -63,14 +64,22 @@ class OnnxVoice:
         language = language or languages.get(speaker, languages.get("", ""))
         pieces = pieces_of(self._vocabulary, text, language, chosen["max_characters"])
         if not (rows := [piece.ids for piece in pieces if piece.ids]):
-            raise UsageError(f"The model knows no symbol of {text!r}.")
+            raise UsageError(f"The model knows no symbol of {text!r:.200}.")
         if unknown := sorted({symbol for piece in pieces for symbol in piece.unknown}):
-            log.warning("Leaving out what is unknown to the model: %s", ", ".join(map(repr, unknown)))
+            log.warning("Leaving out what is unknown to the model: %s", ", ".join(map(repr, unknown[:20])))
         for number, ids in enumerate(rows):
             noise = np.random.default_rng(chosen["seed"] + number).standard_normal
-            mel = self.mel_of_ids(np.array(ids), voice, noise, **settings)
-            (samples,) = self._graphs["vocoder"].run(None, {"mel": mel if len(mel) > 1 else mel.repeat(2, 0)})
+            samples = self.vocode(self.mel_of_ids(np.array(ids), voice, noise, **settings))
+            if not np.isfinite(samples).all():
+                raise UsageError(
+                    "The graphs give samples that are not numbers. Write them anew: "
+                    f"lockstep export --checkpoint {self._folder} --out {self._folder} --onnx"
+                )
             yield np.pad(samples, (0, round(PAUSE_SECONDS * self.sample_rate) * (number + 1 < len(rows))))
+
+    def vocode(self, mel: np.ndarray) -> np.ndarray:
+        """A log-mel (T, n_mels) -> samples (N,)."""
+        return self._graphs["vocoder"].run(None, {"mel": mel if len(mel) > 1 else mel.repeat(2, 0)})[0]
 
     def mel_of_ids(self, ids: np.ndarray, voice: np.ndarray, noise: Noise, **settings: Any) -> np.ndarray:
         """ids (L,), and an embedding (D,) or the label ids (3,) -> the log-mel (T, n_mels)."""
@@ -111,6 +120,6 @@ class OnnxVoice:
         for label, name in names.items():
             known = self._stored["labels"][label]
             if name and known and name not in known:
-                raise UsageError(f"The model has no {label} '{name}'. It knows {', '.join(known[:20])}.")
+                raise UsageError(f"The model has no {label} {name!r:.80}. It knows {', '.join(known[:20])}.")
             ids.append(known.index(name) + 1 if name in known else int(len(known) == 1))
         return np.array(ids, np.int64)

@@ -2,25 +2,34 @@
 
 import json
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from lockstep.conf import RecipeError
 from lockstep.executor.distributed.ranks import choose_device
 from lockstep.frontend import DataError
-from lockstep.frontend.corpus.formats.lines import read_lines
+from lockstep.frontend.audio import comment_of, write_audio
+from lockstep.frontend.corpus.formats.lines import MAX_LINE, read_lines
 from lockstep.frontend.progress import progress
 from lockstep.models import ModelError
 
 from ..errors import UsageError
+from ..outputs import check_target
 from .flags import LABELS, SETTINGS, overrides_of
+from .request_keys import understood
 from .scripts import ScriptWriter
 from .trained import Trained
 
 log = logging.getLogger("lockstep.tools")
+
+#: In each file that this command writes, so that it knows what it may replace.
+MARK = "Made by lockstep synthesize"
 
 
 @dataclass
@@ -31,6 +40,8 @@ class SpeechRequest:
     options: dict[str, Any]
     out: Path
     where: str = ""  # The start of a message about it.
+    #: The other values of its row, any of which may name a recording.
+    others: tuple[str, ...] = ()
 
 
 def read_requests(path: Path, out_dir: Path, default: SpeechRequest, by_name: bool) -> list[SpeechRequest]:
@@ -38,42 +49,82 @@ def read_requests(path: Path, out_dir: Path, default: SpeechRequest, by_name: bo
     requests: dict[str, SpeechRequest] = {}
     for number, line in read_lines(str(path)):
         where = f"{path}:{number}: "
-        row = _read_row(line, where)
+        row, others = _read_row(line, where)
         utt = row["utt"]
         if set(utt) & set("/\\\0") or not utt.strip() or len(utt.encode()) > 240:
             raise UsageError(
-                f"{where}the utt {utt!r} cannot be a file's name. Use a short one without slashes."
+                f"{where}the utt {utt!r:.80} cannot be a file's name. Use a short one without slashes."
             )
         if utt in requests:
             raise UsageError(f"{where}the utt {utt!r} is there twice. Give each row its own.")
         prompt = None if by_name and row.get("speaker") else default.prompt
         if row.get("prompt"):
-            places = [folder / Path(row["prompt"]).expanduser() for folder in (path.parent, Path())]
-            if (prompt := next((place for place in places if place.is_file()), None)) is None:
+            places = _places(row["prompt"], path)
+            if (prompt := next((place for place in places if os.path.isfile(place)), None)) is None:
                 raise UsageError(
-                    f"{where}there is no prompt {row['prompt']}, in that folder or the working one."
+                    f"{where}there is no prompt {row['prompt']:.200}, in that folder or the working one."
                 )
         options = default.options | {key: row[key] for key in (*LABELS, *SETTINGS) if row.get(key, "") != ""}
-        requests[utt] = SpeechRequest(row["text"], prompt, options, out_dir / f"{utt}.wav", where)
+        requests[utt] = SpeechRequest(row["text"], prompt, options, out_dir / f"{utt}.wav", where, others)
     if not requests:
         raise UsageError(f"{path} holds no request.")
     return list(requests.values())
 
 
-def _read_row(line: str, where: str) -> dict[str, Any]:
+def _places(name: str, listing: Path) -> list[Path]:
+    return [folder / os.path.expanduser(name) for folder in (listing.parent, Path())]
+
+
+def _read_row(line: str, where: str) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """What the row asks for, and the strings in its other columns."""
+    if len(line) > MAX_LINE:
+        raise UsageError(f"{where}the line has more than {MAX_LINE:,} characters. Split its text among rows.")
     example = 'A row looks like {"utt": "a", "text": "hello", "prompt": "voice.wav"}.'
     try:
         row = json.loads(line)
         json.dumps(row, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{where}this is not valid JSON ({error}). {example}") from None
-    if not isinstance(row, dict) or row.get("utt") is None or row.get("text") is None:
+    row, foreign = understood(row, where) if isinstance(row, dict) else ({}, [])
+    if "utt" not in row or "text" not in row:
         raise UsageError(f"{where}a row needs utt and text. {example}")
     fields = {key: row[key] for key in ("utt", "text", "prompt", *LABELS) if row.get(key) is not None}
     if wrong := [key for key, value in fields.items() if type(value) not in (str, int)]:
         raise UsageError(f"{where}{wrong[0]} must be a string. {example}")
     settings = {key: row[key] for key in SETTINGS if row.get(key) is not None}
-    return {key: str(value) for key, value in fields.items()} | settings
+    return {key: str(value) for key, value in fields.items()} | settings, tuple(_strings(foreign))
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _strings(each)
+    elif isinstance(value, str) and "\0" not in value:
+        yield value
+
+
+def _marks(requests: list[SpeechRequest], listing: Path | None) -> list[str]:
+    """The mark of each request's file, once it is sure that writing them all destroys nothing.
+
+    A file that some row names has a mark of its own. So one that was made before, and is now listed as a
+    recording, is safe, while a row may still say where its own speech goes.
+    """
+    outs = {request.out.name for request in requests}
+    names = (name for request in requests for name in request.others if os.path.basename(name) in outs)
+    named = {place.resolve() for name in names for place in _places(name, listing or Path())}
+    prompts = {request.prompt.resolve() for request in requests if request.prompt}
+    marks = []
+    for request in requests:
+        out = request.out.resolve()
+        marks.append(MARK + ", where its request says" * (out in named))
+        with _naming(request):
+            check_target(
+                request.out,
+                "--out_dir" if listing else "--out",
+                lambda path: comment_of(path).startswith(marks[-1]),
+                {out} & prompts,
+            )
+    return marks
 
 
 @contextmanager
@@ -81,38 +132,36 @@ def _naming(request: SpeechRequest) -> Iterator[None]:
     try:
         yield
     except (UsageError, DataError, ModelError, RecipeError) as error:
-        raise UsageError(f"{request.where}{error}") from error
+        raise UsageError(f"{request.where}{error!s:.2000}") from error
 
 
 def speak_requests(args: Any) -> None:
+    device, overrides = choose_device(args.device), overrides_of(args)
     writer = ScriptWriter(
-        Trained.open(args.checkpoint, choose_device(args.device), args.config, overrides_of(args))
+        Trained.open(args.checkpoint, device, args.config, overrides, shard=args.stored_embeddings)
     )
     requests = [
         SpeechRequest(args.text, args.prompt, {label: getattr(args, label) for label in LABELS}, args.out)
     ]
     if args.requests is not None:
         requests = read_requests(args.requests, args.out_dir, requests[0], bool(writer.synthesizer.speakers))
-    prompts = {request.prompt.resolve() for request in requests if request.prompt}
-    scripts = []
+    marks, scripts = _marks(requests, args.requests), []
     with progress("Checking the requests", len(requests), "request") as advance:
         for request in requests:  # Find every fault before the long work.
             with _naming(request):
-                if request.out.resolve() in prompts:
-                    raise UsageError(f"{request.out} is a prompt, and would be overwritten. Write elsewhere.")
                 scripts.append(
                     writer.write(request.text, request.where, prompt=request.prompt, **request.options)
                 )
             advance(1)
     seconds, count = 0.0, sum(bool(piece.ids) for script in scripts for piece in script.pieces)
     with progress("Synthesising", count, "sentence") as advance:
-        for request, script in zip(requests, scripts, strict=True):
+        for request, script, mark in zip(requests, scripts, marks, strict=True):
             with _naming(request):
                 sentences = []
                 for sentence in script.sentences():
                     sentences.append(sentence)
                     advance(1)
                 speech = script.joined(sentences)
-                speech.save(request.out)
+                write_audio(request.out, torch.from_numpy(speech.samples), speech.sample_rate, mark)
             seconds += speech.seconds
     log.info("Wrote %.1f seconds of speech to %s.", seconds, args.out or args.out_dir)

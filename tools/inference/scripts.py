@@ -13,21 +13,18 @@ import torch
 from lockstep.conf.loader import Settings
 from lockstep.conf.validation import validate
 from lockstep.frontend import write_audio
-from lockstep.frontend.audio import MAX_SECONDS, decode_speech, resample
 from lockstep.frontend.corpus.stamps import stamp
-from lockstep.frontend.speaker.encoder import RATE
 from lockstep.frontend.text.speaking import Piece
 from lockstep.models import MelRegression
 
 from ..errors import UsageError
 from .flags import LABELS
+from .prompts import read_prompt
 from .settings import SynthesisSection
 from .synthesizer import Conditioning, Synthesizer
 from .trained import Trained
 
 log = logging.getLogger("lockstep.tools")
-
-PROMPT_SECONDS = 30  # More tells nothing new about a voice, and costs memory.
 
 AnyPath = str | os.PathLike[str]
 
@@ -84,7 +81,6 @@ class ScriptWriter:
         self._model = trained.model()
         self.synthesizer = Synthesizer(trained.task, self._model)
         self._cached_voice = lru_cache(maxsize=256)(self._voice)
-        self._warned_of_encoder = False
         _ = self.synthesizer.vocoder  # One that does not fit should fail now.
 
     def write(
@@ -107,12 +103,8 @@ class ScriptWriter:
         path = None if prompt is None else os.path.expanduser(prompt)
         voice = self._cached_voice(path, path and stamp(path), speaker, language, emotion)
         if unknown := list(dict.fromkeys(symbol for piece in pieces for symbol in piece.unknown)):
-            figures = any(map(str.isdecimal, unknown)) and synthesizer.vocabulary.kind == "characters"
-            hint = ". text.normalize=true spells out numbers." * (
-                figures and not synthesizer.vocabulary.reader.normalize
-            )
-            listed = ", ".join(map(repr, unknown))
-            log.warning("%sLeaving out what is unknown to the model: %s%s", where, listed, hint)
+            listed = ", ".join(map(repr, unknown[:20])) + ", ..." * (len(unknown) > 20)
+            log.warning("%sLeaving out what is unknown to the model: %s", where, listed)
         return Script(text, pieces, voice, chosen, synthesizer, self._model)
 
     def _settings(self, given: dict[str, Any]) -> SynthesisSection:
@@ -136,7 +128,9 @@ class ScriptWriter:
         names = dict(zip(LABELS, labels, strict=True))
         if not self.synthesizer.takes_embedding:
             return self._by_labels(prompt, names)
-        return self._by_name(names["speaker"]) if prompt is None else self._by_prompt(prompt)
+        if prompt is None:
+            return self._by_name(names["speaker"])
+        return self.synthesizer.voice_of(read_prompt(prompt))
 
     def _by_name(self, speaker: str | None) -> Conditioning:
         known = self.synthesizer.speakers
@@ -149,30 +143,15 @@ class ScriptWriter:
             raise UsageError(f"This model has several voices. Give a prompt, or name a speaker: {listed}.")
         return self.synthesizer.stored_voice(known[0] if speaker is None else str(speaker))
 
-    def _by_prompt(self, prompt: str) -> Conditioning:
-        if self.synthesizer.task.recipe.speaker_encoder.stored and not self._warned_of_encoder:
-            log.warning(
-                "The model was trained on stored embeddings: speaker_encoder.weights must be their maker."
-            )
-            self._warned_of_encoder = True
-        return self.synthesizer.voice_of(_read_prompt(prompt, RATE))
-
     def _by_labels(self, prompt: str | None, names: dict[str, str | None]) -> Conditioning:
         synthesizer = self.synthesizer
-        if not synthesizer.task.learnt["labels"].get("language") and synthesizer.vocabulary.reader.rewrites:
+        if not synthesizer.task.learnt["labels"].get("language"):
             names["language"] = None  # It only says how the text is read.
         voice = synthesizer.voice_named(names)
-        if voice["speaker"] or not synthesizer.speakers:
-            return voice
-        if prompt is None:
-            raise UsageError(
-                f"Name a speaker, such as --speaker {synthesizer.speakers[0]}, or give a prompt."
-            )
-        name = synthesizer.nearest_speaker(self._model, _read_prompt(prompt, synthesizer.rate), voice)
-        log.info("This model cannot copy a voice. %s is nearest in spectrum to %s.", name, prompt)
-        return synthesizer.voice_named({**names, "speaker": name})
-
-
-def _read_prompt(path: str, rate: int) -> torch.Tensor:
-    samples, own_rate = decode_speech(path, path, 0.0, -1.0, MAX_SECONDS)
-    return resample(torch.from_numpy(samples[: PROMPT_SECONDS * own_rate]), own_rate, rate)
+        listed = ", ".join(synthesizer.speakers[:20])
+        if prompt is not None and not names["speaker"]:
+            way_out = f", and name a speaker: {listed}" if listed else ""
+            raise UsageError(f"This model cannot copy a voice. Leave the prompt out{way_out}.")
+        if listed and not voice["speaker"]:
+            raise UsageError(f"Name a speaker: {listed}.")
+        return voice

@@ -21,12 +21,11 @@ from ..errors import UsageError
 from ..training.task import Task
 from ..training.tasks import SpeechTask
 from .flags import LABELS
+from .prompts import prompt_encoder
 from .settings import SynthesisSection
 from .vocoders import Vocoding
 
 log = logging.getLogger("lockstep.tools")
-
-PROBE_SYMBOLS = 64
 
 #: The arguments of a model's `synthesize` that say who speaks: an `embedding`, or label ids.
 Conditioning = dict[str, Any]
@@ -53,7 +52,6 @@ class Synthesizer(Vocoding):
         self.vocabulary = task.vocabulary
         self.accepted = inspect.signature(model.synthesize).parameters
         self.takes_embedding = "embedding" in self.accepted
-        self._spectra: dict[tuple[int, ...], Tensor] = {}
 
     def pieces(self, text: str, language: str = "", longest: int | None = None) -> list[Piece]:
         """What `text` is spoken as: sentences of at most `longest` characters, or by default one piece."""
@@ -63,7 +61,7 @@ class Synthesizer(Vocoding):
         if not any(piece.ids for piece in pieces):
             symbols = self.vocabulary.symbols
             known = f" It knows: {' '.join(symbols[:200])}" if symbols else ""
-            raise UsageError(f"The model knows no symbol of {text!r}.{known}")
+            raise UsageError(f"The model knows no symbol of {text!r:.200}.{known}")
         return pieces
 
     def mels(
@@ -105,7 +103,7 @@ class Synthesizer(Vocoding):
         return {"embedding": torch.from_numpy(unpack_voice(self.task.learnt["voices"][name]))}
 
     def voice_of(self, wav_16k: Tensor) -> Conditioning:
-        return {"embedding": self.task.encoder.embed(wav_16k)[0]}
+        return {"embedding": prompt_encoder(self.task).embed(wav_16k)[0]}
 
     def voice_named(self, names: Mapping[str, str | None]) -> Conditioning:
         """Label ids. Where training had only one language, say, it need not be named."""
@@ -129,20 +127,6 @@ class Synthesizer(Vocoding):
         ((_, clip),) = corpus.read(np.array([prompt]), [stored.stored_column])
         return {"embedding": torch.from_numpy(stored_embedding(clip, stored.stored_column, stored.dim))}
 
-    def nearest_speaker(self, model: Any, wav: Tensor, voice: Conditioning) -> str:
-        """For a model of labels: the speaker in whose voice its average spectrum is nearest that of `wav`."""
-        names = self.task.learnt["labels"]["speaker"]
-        probe = torch.arange(2, min(len(self.vocabulary), 2 + PROBE_SYMBOLS))
-        keys = [(number, voice["language"], voice["emotion"]) for number in range(1, len(names) + 1)]
-        for key in keys:
-            if key not in self._spectra:
-                mel, _ = self.synthesize(
-                    model, probe, dict(zip(LABELS, key, strict=True)), self.task.recipe.synthesis
-                )
-                self._spectra[key] = _average_spectrum(mel.cpu())
-        spectra = torch.stack([self._spectra[key] for key in keys])
-        return names[int((spectra - _average_spectrum(self.spectrogram(wav))).norm(dim=1).argmin())]
-
     @torch.no_grad()
     def synthesize(
         self, model: Any, ids: Tensor, voice: Conditioning, settings: SynthesisSection
@@ -161,18 +145,12 @@ class Synthesizer(Vocoding):
 
 def _check_name(label: str, name: str, known: Sequence[str]) -> None:
     if name not in known:
-        guess = nearest(name, known)
+        name = str(name)
+        guess = nearest(name[:200], known)
         listed = f"It knows {', '.join(known[:20]) or 'none'}{', ...' * (len(known) > 20)}."
         raise UsageError(
-            f"The model has no {label} '{name}'. {f'Did you mean {guess}?' if guess else listed}"
+            f"The model has no {label} '{name:.80}'. {f'Did you mean {guess}?' if guess else listed}"
         )
-
-
-def _average_spectrum(mel: Tensor) -> Tensor:
-    """(T, n_mels) to (n_mels,): the mean of the louder half of the frames, less its level."""
-    loudness = mel.mean(1)
-    mean = mel[loudness >= loudness.median()].mean(0)
-    return mean - mean.mean()
 
 
 def sample_of(corpus: Corpus, count: int) -> list[tuple[int, int]]:

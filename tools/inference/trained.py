@@ -1,6 +1,5 @@
 """Opening a checkpoint or an export: its recipe, what was learnt from the data, and the model."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,6 @@ from torch import nn
 from lockstep.conf.loader import Settings, parse_overrides
 from lockstep.conf.validation import validate
 from lockstep.executor.checkpoint.weights_files import load_weights, read_info, read_weights
-from lockstep.executor.config import LoopSettings
 from lockstep.executor.differences import differences
 
 from ..errors import UsageError
@@ -21,8 +19,7 @@ from ..training.recipe import COSYVOICE, Recipe, load_recipe, names_code
 from ..training.task import Task
 from ..training.tasks import learnt_in, task_for
 from . import exported
-
-log = logging.getLogger("lockstep.tools")
+from .runs import best_in
 
 #: The sections that say what a model is, what its inputs mean, and how it speaks best.
 MODEL_SECTIONS = ("model", "mel", "text", "speaker_encoder", "synthesis")
@@ -43,8 +40,12 @@ class Trained:
         config: str | None = None,
         overrides: Sequence[str] = (),
         info: dict[str, Any] | None = None,
+        shard: str | Path | None = None,
     ) -> "Trained":
-        """A weights file, a run's folder or an export. `config` and `overrides` are laid over its recipe."""
+        """A weights file, a run's folder or an export. `config` and `overrides` are laid over its recipe.
+
+        `shard` holds some of the stored embeddings that the model was trained on.
+        """
         path = resolved(path)
         info = info or (exported.as_checkpoint(path) if path.is_dir() else describe(path))
         stored = stored_settings(info, path)
@@ -61,6 +62,8 @@ class Trained:
                 )
         task = task_for(recipe.model_copy(update={"hooks": []}), device, learnt_in(info))
         refuse_other_inputs(info, task, path)
+        if shard is not None and "speaker_encoder" in task.learnt:
+            task.learnt["speaker_encoder"] = task.learnt["speaker_encoder"] | {"shard": str(shard)}
         return cls(path, info, task)
 
     def model(self) -> nn.Module:
@@ -84,31 +87,8 @@ def read_tensors(path: Path) -> dict[str, torch.Tensor]:
 
 
 def resolved(path: Path) -> Path:
-    """A run's folder stands for its best weights. A file or an export stands for itself."""
-    return _best_in(path) if path.is_dir() and not exported.is_export(path) else path
-
-
-def _best_in(run: Path) -> Path:
-    """Of best.pt and best_ema.pt the one that did better in CV. In a run without CV, the latest weights."""
-    scored = [path for path in (run / "best.pt", run / "best_ema.pt") if path.is_file()]
-    infos = {path: read_info(path) for path in scored or sorted(run.glob("epoch_*.pt"))}
-    if not infos:
-        raise UsageError(
-            f"{run} holds no checkpoint. Give a weights file, a run's folder or an exported one."
-        )
-    if scored:
-        path = min(infos, key=lambda each: _cv_score(infos[each]))
-    else:
-        path = max(infos, key=lambda each: (infos[each].get("step", 0), not infos[each].get("ema")))
-    log.info("Taking %s, from step %s.", path, infos[path].get("step"))
-    return path
-
-
-def _cv_score(info: dict[str, Any]) -> float:
-    """By the figure that the run monitored. Lower is better."""
-    conf = info.get("recipe", {}).get("train_conf", {})
-    monitoring = {key: conf[key] for key in ("monitor", "monitor_mode") if key in conf}
-    return LoopSettings(**monitoring).score(info.get("loss_dict", {}))
+    """A run's folder stands for the best weights of its newest run. A file or an export stands for itself."""
+    return best_in(path) if path.is_dir() and not exported.is_export(path) else path
 
 
 def describe(path: Path) -> dict[str, Any]:

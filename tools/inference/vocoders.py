@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lockstep.executor.checkpoint.weights_files import read_weights
 from lockstep.frontend import MelConfig, MelSpectrogram
-from lockstep.models import GriffinLim
+from lockstep.models import GriffinLim, ModelError
 from lockstep.models.vocoders.vocos import Vocos, check_mel
 
 from ..errors import UsageError
@@ -33,6 +33,8 @@ class Vocoding:
         """(T, n_mels) to (N,) on the CPU. What would clip is turned down instead."""
         device = self.task.device if vocoder is None else vocoder.out.weight.device
         wav = (vocoder or self.vocoder)(mel.to(device)).cpu()
+        if not wav.isfinite().all():
+            raise ModelError("the speech holds samples that are not numbers; check the weights")
         return wav / (wav.abs().max() / 0.99).clamp(min=1)
 
 

@@ -33,16 +33,20 @@ class Voice:
         vocoder: AnyPath | None = None,
         config: AnyPath | None = None,
         overrides: Sequence[str] = (),
+        stored_embeddings: AnyPath | None = None,
     ) -> "Voice":
         """From a run's folder, a weights file or an exported folder.
 
         `overrides` are `section.key=value`, as on the command line. A model of your own needs its `config`.
+        `stored_embeddings` is a training shard, to try the speaker encoder on if training used none.
         """
         if vocoder is not None:
             quoted = os.fspath(vocoder).replace("'", "''")
             overrides = [*overrides, f"synthesis.vocoder='{quoted}'"]
         recipe = None if config is None else os.fspath(config)
-        return cls(Trained.open(Path(path).expanduser(), choose_device(str(device)), recipe, overrides))
+        shard = None if stored_embeddings is None else Path(stored_embeddings).expanduser()
+        path = Path(path).expanduser()
+        return cls(Trained.open(path, choose_device(str(device)), recipe, overrides, shard=shard))
 
     @property
     def speakers(self) -> list[str]:

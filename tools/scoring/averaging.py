@@ -2,7 +2,7 @@
 
 import json
 import logging
-import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,47 +12,37 @@ import torch
 from lockstep.executor.checkpoint.weights_files import (
     NUMBERED,
     check_version,
-    info_path,
     read_info,
     read_weights,
     write_weights,
 )
 
-from ..cosyvoice.run_folder import is_cosyvoice, read_any_info
+from ..cosyvoice.run_folder import is_cosyvoice
 from ..errors import UsageError
-from .checkpoints import name_order, place_in_run, weights_files
+from ..inference.runs import Infos, cv_scores, name_order, newest_run, run_of
+from ..outputs import check_target
+from .checkpoints import fingerprint
 from .ranking import FORMAT_VERSION
 
 log = logging.getLogger("lockstep.tools")
 
-Infos = dict[Path, dict[str, Any]]
-
 
 def candidates(folder: Path, ema: bool) -> Infos:
-    """One file for each step of the folder's latest run, oldest first. No earlier average is among them."""
+    """One file for each step of the folder's newest run, oldest first. No earlier average is among them."""
     if not folder.is_dir():
         raise UsageError(f"{folder} is no folder. Give the run's folder as --src_path.")
-    infos = {path: read_any_info(path) for path in weights_files(folder)}
     infos = {
-        p: i for p, i in infos.items() if "step" in i and "averaged" not in i and bool(i.get("ema")) == ema
+        path: info
+        for path, info in newest_run(folder).items()
+        if "step" in info and "averaged" not in info and bool(info.get("ema")) == ema
     }
     if not infos:
         raise UsageError(f"{folder} holds no {'EMA ' * ema}checkpoint with its YAML. Check --src_path.")
-    numbered = [path for path in infos if path.name.startswith("epoch_")]
-    latest = infos[max(numbered or infos, key=lambda path: path.stat().st_mtime_ns)].get("run_id")
-    if others := [path.name for path, info in infos.items() if info.get("run_id") != latest]:
-        log.warning("Leaving out the files of another run: %s", ", ".join(others))
-    steps: dict[Any, Path] = {}
-    for path in sorted(
-        infos, key=lambda path: (infos[path]["step"], not _loss(infos[path]) < math.inf, name_order(path))
-    ):
-        if path.name not in others:
-            steps.setdefault(place_in_run(infos[path]), path)
+    scores = cv_scores(infos)
+    steps: dict[int, Path] = {}
+    for path in sorted(infos, key=lambda path: (infos[path]["step"], path not in scores, name_order(path))):
+        steps.setdefault(infos[path]["step"], path)
     return {path: infos[path] for path in steps.values()}
-
-
-def _loss(info: dict[str, Any]) -> float:
-    return (info.get("loss_dict") or {}).get("loss", math.inf)
 
 
 def _ranks_in(path: Path, infos: Infos) -> dict[Path, float]:
@@ -64,14 +54,15 @@ def _ranks_in(path: Path, infos: Infos) -> dict[Path, float]:
         raise UsageError(f"{path} is not a file from `lockstep score --out` ({error!r}).") from None
     if len(ranks) < len(rows):
         raise UsageError(f"{path} ranks several runs. Give the scores of this run alone.")
-    return {file: ranks.get((file.name, info["step"]), math.inf) for file, info in infos.items()}
+    return {file: ranks[key] for file, info in infos.items() if (key := (file.name, info["step"])) in ranks}
 
 
 def choose(infos: Infos, args: Any) -> list[Path]:
     if args.scores is not None or args.val_best:
-        marks = _ranks_in(args.scores, infos) if args.scores else {p: _loss(i) for p, i in infos.items()}
-        order = sorted((path for path in infos if math.isfinite(marks[path])), key=marks.__getitem__)
-        kind, hint = "scored checkpoints", "Lower --num, or run `lockstep score --out F` and pass --scores F."
+        marks = _ranks_in(args.scores, infos) if args.scores else cv_scores(infos)
+        order = sorted(marks, key=marks.__getitem__)
+        kind = "scored checkpoints" + " of its last CV data" * (not args.scores)
+        hint = "Lower --num, or run `lockstep score --out F` and pass --scores F."
     else:
         order = [path for path in reversed(infos) if not path.name.startswith("best")]
         kind, hint = "checkpoints", "Lower --num."
@@ -112,14 +103,22 @@ def _layout(weights: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_target(target: Path, folder: Path) -> None:
-    beside = info_path(target)
     if target.is_dir() or target.suffix in (".yaml", ".yml"):
         raise UsageError(f"--dst_model needs the name of a weights file, such as {folder / 'average.pt'}.")
     stem = target.stem.removesuffix("_ema")
     if target.parent.resolve() == folder.resolve() and (stem == "best" or NUMBERED.fullmatch(stem)):
         raise UsageError(f"{target} is a name that training writes. Use another, such as average.pt.")
-    if beside.exists() and "averaged" not in read_info(target):
-        raise UsageError(f"{beside} exists and belongs to no earlier average. Give --dst_model another name.")
+    for path in (target.with_suffix(".yaml"), target.with_suffix(".yml"), target):
+        check_target(path, "--dst_model", _is_of_an_average)
+
+
+def _is_of_an_average(path: Path) -> bool:
+    """Whether it is the YAML of an average, or the weights that such a YAML describes."""
+    if path.suffix in (".yaml", ".yml"):
+        return bool(re.search(rb"(?m)^averaged:", path.read_bytes()))
+    if "averaged" not in (info := read_info(path)):
+        return False
+    return "fingerprint" not in info or info["fingerprint"] == fingerprint(read_weights(path)[0])
 
 
 def write_average(args: Any) -> None:
@@ -127,8 +126,9 @@ def write_average(args: Any) -> None:
     _check_target(args.dst_model, args.src_path)
     paths = choose(infos, args)
     # Without a run_id, no run takes the file for its own. The sources' losses say nothing of their average.
-    info = {key: value for key, value in infos[paths[-1]].items() if key not in ("run_id", "format_version")}
-    sources = [{"checkpoint": path.name, "step": infos[path]["step"]} for path in paths]
-    info |= {"tag": "AVERAGE", "loss_dict": {}, "averaged": sources}
-    write_weights(args.dst_model, average(paths), info, unlisted=is_cosyvoice(info))
+    last, weights = infos[paths[-1]], average(paths)
+    info = {key: value for key, value in last.items() if not key.endswith("run_id")}
+    sources = [{"checkpoint": path.name, "step": infos[path]["step"], "run": run_of(last)} for path in paths]
+    info |= {"tag": "AVERAGE", "loss_dict": {}, "averaged": sources, "fingerprint": fingerprint(weights)}
+    write_weights(args.dst_model, weights, info, unlisted=is_cosyvoice(info))
     log.info("Wrote the average of %s to %s.", ", ".join(path.name for path in paths), args.dst_model)

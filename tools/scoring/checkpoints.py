@@ -14,7 +14,9 @@ from lockstep.executor.checkpoint.weights_files import info_path, read_weights
 from lockstep.executor.errors import DamagedFile
 from lockstep.executor.files import PARTIAL
 
+from ..cosyvoice.run_folder import read_any_info
 from ..errors import UsageError
+from ..inference.runs import name_order, newest_run, run_of
 from ..inference.trained import describe
 
 log = logging.getLogger("lockstep.tools")
@@ -50,12 +52,16 @@ class Checkpoint:
 
     def fingerprint(self) -> str:
         """The same for all copies of these weights, under any name."""
-        hasher = hashlib.blake2b(repr(place_in_run(self.info)).encode(), digest_size=8)
-        for name, value in self.weights.items():
-            hasher.update(name.encode())
-            if isinstance(value, torch.Tensor):
-                hasher.update(value.contiguous().reshape(-1).view(torch.uint8).numpy().data)
-        return hasher.hexdigest()
+        return fingerprint(self.weights, repr(place_in_run(self.info)))
+
+
+def fingerprint(weights: Mapping[str, Any], place: str = "") -> str:
+    hasher = hashlib.blake2b(place.encode(), digest_size=8)
+    for name, value in weights.items():
+        hasher.update(name.encode())
+        if isinstance(value, torch.Tensor):
+            hasher.update(value.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return hasher.hexdigest()
 
 
 def _is_between_renames(path: Path) -> bool:
@@ -72,22 +78,20 @@ def _is_between_renames(path: Path) -> bool:
 
 def place_in_run(info: Mapping[str, Any]) -> tuple[Any, ...]:
     """Equal for the files of a run that hold the same weights, such as best.pt and the file it copies."""
-    return info.get("run_id"), info.get("step"), bool(info.get("ema")), str(info.get("averaged", ""))
+    return run_of(info), info.get("step"), bool(info.get("ema")), str(info.get("averaged", ""))
 
 
-def name_order(path: Path) -> tuple[bool, bool, str]:
-    """Of several names for the same weights, the one that will not be overwritten comes first."""
-    return not path.name.startswith("epoch_"), "_whole" not in path.name, path.name
-
-
-def weights_files(folder: Path) -> list[Path]:
-    return sorted((path for path in folder.glob("*.pt") if not path.name.startswith(".")), key=name_order)
+def _info_if_whole(path: Path) -> dict[str, Any]:
+    try:
+        return read_any_info(path)
+    except ExecutorError:
+        return {}
 
 
 def checkpoints_in(folder: Path, describe: Describe = describe) -> dict[Path, dict[str, Any]]:
-    """Each set of weights once, with its YAML, oldest first."""
+    """Each set of the newest run's weights once, with its YAML, oldest first."""
     found: dict[Any, tuple[Path, dict[str, Any]]] = {}
-    for path in weights_files(folder):
+    for path in newest_run(folder, _info_if_whole):
         try:
             info = describe(path)
         except (ExecutorError, UsageError) as error:

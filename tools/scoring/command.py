@@ -13,6 +13,7 @@ from lockstep.frontend.progress import progress
 from ..cosyvoice.scoring import CosyVoiceScorer
 from ..errors import UsageError
 from ..inference.flags import overrides_of
+from ..outputs import begins, check_target
 from .checkpoints import expand
 from .options import Options
 from .page import write_page
@@ -58,10 +59,13 @@ def report(args: Any, scores: list[Score], last: bool = True) -> None:
 
 
 def score(args: Any) -> None:
+    check_target(args.out, "--out", begins(r'\[\s*\{\s*"format_version": \d+,\s*"checkpoint": '))
+    check_target(args.html, "--html", begins(r"(?s)<!doctype html>.{,500}<title>Checkpoint scores</title>"))
     options = Options(
         *(args.cv_data, args.held_out, args.config, overrides_of(args)),
         *(args.measures, args.max_utts, args.asr_model, args.asr_language),
         samples=args.samples if args.html else 0,
+        stored_embeddings=args.stored_embeddings and str(args.stored_embeddings),
     )
     ranks = Ranks(args.device, "gloo")  # Only results travel, so ranks may also share a GPU.
     scorer = CosyVoiceScorer(options, ranks, args) if args.model else Scorer(options, ranks, args.rank_by)

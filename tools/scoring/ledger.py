@@ -5,10 +5,11 @@ import logging
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from lockstep.executor.checkpoint.weights_files import check_version
-from lockstep.executor.files import write_atomically
+from lockstep.executor.checkpoint.weights_files import check_version, info_path, read_info
+from lockstep.executor.files import move_aside, write_atomically
 
-from .checkpoints import Checkpoint, name_order, stamp_of
+from ..inference.runs import name_order, run_of
+from .checkpoints import Checkpoint, stamp_of
 from .ranking import Score
 
 log = logging.getLogger("lockstep.tools")
@@ -23,6 +24,7 @@ class Entry:
     files: dict[str, str | None]
     averaged: bool = False
     drawn: bool = False
+    run: str | None = None
 
 
 class Ledger:
@@ -36,9 +38,18 @@ class Ledger:
             try:
                 stored = json.loads(path.read_bytes())
                 check_version(stored.pop("format_version"), FORMAT_VERSION, path)
-                self.entries[path.stem] = Entry(**{**stored, "score": Score(**stored["score"])})
+                entry = self.entries[path.stem] = Entry(**{**stored, "score": Score(**stored["score"])})
+                if "run" not in stored:
+                    entry.run = run_of(read_info([*self._present(entry), self.folder / "best.pt"][0]))
             except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
                 log.warning("%s is damaged (%s), so its checkpoint will be scored again.", path, error)
+
+    def keep_only(self, run: str | None) -> None:
+        """Set aside what is known of other runs. All else is scored anew, to find this run's best."""
+        if any(entry.run != run and not entry.averaged for entry in self.entries.values()):
+            best = self.folder / "best.pt"
+            move_aside([*self.folder.glob("*.json"), best, info_path(best)], self.folder)
+            self.entries.clear()
 
     def has_seen(self, path: Path, stamp: str | None) -> bool:
         return any(entry.files.get(path.name) == stamp for entry in self.entries.values())
@@ -50,7 +61,9 @@ class Ledger:
             if name in entry.files and entry.score.step == score.step and not self._present(entry):
                 del self.entries[key]
                 (self.folder / f"{key}.json").unlink(missing_ok=True)
-        self.entries[fingerprint] = Entry(score, {}, "averaged" in checkpoint.info)
+        self.entries[fingerprint] = Entry(
+            score, {}, "averaged" in checkpoint.info, run=run_of(checkpoint.info)
+        )
         self.add_name(fingerprint, checkpoint)
 
     def add_name(self, fingerprint: str, checkpoint: Checkpoint) -> None:

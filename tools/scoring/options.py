@@ -20,3 +20,4 @@ class Options:
     asr_language: str | None = None
     #: Utterances whose audio is kept for the page.
     samples: int = 0
+    stored_embeddings: str | None = None

@@ -90,11 +90,6 @@ def ranked(scores: Iterable[Score], measure: str) -> list[Score]:
 def rows_of(scores: Sequence[Score], measure: str) -> list[Row]:
     """The objects of the JSON file, in the order of `scores`."""
     order = ranked(scores, measure)
-    if measure not in MEASURES and len({score.loss_scale for score in scores}) > 1:
-        log.warning(
-            "These checkpoints differ in kind or in mel statistics, so their losses are on different scales. "
-            "Rank by a measure on speech, such as --rank_by mcd."
-        )
     if len({frozenset(score.examples) for score in scores}) > 1:
         log.warning("These checkpoints were scored on different examples, so their ranking is not paired.")
     places = {id(score): place for place, score in enumerate(order, 1)}

@@ -16,15 +16,17 @@ from lockstep.frontend.cache import digest
 from lockstep.models.vocoders.gan import VocosGAN
 
 from ..errors import UsageError
+from ..inference.prompts import prompt_encoder
 from ..inference.trained import Trained, describe
 from ..training.assembly import share_threads
 from ..training.networks import build_model
 from ..training.task import Task
+from ..training.tasks import SpeechTask
 from .checkpoints import Checkpoint
 from .losses import Features, evaluate, full_precision
 from .options import Options
 from .ranking import Score, ranked, worst_of
-from .terms import Terms, common_terms
+from .terms import Terms, common_terms, refuse_other_scales, scale_of
 
 if TYPE_CHECKING:
     from .recognition import Recognizer
@@ -74,6 +76,7 @@ class Scorer:
         """Find one set of utterances and one of synthesis settings for the checkpoints with these YAMLs."""
         speaking = bool(self.options.measures or self.options.samples)
         tasks = [self._task_of(path, info) for path, info in infos.items()]
+        refuse_other_scales(dict(zip(infos, tasks, strict=True)), self._rank_by)
         self.terms = common_terms(tasks, self.options.cv_data, speaking)
         if self.terms.utts is not None and not self.terms.utts:
             raise UsageError("These checkpoints keep no utterance in common. Set data.max_seconds for all.")
@@ -88,7 +91,7 @@ class Scorer:
             inputs = self._inputs_of(task)
             bench = self._bench_of(task, inputs, model) if options.measures or options.samples else None
             losses, examples = evaluate(model, inputs.features, task, self._ranks)
-            meaning = digest(task.settings(), task.learnt.get("mel_statistics"), task.recipe.model.name)
+            meaning = digest(scale_of(task, "loss"))
             score = Score(str(checkpoint.path), info.get("step"), info.get("epoch"), bool(info.get("ema")))
             score = replace(score, loss_dict=losses, examples=examples, loss_scale=meaning)
             _add_texts(score, inputs.data)
@@ -105,7 +108,10 @@ class Scorer:
     def _task_of(self, path: Path, info: dict[str, Any]) -> Task:
         # That cap saves time in training. Here it holds only if it is asked for again.
         overrides = ["train_conf.max_cv_batches=null", *self.terms.overrides, *self.options.overrides]
-        return Trained.open(path, self._ranks.device, self.options.config, overrides, info).task
+        options = self.options
+        return Trained.open(
+            path, self._ranks.device, options.config, overrides, info, options.stored_embeddings
+        ).task
 
     def _model_of(self, task: Task) -> nn.Module:
         key = digest(task.recipe.model.model_dump(mode="json"), task.sizes(), task.recipe.dataset.vocab_size)
@@ -125,6 +131,8 @@ class Scorer:
         )
         if self._inputs is None or self._inputs.key != key:
             self._inputs = None
+            if isinstance(task, SpeechTask) and task.uses_embeddings and not recipe.speaker_encoder.stored:
+                prompt_encoder(task)
             data = task.read(self.options.cv_data, train=False)
             if self.options.held_out and (data := task.hold_out(data)[1]) is None:
                 raise UsageError("--held_out needs a recipe with dataset.holdout. Leave the flag out.")

@@ -2,18 +2,24 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from lockstep.frontend import Corpus
 from lockstep.frontend.cache import digest
 
+from ..errors import UsageError
 from ..inference.settings import SynthesisSection
 from ..training.task import Task
 from ..training.tasks import SpeechTask
+from .options import MEASURES
 
 log = logging.getLogger("lockstep.tools")
+
+#: These change the loss of given weights, and nothing else about them.
+_LOSS_SETTINGS = ("model.prior_weight", "model.duration_weight", "model.time_power", "model.cv_draws")
 
 
 @dataclass
@@ -32,11 +38,49 @@ class Terms:
         return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in self.values.items()]
 
 
+def scale_of(task: Task, measure: str) -> dict[str, Any]:
+    """What gives a measure its scale, by the name that a message calls it."""
+    recipe, learnt = task.recipe, task.learnt
+    if measure == "mcd":
+        return {"mel settings": task.settings().get("mel")}
+    if measure == "similarity":
+        known = learnt.get("speaker_encoder", {}).get("identity", "stored")
+        return {"speaker encoder": recipe.speaker_encoder.weights if known == "stored" else known}
+    if measure in MEASURES:
+        return {}
+    return {
+        "kind of model": recipe.model.name,
+        "mel settings": task.settings().get("mel"),
+        "mel statistics": learnt.get("mel_statistics"),
+        "kind of text": (recipe.text.kind, learnt.get("codec", {}).get("tokenizer")),
+        "speech tokens": getattr(recipe.model, "speech_vocab_size", None),
+    }
+
+
+def refuse_other_scales(tasks: Mapping[Path, Task], measure: str) -> None:
+    (first, scale), *others = ((path, scale_of(task, measure)) for path, task in tasks.items())
+    for path, other in others:
+        if differing := [name for name in scale if scale[name] != other[name]]:
+            choices = [m for m in MEASURES if len({digest(scale_of(t, m)) for t in tasks.values()}) == 1]
+            speak = all("mel" in task.settings() for task in tasks.values())
+            raise UsageError(
+                f"{first} and {path} differ in their {differing[0]}, so their {measure} cannot be compared. "
+                + f"Give --rank_by one of {', '.join(choices)}. Or: " * speak
+                + "Score each in a call of its own."
+            )
+
+
 def common_terms(tasks: Sequence[Task], sources: Sequence[str], speaking: bool) -> Terms:
     """They do not depend on the order of `tasks`."""
     terms = Terms.of_synthesis(_common_synthesis(tasks) if speaking else {})
     if len(holdouts := {task.recipe.dataset.holdout for task in tasks} - {0.0}) > 1:
         terms.values["dataset.holdout"] = min(holdouts)  # The tail that none of them was trained on.
+    for key in _LOSS_SETTINGS:
+        section, name = key.split(".")
+        values = {getattr(getattr(task.recipe, section), name, None) for task in tasks}
+        if len(values) > 1 and None not in values:
+            terms.values[key] = max(values)  # type: ignore[type-var]
+            log.warning("These checkpoints differ in %s. All are scored with %s.", key, terms.values[key])
     # What decides which rows are kept: limits on duration, and whether a text's symbols fit its frames.
     sections = {"data", "mel", "text"}
     distinct = {

@@ -12,14 +12,16 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from lockstep.executor import ExecutorError
-from lockstep.executor.checkpoint.weights_files import read_info, write_weights
+from lockstep.executor.checkpoint.weights_files import write_weights
 from lockstep.executor.distributed.ranks import Ranks
 from lockstep.executor.files import writing
 from lockstep.frontend.cache import digest
 
+from ..cosyvoice.run_folder import read_any_info
 from ..errors import UsageError
+from ..inference.runs import newest_run, run_of
 from ..run_state import run_state
-from .checkpoints import Checkpoint, stamp_of, weights_files
+from .checkpoints import Checkpoint, stamp_of
 from .ledger import Ledger
 from .ranking import Score, ranked
 from .scorer import Scorer
@@ -35,8 +37,10 @@ class Watcher:
         self._run, self._scorer, self._ranks, self._rank_by = run, scorer, ranks, rank_by
         self._events = events or run / "tensorboard" / "score"
         settings = asdict(scorer.options) | {"cv_data": sorted(map(os.path.realpath, scorer.options.cv_data))}
+        del settings["stored_embeddings"]  # It allows a score, but changes none.
         self._ledger = Ledger(run / "scores" / digest(settings, rank_by)[:8], run)
         self._unreadable: dict[Path, str | None] = {}
+        self._infos: dict[Path, tuple[str | None, dict[str, Any]]] = {}
         self._writer: Any = None
 
     def follow(self, poll: float, grace: float, report: Callable[[list[Score]], None]) -> list[Score]:
@@ -95,14 +99,23 @@ class Watcher:
             time.sleep(poll)
 
     def _oldest_new(self) -> Path | None:
+        files = newest_run(self._run, self._info)
+        if own := [info for info in files.values() if "step" in info and "averaged" not in info]:
+            self._ledger.keep_only(run_of(own[0]))
         steps = {}
-        for path in weights_files(self._run):
+        for path, info in files.items():
             stamp = stamp_of(path)
             if stamp not in (None, self._unreadable.get(path)) and not self._ledger.has_seen(path, stamp):
-                steps[path] = 0
-                with suppress(ExecutorError):  # Reading it in full will tell why.
-                    steps[path] = read_info(path).get("step") or 0
+                steps[path] = info.get("step") or 0
         return min(steps, key=steps.__getitem__, default=None)
+
+    def _info(self, path: Path) -> dict[str, Any]:
+        """A file's YAML is read again only when it has changed. It is empty if it is damaged."""
+        if (stamp := stamp_of(path)) is None or self._infos.get(path, (None,))[0] != stamp:
+            self._infos[path] = stamp, {}
+            with suppress(ExecutorError):
+                self._infos[path] = stamp, read_any_info(path)
+        return self._infos[path][1]
 
     def _take(self, path: Path) -> bool:
         """Score a file unless its weights are known. Return whether there is news."""

@@ -1,0 +1,130 @@
+"""What a run's folder stands for: the files of its newest run, and the best of those."""
+
+import json
+import logging
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lockstep.executor import ExecutorError
+from lockstep.executor.checkpoint.retention import run_id_of
+from lockstep.executor.checkpoint.state_files import StoredState, list_states
+from lockstep.executor.config import LoopSettings
+
+from ..cosyvoice.run_folder import read_any_info
+from ..errors import UsageError
+
+log = logging.getLogger("lockstep.tools")
+
+Info = dict[str, Any]
+Infos = dict[Path, Info]
+
+#: A status.json whose time is further than this from the time written in it has been copied.
+_COPIED_SECONDS = 1.0
+
+
+def name_order(path: Path) -> tuple[bool, bool, str]:
+    """Of several names for the same weights, the one that will not be overwritten comes first."""
+    return not path.name.startswith("epoch_"), "_whole" not in path.name, path.name
+
+
+def weights_files(folder: Path) -> list[Path]:
+    return sorted((path for path in folder.glob("*.pt") if not path.name.startswith(".")), key=name_order)
+
+
+def run_of(info: Mapping[str, Any]) -> str | None:
+    """The id of the run that wrote a file, or whose files it averages. CosyVoice's own runs have none."""
+    return info["averaged"][-1].get("run") if info.get("averaged") else run_id_of(info)
+
+
+def newest_run(folder: Path, read: Callable[[Path], Info] = read_any_info) -> Infos:
+    """Each weights file of `folder` with its YAML, which may be empty, but for the files of earlier runs."""
+    infos = {path: read(path) for path in weights_files(folder)}
+    runs: dict[str | None, Infos] = {}
+    for path, info in infos.items():
+        if "step" in info and "averaged" not in info:
+            runs.setdefault(run_of(info), {})[path] = info
+    if len(runs) < 2:
+        return infos
+    newest = _newest(folder, runs)
+    identities = [info.get("identity") for info in runs.get(newest, {}).values()]
+
+    def belongs(info: Info) -> bool:
+        if "averaged" in info and run_of(info) is None:
+            return info.get("identity") in identities
+        return "step" not in info or run_of(info) == newest
+
+    return {path: info for path, info in infos.items() if belongs(info)}
+
+
+def _newest(folder: Path, runs: dict[str | None, Infos]) -> str | None:
+    """By what the files say. Their times count last, and only if no copying has changed them."""
+    for state in list_states(folder):  # No new run starts in a folder that has a state.
+        with suppress(Exception):  # A damaged archive fails in many ways.
+            return str(StoredState(state).read("progress")["run_id"])
+    status, times_hold = {}, True
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        status = dict(json.loads((folder / "status.json").read_bytes()))
+        times_hold = abs((folder / "status.json").stat().st_mtime - status["updated"]) < _COPIED_SECONDS
+    left = list(runs)
+    if status.get("state") in ("finished", "stopped"):
+        left = [run for run in left if _last(runs[run])["step"] == status.get("step")] or left
+    displaced = set()
+    for path in folder.glob("earlier/*/*.pt"):
+        with suppress(ExecutorError):
+            displaced.add(run_of(read_any_info(path)))
+    left = [run for run in left if run not in displaced] or left
+    if len(left) == 1:
+        return left[0]
+    times = {run: [path.stat().st_mtime_ns for path in runs[run] if path.exists()] or [0] for run in left}
+    *_, before, latest = sorted(left, key=lambda run: max(times[run]))
+    if times_hold and min(times[latest]) > max(times[before]):
+        return latest
+    examples = " and ".join(next(iter(runs[run])).name for run in (before, latest))
+    raise UsageError(
+        f"{folder} holds files of several runs, such as {examples}, and nothing there tells which is the "
+        "newest. Name a weights file, or move the other run's files away."
+    )
+
+
+def _last(infos: Infos) -> Info:
+    return max(infos.values(), key=lambda info: info["step"])
+
+
+def cv_scores(infos: Infos) -> dict[Path, float]:
+    """Of one run's files, those that had its last CV data, by the figure it monitored. Lower is better."""
+
+    def conf(info: Info) -> Info:
+        return info.get("recipe", {}).get("train_conf", {}) | info
+
+    def terms(info: Info) -> tuple[Any, Any]:
+        return info.get("identity", {}).get("cv_data"), conf(info).get("max_cv_batches")
+
+    if not (scored := {path: info for path, info in infos.items() if info.get("loss_dict")}):
+        return {}
+    last = _last(scored)
+    loop = LoopSettings(**{key: conf(last)[key] for key in ("monitor", "monitor_mode") if key in conf(last)})
+    scores = {p: loop.score(info["loss_dict"]) for p, info in scored.items() if terms(info) == terms(last)}
+    return {path: score for path, score in scores.items() if math.isfinite(score)}
+
+
+def best_in(folder: Path) -> Path:
+    """The weights of the newest run that did best in CV, raw or EMA. In a run without CV, the latest."""
+    infos = {
+        path: info
+        for path, info in newest_run(folder).items()
+        if path.name.startswith("epoch_") or path.stem in ("best", "best_ema")
+    }
+    if not infos:
+        raise UsageError(
+            f"{folder} holds no checkpoint. Give a weights file, a run's folder or an exported one."
+        )
+    scores = cv_scores({path: info for path, info in infos.items() if "step" in info})
+    if scores:
+        path = min(scores, key=lambda each: (not each.name.startswith("best"), scores[each]))
+    else:
+        path = max(infos, key=lambda each: (infos[each].get("step", 0), not infos[each].get("ema")))
+    log.info("Taking %s, from step %s.", path, infos[path].get("step"))
+    return path
