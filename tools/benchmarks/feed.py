@@ -34,7 +34,8 @@ def epoch_cost(batches: Iterable[Any], pids: Callable[[], Sequence[int]]) -> dic
 
 def measure(data: Path, weights: Path, rounds: int, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Epochs with one worker and cached embeddings. The three ways to a mel take turns."""
-    common = [f"speaker_encoder.weights={json.dumps(str(weights))}", "loader.num_workers=1", *overrides]
+    common = [f"speaker_encoder.weights={json.dumps(str(weights))}", "loader.num_workers=1"]
+    common += ["text.kind=characters", *overrides]
     ways = {
         "warm": [],
         "uncached": ["loader.feature_cache_gb=0"],

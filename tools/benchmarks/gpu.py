@@ -53,6 +53,7 @@ def measure(device: str, corpus: Path, folder: Path, recipe: str, overrides: Seq
         "speaker_encoder.weights=untrained",
         f"data.cache_dir={json.dumps(str(corpus.parent / 'cache'))}",
         *(f"train_conf.{setting}" for setting in (*settings, "loggers=[jsonl]")),
+        "text.kind=characters",
         *overrides,
     ]
     launch = Launch(recipe, [str(corpus)], None, overrides, options={"model_dir": folder, "device": device})

@@ -57,6 +57,7 @@ class _Part:
         )
         common = [
             f"speaker_encoder.weights={json.dumps(str(args.campplus))}",
+            "text.kind=characters",
             "train_conf.threads=1",
             "loader.num_workers=0",
             "listening.utterances=0",  # The peer does not synthesise at each CV.
