@@ -22,8 +22,9 @@ from ..loading.workers import Workers
 from ..progress import progress
 from ..store import RecordStore
 from .encoder import RATE, SpeakerEncoder, SpeakerEncoderConfig
+from .onnx_network import OnnxNetwork, runtime_of
 
-VERSION = 1  # raise it with any change to decoding, resampling or the network that alters a bit
+VERSION = 2  # raise it with any change to decoding, resampling or the network that alters a bit
 SAMPLE = 256  # clips that the statistics are taken from
 _PART = 32
 # For `speaker_means`: the most speakers, the clips that they share, and the least and most clips of each.
@@ -59,7 +60,8 @@ class SpeakerEmbeddings:
         self._encoder = encoder.to(device)
         self._on_cpu = encoder.device.type == "cpu"
         arithmetic = torch.backends.cpu.get_cpu_capability() if self._on_cpu else encoder.device.type
-        name = digest(VERSION, encoder.identity, torch.__version__, arithmetic)
+        runtime = runtime_of(encoder.network.path) if isinstance(encoder.network, OnnxNetwork) else None
+        name = digest(VERSION, encoder.identity, torch.__version__, arithmetic, runtime)
         self._folder = cache_folder(f"embeddings/{name}", corpus.data.cache_dir, f"CAM++ {encoder.identity}")
         self._store = RecordStore(self._folder, corpus.column("key"), self.dim, np.float32)
         self._refreshed = time.monotonic()

@@ -13,6 +13,23 @@ from ..errors import DataError
 
 logger = logging.getLogger("lockstep.frontend")
 
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+
+
+def runtime_of(path: Path, device: torch.device | None = None) -> tuple[str, str]:
+    """The version of ONNX Runtime and the provider that `OnnxModel` would use, for the key of a cache."""
+    onnxruntime = _library(path)
+    on_gpu = device is not None and device.type == "cuda" and _CUDA in onnxruntime.get_available_providers()
+    return onnxruntime.__version__, _CUDA if on_gpu else _CPU
+
+
+def _library(path: Path) -> Any:
+    try:
+        import onnxruntime
+    except ImportError:
+        raise DataError(f"{path} needs ONNX Runtime: pip install onnxruntime") from None
+    return onnxruntime
+
 
 class OnnxModel:
     """Takes the file's inputs in their order and gives its first output.
@@ -21,21 +38,20 @@ class OnnxModel:
     """
 
     def __init__(self, path: Path, device: torch.device | None = None) -> None:
-        try:
-            import onnxruntime
-        except ImportError:
-            raise DataError(f"{path} needs ONNX Runtime: pip install onnxruntime") from None
+        onnxruntime, provider = _library(path), runtime_of(path, device)[1]
         self.path = path
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
-        providers: list[Any] = ["CPUExecutionProvider"]
-        if device is not None and device.type == "cuda":
-            if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
-                providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0}))
-            else:
-                logger.warning("%s runs on the CPU. With onnxruntime-gpu it would use the GPU.", path.name)
+        providers: list[Any] = [_CPU]
+        if device is not None and provider == _CUDA:
+            providers.insert(0, (_CUDA, {"device_id": device.index or 0}))
+        elif device is not None and device.type == "cuda":
+            logger.warning("%s runs on the CPU. With onnxruntime-gpu it would use the GPU.", path.name)
         try:
-            self._session = onnxruntime.InferenceSession(str(path), options, providers=providers)
+            # In some versions, that fusion has CAM++ divide a clip's last segment by a whole one's length.
+            self._session = onnxruntime.InferenceSession(
+                str(path), options, providers=providers, disabled_optimizers=["Pad_Fusion"]
+            )
         except Exception as error:  # its errors share no base class
             raise DataError(f"{path} is damaged or no ONNX model ({error}). Download it again.") from None
         self._names = [each.name for each in self._session.get_inputs()]
