@@ -1,8 +1,11 @@
 """Packing a corpus into Parquet shards that Lockstep and CosyVoice both read."""
 
+import fcntl
 import io
 import os
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,7 @@ from .formats.parquet import FORMAT_VERSION, VERSION_KEY
 from .formats.rows import EMBEDDING_BITS, TOKEN_COUNTS
 
 _GROUP_BYTES = 16 * 2**20  # small row groups let a window of the loader mix many shards
+_REPORT = "skipped.tsv"
 _TYPES = {
     **dict.fromkeys(("utt", "wav", "text", "spk", "language", "emotion", "instruct"), pa.string()),
     "audio_data": pa.binary(),
@@ -32,13 +36,11 @@ _TYPES = {
 def pack_shards(
     corpus: Corpus, folder: Path, per_shard: int, embeddings: Mapping[str, SpeakerEmbeddings] | None = None
 ) -> Path:
-    """Write the shards and then their `data.list`, which is returned. Its presence means that all is there.
+    """Write the shards, `skipped.tsv`, and last `data.list`, which is returned. No file is replaced.
 
     `embeddings` fills the columns that it names. Without it, those that the source has are carried over.
     """
     embeddings, listing = embeddings or {}, folder / "data.list"
-    if listing.exists() or any(Path(path).parent == folder.resolve() for path, _ in _all_groups(corpus)):
-        raise DataError(f"{folder} holds packed shards already. Choose another folder, or remove them.")
     carried = [name for name in EMBEDDING_BITS if corpus.has(name).all()]
     absent = set(EMBEDDING_BITS) - {*carried, *embeddings}
     absent |= {label for label, names in corpus.labels().items() if not names}
@@ -52,24 +54,51 @@ def pack_shards(
     rows = rows[np.argsort(corpus.groups[rows], kind="stable")]
     names: list[str] = []
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with progress("Packing", len(rows)) as advance:
+        with _scratch_in(folder) as scratch, progress("Packing", len(rows)) as advance:
+            _refuse_taken(folder, corpus)
             for offset in range(0, len(rows), per_shard):
                 part = np.sort(rows[offset : offset + per_shard])
                 names.append(f"parquet_{len(names):09d}.tar")
                 vectors = {name: source.vectors(part) for name, source in embeddings.items()}
-                _write_shard(folder / names[-1], schema, corpus, part, vectors)
+                _write_shard(scratch / names[-1], schema, corpus, part, vectors)
                 advance(len(part))
-        scratch = listing.with_suffix(".partial")
-        scratch.write_bytes(b"".join(os.fsencode(folder.resolve() / name) + b"\n" for name in names))
-        scratch.replace(listing)
+            paths = (os.fsencode(folder.resolve() / name) + b"\n" for name in names)
+            (scratch / listing.name).write_bytes(b"".join(paths))
+            corpus.write_report(scratch / _REPORT)
+            _refuse_taken(folder, corpus)
+            for name in [*names, *[_REPORT] * bool(corpus.skipped), listing.name]:
+                (scratch / name).rename(folder / name)
     except OSError as error:
         raise DataError(f"cannot write the shards in {folder}: {error.strerror or error}") from error
     return listing
 
 
-def _all_groups(corpus: Corpus) -> list[tuple[str, int]]:
-    return corpus.group_names(np.arange(len(corpus.group_bytes)))
+def _refuse_taken(folder: Path, corpus: Corpus) -> None:
+    """Other shards would also be taken for a part of the corpus."""
+    names = ["data.list", *[_REPORT] * bool(corpus.skipped)]
+    taken = [path for path in folder.iterdir() if path.name in names or path.match("parquet_*.tar")]
+    taken += [Path(path) for path, _ in corpus.group_names(np.arange(len(corpus.group_bytes)))]
+    for path in taken:
+        if path.parent in (folder, folder.resolve()):
+            raise DataError(f"{folder} holds {path.name} already. Choose another folder, or remove that.")
+
+
+@contextmanager
+def _scratch_in(folder: Path) -> Iterator[Path]:
+    """A hidden folder for one process at a time. What a killed one has left there goes with it."""
+    scratch = folder / ".lockstep-packing"
+    scratch.mkdir(parents=True, exist_ok=True)
+    with open(scratch / "lock", "a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise DataError(f"another process is packing into {folder}. Choose another folder.") from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        try:
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _write_shard(

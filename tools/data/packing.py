@@ -30,6 +30,5 @@ def pack(args: Any) -> None:
             embeddings[column] = SpeakerEmbeddings(corpus, encoder, config, encoder.device)
     listing = pack_shards(corpus, args.out_dir, args.utts_per_shard, embeddings)
     if corpus.skipped:
-        corpus.write_report(args.out_dir / "skipped.tsv")
         print(f"The skipped rows are listed in {args.out_dir / 'skipped.tsv'}.")
     print(f"Train on it with --train_data {listing}")
