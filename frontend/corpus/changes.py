@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -35,18 +36,31 @@ def index_for_resume(request: Request, identity: Mapping[str, Any]) -> Index:
         if released := _as_released(request, identity, f"this version refuses it: {error}"):
             return released
         raise
+    return (
+        _with_identity(index, identity)
+        or _as_released(request, identity, "this version reads it differently; see check_data")
+        or index
+    )
+
+
+def _with_identity(index: Index, identity: Mapping[str, Any]) -> Index | None:
     if index.has_identity(identity):
         return index
     for earlier in index.earlier_versions(identity):
         if _only_broke(earlier.table, index.table):
             logger.warning("Files have broken since the run began; they are listed in %s", index.report)
             return earlier
-    return _as_released(request, identity, "this version reads it differently; see check_data") or index
+    return None
 
 
 def _as_released(request: Request, identity: Mapping[str, Any], difference: str) -> Index | None:
     index = first_release_index(request)
     if index is None or not index.has_identity(identity):
+        try:
+            index = _with_identity(load_index(replace(request, as_released=True)), identity)
+        except DataError:
+            return None
+    if index is None:
         return None
     logger.warning(
         "The run goes on with %s as an earlier Lockstep read it, but %s",

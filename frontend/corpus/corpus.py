@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -30,7 +29,7 @@ from .index import FORMAT_VERSION, IN_CV, Index, Request, index_without, load_in
 MEL_SAMPLE = 500  # clips that the mel statistics are taken from
 _SAMPLE_BYTES = 2**31  # of shards, read for a sample
 _CLIPS_PER_READ = 64
-_NO_LOSS = ("duplicate", "excluded", IN_CV)  # reasons to skip a row that is sound
+_NO_LOSS = ("duplicate", "excluded", "no_split", IN_CV)  # reasons to skip a row that is sound
 
 Source = str | os.PathLike[str]
 
@@ -70,6 +69,7 @@ class Corpus:
         `resuming` is the `identity` that a run started with. If files have only broken since, the corpus of
         that time is returned, and the loader drops them as it meets them. `check=False` leaves out `check`.
         Of a dataset's root folder, the training split is read, or with `train=False` the one for CV.
+        Without `text`, transcripts are taken as they are written.
         """
         data, mel = data or DataConfig(), mel or MelConfig()
         paths = [
@@ -77,7 +77,9 @@ class Corpus:
         ]
         if not paths:
             raise DataError("no corpus was given")
-        empty = text if isinstance(text, Vocabulary) else Vocabulary.empty(text or TextConfig())
+        empty = (
+            text if isinstance(text, Vocabulary) else Vocabulary.empty(text or TextConfig(normalize=False))
+        )
         if data.exclude:
             data = data.model_copy(update={"exclude": _absolute(data.exclude)})
         request = Request(paths, data, mel, empty, train)
@@ -178,10 +180,18 @@ class Corpus:
 
     def write_report(self, path: Source) -> None:
         """Write the skipped rows as a tab table: file, line, utt, reason, detail."""
+        path = Path(path)
+        # A device such as /dev/stdout cannot be replaced.
+        is_device = path.exists() and not path.is_file()
+        scratch = path if is_device else path.with_name(f".{path.name}.{os.getpid()}.partial")
         try:
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(self._index.report, path)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            scratch.write_bytes(self._index.report.read_bytes())
+            if not is_device:
+                scratch.replace(path)
         except OSError as error:
+            if not is_device and scratch.exists():
+                scratch.unlink()
             raise DataError(f"cannot write the report {path}: {error.strerror or error}") from error
 
     def vocabulary(self) -> Vocabulary:

@@ -109,6 +109,7 @@ class Request:
     mel: MelConfig
     vocabulary: Vocabulary
     train: bool
+    as_released: bool = False  # see `Source`
 
     @cached_property
     def folder(self) -> Path:
@@ -120,7 +121,8 @@ class Request:
 
     @property
     def watch_file(self) -> Path:
-        return self.folder / f"watch{REVISION}-{'train' if self.train else 'cv'}.arrow"
+        use = ("train" if self.train else "cv") + "-as-released" * self.as_released
+        return self.folder / f"watch{REVISION}-{use}.arrow"
 
 
 def load_index(request: Request) -> Index:
@@ -202,13 +204,16 @@ def _build(request: Request) -> Path:
         tables, unsplit = [], {}
         for origin, path in enumerate(request.sources):
             chosen = watch.splits_chosen
-            table = concatenate(map(read_source, Source.given(path, data, watch, request.train)))
+            source = Source(path, data, watch, request.train, as_released=request.as_released)
+            table = concatenate(map(read_source, source.expanded()))
             tables.append(table.append_column("origin", pa.repeat(pa.scalar(origin, pa.int32()), len(table))))
             if watch.splits_chosen == chosen:
                 unsplit[path] = origin
         screening = Screening(concatenate(tables))
         del tables, table
-    screening.run(data, request.mel, vocabulary, excluded)
+    watched = _map(request.watch_file)
+    earlier = watched and Index.open(request.folder / watched[1]["index"])
+    screening.run(data, request.mel, vocabulary, excluded, earlier.table if earlier else None)
 
     order = pc.sort_indices(screening.table["utt"]).to_numpy()
     order = order[screening.kept[order]]

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..errors import DataError
+from ..errors import DataError, brief
 from ..mel import MelConfig
 from ..progress import progress
 from ..text.vocabulary import Vocabulary, normalize
@@ -36,7 +36,15 @@ class Screening:
         self.skipped: list[Skipped] = []
         self.trusted = 0
 
-    def run(self, data: DataConfig, mel: MelConfig, vocabulary: Vocabulary, excluded: pa.Array) -> None:
+    def run(
+        self,
+        data: DataConfig,
+        mel: MelConfig,
+        vocabulary: Vocabulary,
+        excluded: pa.Array,
+        earlier: pa.Table | None,
+    ) -> None:
+        """`earlier` is the last index of these sources and settings, whose readings still hold."""
         self._set("key", _audio_keys(self.table))
         self._name_rows()
         is_excluded = pc.is_in(self.table["utt"], excluded).to_numpy()
@@ -67,7 +75,7 @@ class Screening:
         samples = np.ceil(np.where(self.kept, seconds, 0) * mel.sample_rate - 1e-6).astype(np.int64)
         frames = mel.frames(samples).clip(min=1).astype(np.int32)
         if vocabulary.reader.rewrites:
-            self._set("reading", self._readings(vocabulary))
+            self._set("reading", self._readings(vocabulary, earlier))
         parts = [np.array(vocabulary.lengths(part), np.int32) for part in readings_of(self.table)]
         lengths = np.concatenate(parts)
         self._set("frames", frames)
@@ -76,14 +84,19 @@ class Screening:
         self._skip(lengths > frames, "text_too_long", "{text_length} symbols for {frames} frames".format_map)
         self.skipped.sort()
 
-    def _readings(self, vocabulary: Vocabulary) -> pa.ChunkedArray:
+    def _readings(self, vocabulary: Vocabulary, earlier: pa.Table | None) -> pa.ChunkedArray:
         """Each kept text as the model will see it, such as its phonemes. The index stores them."""
+        known = pa.nulls(len(self.table), pa.large_string())
+        if earlier is not None:
+            known = earlier["reading"].take(pc.index_in(_what_is_read(self.table), _what_is_read(earlier)))
         parts, kept = [], iter(self.kept)
         with progress("Reading the texts", len(self.table), "text") as advance:
-            for texts, languages in zip(*(chunks(self.table[n]) for n in ("text", "language")), strict=True):
+            for columns in zip(
+                *map(chunks, (self.table["text"], self.table["language"], known)), strict=True
+            ):
                 part = []
-                for text, language in zip(texts, languages, strict=True):
-                    part.append(vocabulary.read(text, language) if next(kept) else "")
+                for text, language, reading in zip(*columns, strict=True):
+                    part.append("" if not next(kept) else reading or vocabulary.read(text, language))
                     advance(1)
                 parts.append(pa.array(part, pa.large_string()))
         return pa.chunked_array(parts, pa.large_string())
@@ -109,7 +122,8 @@ class Screening:
     def _skip(self, mask: np.ndarray, reason: str | None, detail: Callable[[dict[str, Any]], str]) -> None:
         for row in self._rows(np.flatnonzero(mask & self.kept)):
             file = row["source"] if row["line"] else row["path"] or row["source"]
-            self.skipped.append(Skipped(file, row["line"], row["utt"], reason or row["reason"], detail(row)))
+            file, utt, cause = map(brief, (file, row["utt"], detail(row)))
+            self.skipped.append(Skipped(file, row["line"], utt, reason or row["reason"], cause))
         self.kept &= ~mask
 
     def _name_rows(self) -> None:
@@ -179,6 +193,10 @@ def chunks(column: pa.ChunkedArray | pa.Array) -> Iterator[list[Any]]:
 def readings_of(table: pa.Table) -> Iterator[list[str]]:
     """Many rows at a time. A text that is taken as it is written is its own reading."""
     return chunks(table["reading" if "reading" in table.column_names else "text"])
+
+
+def _what_is_read(table: pa.Table) -> pa.ChunkedArray:
+    return pc.binary_join_element_wise(table["language"], table["text"], pa.scalar("\n", pa.large_string()))
 
 
 def _name(path: str, mark: int, depth: int) -> str:

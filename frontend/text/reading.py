@@ -1,5 +1,6 @@
 """From a text as it is written to the string of symbols that a model is given: its reading."""
 
+import re
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -12,6 +13,7 @@ from .spelling import spell_out
 VERSION = 1
 #: The symbols that take the silence before and after an utterance.
 START, END = "⟨", "⟩"
+_LATIN, _OTHER_LETTER = re.compile("[A-Za-z]"), re.compile(r"(?![\x00-\u036f\u1e00-\u1eff])[^\W\d]")
 
 
 class Reader(BaseModel):
@@ -38,8 +40,12 @@ class Reader(BaseModel):
         if not self.normalize:
             return text
         code = self.code_of(language)
+        has_table = code.partition("-")[0] in LANGUAGES
         # Where there is no table of words, espeak-ng reads figures better than num2words alone.
-        return text if self.phonemes and code.partition("-")[0] not in LANGUAGES else spell_out(text, code)
+        if self.phonemes and not has_table:
+            return text
+        # A row without a label may be Chinese or Russian, and English words would not be what is said.
+        return text if has_table and not self.phonemes and _is_not_latin(text) else spell_out(text, code)
 
     def sounded(self, text: str, language: str = "") -> str:
         """The second half of `read`: phonemes, and the symbols at the edges."""
@@ -54,3 +60,10 @@ class Reader(BaseModel):
     def versions(self) -> dict[str, Any]:
         """Of what decides a reading besides these settings."""
         return {"rules": VERSION, **({"espeak": espeak_version()} if self.phonemes else {})}
+
+
+def _is_not_latin(text: str) -> bool:
+    return (
+        not text.isascii()
+        and sum(map(str.isalpha, _OTHER_LETTER.findall(text))) > len(_LATIN.findall(text)) / 2
+    )

@@ -8,7 +8,9 @@ from .languages import ENGLISH, LANGUAGES
 LONGEST = 250
 
 _CLOSERS = "\"'”’»)\\]」』）"
-_END = re.compile(rf"[.!?…।؟]+[{_CLOSERS}]*(?=\s)|[。！？]+[{_CLOSERS}]*|\n\s*\n")
+# A run of marks is tried from its start only, or a long one would take its length squared.
+_END = re.compile(rf"(?<![.!?…।؟])[.!?…।؟]+[{_CLOSERS}]*(?=\s)|[。！？]+[{_CLOSERS}]*|\n\s*\n")
+_NEXT_LETTER, _ALPHANUMERIC = re.compile(r"\W*(\w?)"), re.compile(r"[^\W_]")
 _PAUSES = (re.compile(r"[,;:–—](?=\s)|[，；：、]"), re.compile(r"\s"))
 _REACH = 24  # characters on each side of a full stop that say what it is
 
@@ -34,12 +36,12 @@ _CALENDAR = re.compile(
 _GERMAN_MONTH = re.compile(rf"\s(?:{'|'.join([*LANGUAGES['de'].months, *LANGUAGES['de'].short_months])})\b")
 
 
-def starts_sentence(rest: str) -> bool:
-    """Whether what follows an abbreviation's full stop is a new sentence, or the end of the text."""
-    first = re.match(r"\W*(\w?)", rest)
-    if rest[:1] in tuple(",;:!?.") or first is None:
+def starts_sentence(text: str, at: int = 0) -> bool:
+    """Whether what follows an abbreviation's full stop, from `at` on, is a new sentence or the text's end."""
+    first = _NEXT_LETTER.match(text, at)
+    if text.startswith(tuple(",;:!?."), at) or first is None:
         return False
-    return not first[1] or (first[1].isupper() and not _CALENDAR.match(rest))
+    return not first[1] or (first[1].isupper() and not _CALENDAR.match(text, at))
 
 
 def _goes_on(before: str, rest: str) -> bool:
@@ -55,15 +57,16 @@ def _goes_on(before: str, rest: str) -> bool:
 
 def split_sentences(text: str, longest: float = LONGEST) -> list[str]:
     """The sentences of `text`. Nothing but white space is lost, and no piece is empty."""
-    pieces, start = [], 0
+    pieces, start, letter = [], 0, _ALPHANUMERIC.search(text)
     for end in _END.finditer(text):
-        sentence = text[start : end.end()]
-        goes_on = end.group() == "." and _goes_on(sentence[-_REACH:], text[end.end() : end.end() + _REACH])
-        if not goes_on and any(character.isalnum() for character in sentence):
-            pieces.append(sentence)
-            start = end.end()
+        at = end.end()
+        if letter is None or letter.start() >= at:  # Marks alone are no sentence.
+            continue
+        if end.group() != "." or not _goes_on(text[max(start, at - _REACH) : at], text[at : at + _REACH]):
+            pieces.append(text[start:at])
+            start, letter = at, _ALPHANUMERIC.search(text, at)
     rest = text[start:]
-    if pieces and not any(character.isalnum() for character in rest):
+    if pieces and letter is None:
         rest = pieces.pop() + rest
     return [part for piece in [*pieces, rest] for part in shorten(" ".join(piece.split()), longest) if part]
 

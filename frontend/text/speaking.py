@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from .reading import END, START
+from .reading import END, START, Reader
 from .sentences import LONGEST, shorten, split_sentences
 from .vocabulary import UNKNOWN, Vocabulary, normalize
 
@@ -27,10 +27,19 @@ def pieces_of(
     limit = math.inf if whole or longest is None else longest
     pieces = []
     for sentence in [text] if whole else split_sentences(text, math.inf):
+        sentence = normalize(sentence)
         # Spelt out first, so that a cut goes by what is said, and never through a time or a date.
-        for part in shorten(reader.spelt(normalize(sentence), language), limit):
+        for part in shorten(_speller(vocabulary, sentence).spelt(sentence, language), limit):
             reading = vocabulary.adapted(reader.sounded(part, language))
             ids = [index for index in vocabulary.encode_reading(reading) if index > UNKNOWN]
             audible = any(vocabulary.symbol(index).strip(f" ▁Ġ{START}{END}") for index in ids)
             pieces.append(Piece(part, ids if audible else [], vocabulary.unknown_in_reading(reading)))
     return pieces
+
+
+def _speller(vocabulary: Vocabulary, sentence: str) -> Reader:
+    """A model that learnt its texts as they were written gets words for the figures that it does not know."""
+    figures = set(filter(str.isnumeric, sentence))
+    if vocabulary.kind == "characters" and not figures.issubset(vocabulary.symbols):
+        return vocabulary.reader.model_copy(update={"normalize": True})
+    return vocabulary.reader

@@ -17,33 +17,37 @@ Rule = tuple[str, Callable[[Match], str]]
 _LONGEST_NUMBER = 15  # digits; a longer run is read one by one
 _SCALES = {"k": "thousand", "K": "thousand", "m": "million", "M": "million", "bn": "billion", "B": "billion"}
 _FRACTIONS = {"½": "1/2", "⅓": "1/3", "⅔": "2/3", "¼": "1/4", "¾": "3/4", "⅛": "1/8"}
+_FIGURE = re.compile(rf"[\d{''.join(_FRACTIONS)}]")
 _DAY, _YEAR = r"(?:3[01]|[12]\d|0?[1-9])", r"[12]\d{3}"
 _ALONE, _ENDS = r"(?<![\w.,:/])", r"(?![\w/]|[.,:]\d)"  # Around digits that are no part of a longer figure.
 
 
 def spell_out(text: str, language: str) -> str:
     """Without a table in `LANGUAGES`, only whole numbers are spelt, and only if num2words knows how."""
-    for pattern, replace in _rules(language.lower().replace("_", "-")):
+    for pattern, replace in _rules(language.lower().replace("_", "-"), bool(_FIGURE.search(text))):
         text = pattern.sub(replace, text)
     return " ".join(text.split())
 
 
 @functools.cache
-def _rules(tag: str) -> list[tuple[re.Pattern[str], Callable[[Match], str]]]:
+def _rules(tag: str, figures: bool) -> list[tuple[re.Pattern[str], Callable[[Match], str]]]:
+    """Most texts have no `figures`, and are read several times quicker without the rules for those."""
     from num2words import CONVERTER_CLASSES
 
     code, _, region = tag.partition("-")
     if code not in CONVERTER_CLASSES:
         return []
     kind = _English if code == "en" else _Speller if code in LANGUAGES else _WholeNumbers
-    return [(re.compile(pattern), _spaced(replace)) for pattern, replace in kind(code, region).rules()]
+    speller = kind(code, region)
+    rules = speller.rules() if figures else speller.word_rules()
+    return [(re.compile(pattern), _spaced(replace)) for pattern, replace in rules]
 
 
 def _spaced(replace: Callable[[Match], str]) -> Callable[[Match], str]:
     """Keep the new words apart from letters that touched the match, as in MP3."""
 
     def spaced(found: Match) -> str:
-        before, after = found.string[found.start() - 1 : found.start()], found.string[found.end() :][:1]
+        before, after = (found.string[at : at + 1] for at in (found.start() - 1, found.end()))
         return " " * before.isalnum() + replace(found) + " " * after.isalnum()
 
     return spaced
@@ -56,7 +60,7 @@ def _any_of(words: Iterable[str]) -> str:
 
 def _stop(found: Match) -> str:
     """The full stop that an abbreviation took with it, if it also ended the sentence."""
-    return "." if found[0].endswith(".") and starts_sentence(found.string[found.end() :]) else ""
+    return "." if found[0].endswith(".") and starts_sentence(found.string, found.end()) else ""
 
 
 def _form(forms: str, singular: bool) -> str:
@@ -69,6 +73,10 @@ class _WholeNumbers:
 
     def rules(self) -> Iterator[Rule]:
         yield r"\d+", lambda found: self.whole(found[0])
+
+    def word_rules(self) -> Iterator[Rule]:
+        """Those of `rules` that a text without figures can meet."""
+        yield from ()
 
     def words(self, number: str | int, to: str = "cardinal") -> str:
         from num2words import num2words
@@ -113,8 +121,15 @@ class _Speller(_WholeNumbers):
         yield rf"{_ALONE}(1[1-9]|20)\d\d{_ENDS}", lambda found: self.year(found[0])
         yield rf"{self.number}(?!\d|\.\d)(?<!\.\d)", self.amount
         yield r"\d+(\.\d+)*", lambda found: self.dotted(found[0])
-        if signs := _any_of(word for word in table.words if not word.isalpha()):
-            yield signs, lambda found: table.words[found[0]]
+        yield self.sign_rule()
+
+    def word_rules(self) -> Iterator[Rule]:
+        yield from self.abbreviation_rules()
+        yield self.sign_rule()
+
+    def sign_rule(self) -> Rule:
+        words = self.table.words
+        return _any_of(word for word in words if not word.isalpha()), lambda found: words[found[0]]
 
     def date_rules(self) -> Iterator[Rule]:
         day, month, year = rf"(?P<day>{_DAY})", r"(?P<month>1[0-2]|0?[1-9])", rf"(?P<year>{_YEAR})"
@@ -189,7 +204,7 @@ class _Speller(_WholeNumbers):
     def day_of(self, found: Match, month: str) -> str:
         day = int(found["day"])
         if self.code == "de":  # "am dritten Mai", but "der dritte Mai"
-            inflected = not found.string[: found.start()].lower().endswith("der ")
+            inflected = not found.string[max(found.start() - 4, 0) : found.start()].lower().endswith("der ")
             spoken = self.words(day, "ordinal") + "n" * inflected
         else:
             spoken = self.words(day, "ordinal" if day == 1 else "cardinal")

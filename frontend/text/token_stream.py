@@ -35,10 +35,10 @@ class TokenCodec:
 
     @classmethod
     def empty(cls, config: TextConfig) -> "TokenCodec":
-        if config.kind == "tokens" or config.reader.rewrites:
+        if config.kind in ("tokens", "phonemes") or config.reader.edges:
             raise DataError(
                 "Running text is read as characters or by a tokenizer, just as it is written. "
-                "Change text.kind, and leave out text.normalize and text.edges."
+                "Change text.kind, and leave out text.edges."
             )
         return cls(tokenizer_json=Vocabulary.empty(config).to_dict().get("tokenizer"))
 
@@ -229,6 +229,11 @@ class Windows:
         self._count = max(1, targets // block - 1) if shifting else -(-targets // block)
         self._slack = max(0, targets - self._count * block)
         self._offset = 0
+
+    @property
+    def tiling(self) -> tuple[int, int]:
+        """The token at which the first window starts in this epoch, and the tokens of each."""
+        return self._offset, self._block
 
     def set_epoch(self, epoch: int) -> None:
         if self._shifting:

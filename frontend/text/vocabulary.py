@@ -32,15 +32,22 @@ class TextConfig(BaseModel):
 
     kind: Kind = "characters"
     tokenizer: str | None = None
-    # Spell out numbers and abbreviations. This and `edges` are on for phonemes unless they are set.
-    normalize: bool | None = None
-    # Add a symbol at each end of a text, which takes the silence there. `auto` does so where `kind` allows,
-    # but leaves a model that was trained without them as it is.
+    # Spell out numbers and abbreviations. It is on for characters and phonemes, unless it is set.
+    normalize: bool = True
+    # Add a symbol at each end of a text, which takes the silence there; by default for phonemes.
+    # `auto` does so where `kind` allows, but leaves a model that was trained without them as it is.
     edges: bool | Literal["auto"] | None = None
     # For rows that name no language.
     language: str = Field(default="en-us", min_length=1)
     # What the corpus's own names of languages mean, such as {EN: en-gb}.
     languages: dict[str, str] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_by_kind(cls, values: Any) -> Any:
+        if isinstance(values, Mapping) and values.get("normalize") is None:
+            return {**values, "normalize": values.get("kind", "characters") in _BY_CHARACTER}
+        return values
 
     @model_validator(mode="after")
     def _check_together(self) -> "TextConfig":
@@ -54,10 +61,8 @@ class TextConfig(BaseModel):
     def reader(self) -> Reader:
         phonemes = self.kind == "phonemes"
         edges = self.kind in _BY_CHARACTER if self.edges == "auto" else self.edges
-        switches = {"normalize": self.normalize, "edges": edges}
-        chosen = {name: phonemes if value is None else value for name, value in switches.items()}
-        reader = Reader(phonemes=phonemes, language=self.language, languages=self.languages, **chosen)
-        return reader if reader.rewrites else Reader()
+        shared = self.model_dump(include={"normalize", "language", "languages"})
+        return Reader(phonemes=phonemes, edges=phonemes if edges is None else edges, **shared)
 
 
 def normalize(text: str) -> str:

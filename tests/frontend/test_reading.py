@@ -1,17 +1,20 @@
 """From written text to what is said: sentences, figures as words, phonemes and substitutes."""
 
 import random
+import string
 
 import pytest
 import yaml
 
 from lockstep.frontend import Corpus, DataError, SpeechLoader, TextConfig, Vocabulary
+from lockstep.frontend.corpus import probe
 from lockstep.frontend.corpus.survey import describe
-from lockstep.frontend.text import reading
+from lockstep.frontend.text import reading, sentences, spelling
 from lockstep.frontend.text.phonemes import phonemize
 from lockstep.frontend.text.sentences import split_sentences
+from lockstep.frontend.text.speaking import pieces_of
 from lockstep.frontend.text.spelling import spell_out
-from tests.frontend.corpora import MEL, write_jsonl
+from tests.frontend.corpora import MEL, count_calls, write_jsonl
 
 PHONEMES = TextConfig(kind="phonemes")
 
@@ -145,7 +148,7 @@ def test_espeak_runs_once_for_each_text(tmp_path, rows, monkeypatch):
 def test_the_stored_vocabulary_says_how_it_reads(caplog):
     stored = Vocabulary.empty(PHONEMES).to_dict()
     assert stored["format_version"] == 2 and stored["reader"]["language"] == "en-us"
-    assert Vocabulary.empty(TextConfig()).to_dict() == {
+    assert Vocabulary.empty(TextConfig(normalize=False)).to_dict() == {
         "format_version": 1,
         "kind": "characters",
         "symbols": [],
@@ -165,3 +168,76 @@ def test_unknown_marks_and_accents_map_to_known_ones():
     # Training gets substitutes only through the new key.
     assert known.encode("é") == [1]
     assert known.with_reader(TextConfig(normalize=True).reader).encode("é 1") == known.encode("e one")
+
+
+def test_a_new_character_model_learns_figures_as_words(tmp_path, rows):
+    texts = ["12 cats", "有12只猫", "12 котов"]
+    source = write_jsonl(tmp_path, [row | {"text": text} for row, text in zip(rows, texts, strict=False)])
+    corpus = Corpus.load(source, mel=MEL, text=TextConfig())
+    assert corpus.table["reading"].to_pylist() == ["twelve cats", *texts[1:]]  # No English in other scripts.
+    assert TextConfig(normalize=None).model_dump()["normalize"] is True
+    assert TextConfig(kind="tokens").model_dump()["normalize"] is False
+    assert "1" in Corpus.load(source, mel=MEL).vocabulary().symbols
+
+
+@pytest.mark.parametrize(
+    ("symbols", "language", "said"),
+    [
+        ("", "", "i have twelve."),
+        ("1", "", "i have twelve."),
+        ("12", "", "i have 12."),
+        ("ö", "de", "i have zwölf."),
+    ],
+)
+def test_an_old_checkpoint_says_the_figures_that_it_does_not_know(symbols, language, said):
+    stored = {
+        "format_version": 1,
+        "kind": "characters",
+        "symbols": [*string.ascii_lowercase, *" .", *symbols],
+    }
+    vocabulary = Vocabulary.from_dict(stored)
+    (piece,) = pieces_of(vocabulary, "I have 12.", language)
+    assert "".join(map(vocabulary.symbol, piece.ids)) == said and not piece.unknown
+
+
+@pytest.mark.parametrize("tag", ["en", "fr", "de", "es"])
+def test_a_text_without_figures_needs_only_the_rules_for_words(tag):
+    draw, parts = (
+        random.Random(0),
+        [*" .,-&+#%$h", "Dr", "St", "May", " Main ", "No", "etc", "A", "z. B", "p.m"],
+    )
+    for _ in range(300):
+        text = wanted = "".join(draw.choices(parts, k=8))
+        for pattern, replace in spelling._rules(tag, True):
+            wanted = pattern.sub(replace, wanted)
+        assert spell_out(text, tag) == " ".join(wanted.split())
+
+
+@pytest.mark.parametrize("part", ["Dr. ", "- . ", "A b. "])
+def test_splitting_copies_a_bounded_multiple_of_the_text(part):
+    class Text(str):
+        copied = 0
+
+        def __getitem__(self, where):
+            Text.copied += len(found := super().__getitem__(where))
+            return found
+
+    text = Text(part * 2000)
+    assert split_sentences(text) and Text.copied < 30 * len(text)
+
+
+def test_a_run_of_marks_is_searched_for_an_end_only_from_its_start():
+    assert [at for at in range(5) if sentences._END.match("a.... b", at)] == [1]
+
+
+def test_one_corrected_transcript_is_the_only_one_read_again(tmp_path, rows, monkeypatch):
+    rows[5]["text"] = "short"  # A row that is skipped has no reading in the index.
+    before = Corpus.load(write_jsonl(tmp_path, rows), mel=MEL, text=PHONEMES).table["reading"].to_pylist()
+    spoken, decoded = (
+        count_calls(monkeypatch, reading, "phonemize"),
+        count_calls(monkeypatch, probe, "decode_speech"),
+    )
+    rows[0]["text"], rows[6]["language"] = "car", "de"
+    after = Corpus.load(write_jsonl(tmp_path, rows), mel=MEL, text=PHONEMES).table["reading"].to_pylist()
+    assert spoken == [("car", "en-us"), ("plain words", "de")] and not decoded
+    assert after[:6] == ["⟨kˈɑːɹ⟩", *before[1:6]]

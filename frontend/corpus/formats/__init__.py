@@ -9,16 +9,18 @@ import pyarrow as pa
 from ...errors import DataError
 from .cut_clips import without_source_times
 from .folder import is_audio_folder, read_folder
-from .inner_lists import LIST_NAMES, inner_lists, joined
+from .inner_lists import LIST_NAMES, inner_lists, joined, split_lists
 from .jsonl import is_jsonl, read_jsonl
 from .kaldi import is_kaldi, read_kaldi
 from .lhotse import is_lhotse, read_lhotse
 from .paths import resolve
 from .shards import is_huggingface, is_shards, is_webdataset, read_huggingface, read_shards, read_webdataset
 from .source import Source
+from .splits import rows_of_split, split_of
 from .table import read_table
 from .tarred import placed_in, tars_of
 from .transcripts import is_transcripts, read_transcripts
+from .tree import split_kind
 
 
 class Format(NamedTuple):
@@ -45,29 +47,42 @@ FORMATS = {
 
 def read_source(source: Source) -> pa.Table:
     """The rows of a corpus in any format, with absolute paths and the stamps of their files."""
-    chosen = FORMATS.get(source.config.format or "")
-    if source.split is not None:
-        return _read_split(source)
-    if source.is_folder and (chosen is None or chosen.is_list):
-        lists = (os.path.join(source.path, name) for name in LIST_NAMES)
-        if inner := next(filter(source.watch.stamp, lists), None):
-            source = source.at(inner)
     if not source.is_folder:
         if not source.watch.stamp(source.path):
             raise DataError(f"the corpus {source.path} does not exist")
         if not os.path.isfile(source.path):
             raise DataError(f"the corpus {source.path} is a pipe or a device; save it to a file")
-    if chosen is None:
-        chosen = next((each for each in FORMATS.values() if each.recognises(source)), None)
-    elif chosen.is_list and source.is_folder and not chosen.recognises(source):
-        chosen = None
-    if chosen is None and (found := inner_lists(source)):
-        return _read_lists(source, found)
-    return _read(source, chosen or FORMATS["folder"])  # which reports each file as lacking its transcript
+        return rows_of_split(source, _read(source, _format_of(source)), by_place=False)
+    stated = FORMATS.get(source.config.format or "")
+    takes_lists = stated is None or stated.is_list or stated is FORMATS["kaldi"]
+    names = LIST_NAMES[:1] if stated is FORMATS["kaldi"] else LIST_NAMES * takes_lists
+    own = next(filter(source.watch.stamp, (os.path.join(source.path, name) for name in names)), None)
+    chosen = _format_of(source.at(own) if own else source)
+    if own or chosen not in [FORMATS[name] for name in ("shards", "huggingface", "webdataset")]:
+        if takes_lists and not source.as_released and (lists := split_lists(source)):
+            return _read_lists(source, lists)
+        inner = os.path.join(source.path, source.split or "")
+        if source.split and os.path.isdir(inner) and not (own and split_kind(source.split)):
+            return read_source(source.at(inner))
+    if own:
+        return rows_of_split(source, _read(source.at(own), chosen), by_place=True)
+    if chosen is None and (lists := inner_lists(source)):
+        return _read_lists(source, lists)
+    return rows_of_split(
+        source, _read(source, chosen), by_place=False
+    )  # These formats go by place themselves.
 
 
-def _read(source: Source, chosen: Format) -> pa.Table:
-    table = chosen.read(source)
+def _format_of(source: Source) -> Format | None:
+    """None for a folder that is no corpus itself."""
+    if (stated := FORMATS.get(source.config.format or "")) is None:
+        return next((each for each in FORMATS.values() if each.recognises(source)), None)
+    is_elsewhere = source.is_folder and (stated.is_list or stated is FORMATS["kaldi"])
+    return None if is_elsewhere and not stated.recognises(source) else stated
+
+
+def _read(source: Source, chosen: Format | None) -> pa.Table:
+    table = (chosen or FORMATS["folder"]).read(source)  # which reports each file as lacking its transcript
     if not len(table):
         cause = "it lists nothing, or is a folder without audio files"
         if source.config.format:
@@ -78,18 +93,8 @@ def _read(source: Source, chosen: Format) -> pa.Table:
     return without_source_times(resolve(table, source), source.path)
 
 
-def _read_split(source: Source) -> pa.Table:
-    """A source that was given as FOLDER:SPLIT."""
-    for name in ("huggingface", "webdataset"):
-        if source.config.format in (None, name) and FORMATS[name].recognises(source):
-            return _read(source, FORMATS[name])
-    if os.path.isdir(inner := os.path.join(source.path, source.split or "")):
-        return read_source(source.at(inner))
-    if found := inner_lists(source):
-        return _read_lists(source, found)
-    raise DataError(f"{source.path} has no splits. Give it without :{source.split}")
-
-
 def _read_lists(source: Source, lists: list[str]) -> pa.Table:
     parts = {path: read_source(source.at(path)) for path in lists}
-    return joined(source, parts) if len(parts) > 1 else parts[lists[0]]
+    table = joined(source, parts) if len(parts) > 1 else parts[lists[0]]
+    is_chosen = any(split_of(os.path.relpath(path, source.path))[1] for path in lists)
+    return table if is_chosen or source.split else rows_of_split(source, table, by_place=True)

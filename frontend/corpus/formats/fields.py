@@ -31,6 +31,7 @@ NAMES = {
     "speech_token": ("speech_token", "speech_tokens"),
     "reject_speech_token": ("reject_speech_token", "reject_speech_tokens"),
     "instruct": ("instruct",),
+    "split": ("split", "subset", "partition"),
 }
 _LAST_RESORT_TEXTS = ("wrd", "rawtranscription", "rawtext", "textoriginal", "originaltext", "tgttext")
 _PER_SECOND = (1000, 8000, 16000, 22050, 24000, 32000, 44100, 48000)  # of milliseconds and samples
@@ -72,6 +73,8 @@ class Fields:
         found["path"] = list(map(str.strip, given.get("audio") or given["utt"]))
         if "instruct" in given:
             found["instruct"] = [as_text(value) or None for value in given["instruct"]]
+        if "split" in given:
+            found["split"] = [value.strip() if type(value) is str else None for value in given["split"]]
         if "duration" in given:
             seconds = np.array(list(map(float, given["duration"])))
             found["seconds"] = np.where(np.isfinite(seconds), seconds, np.nan)
@@ -79,9 +82,9 @@ class Fields:
 
     def row(self, line: int, values: Iterable[Any]) -> Row:
         cells = [*values, ""]
-        utt, path, text, speaker, language, emotion, duration, start, end, tokens, rejected, instruct = [
-            cells[position] for position in self._first
-        ]
+        *values, split = [cells[position] for position in self._first]
+        utt, path, text, speaker, language, emotion, duration, start, end, tokens, rejected, instruct = values
+        split = split.strip() or None if type(split) is str else None
         for position in self._other_texts:
             text = text if text and str(text).strip() else cells[position]
         if isinstance(path, dict):
@@ -110,7 +113,7 @@ class Fields:
             seconds = last - first if last > 0 else math.nan
         path = path.strip() or ("" if "audio" in self.positions else utt.strip())
         labels = speaker, language, emotion
-        return Row(line, utt, path, text, *labels, seconds, first, last, tokens, rejected, instruct)
+        return Row(line, utt, path, text, *labels, seconds, first, last, tokens, rejected, instruct, split)
 
     def _unit(self, span: float, seconds: float) -> int:
         """What a second is in a row's start and end: by their name, or as its duration shows."""

@@ -1,6 +1,5 @@
 """Folders of audio with a transcript beside each file, as in LibriTTS, or in another tree, as in VCTK."""
 
-import logging
 import os
 import re
 from collections import defaultdict
@@ -15,10 +14,9 @@ from .fields import clip_row, json_object
 from .lines import MAX_LINE, TOO_LONG, open_text, read_lines
 from .rows import Row, table_of
 from .source import Source
+from .splits import NO_SPLIT, places_of_split
 from .timed_labels import is_full_context, without_times
-from .tree import audio_files, folded, is_generic, split_kind
-
-logger = logging.getLogger("lockstep.frontend")
+from .tree import audio_files, folded, is_generic
 
 TRANSCRIPT_SUFFIXES = (".normalized.txt", ".txt", ".lab", ".original.txt")
 _MICROPHONE = re.compile(r"_mic\d$")
@@ -37,14 +35,17 @@ def read_folder(source: Source) -> pa.Table:
     """Rows have the line number 0, since each is a file of its own."""
     if not source.is_folder:
         raise DataError(f"{source.path} is no folder. Check data.format.")
-    splits = {os.path.basename(path): path for path in sorted(source.tree.splits)}
-    kinds = {split_kind(name): path for name, path in splits.items()}
-    if "train" in kinds and len(kinds) > 1:
-        logger.warning(
-            "%s holds the splits %s, and all are read. To keep them apart, give one, such as %s",
-            *(source.path, ", ".join(splits), kinds["train"]),
-        )
-    rows = (_with_transcript(row, file, source) for row, file in _Pairing(source).rows())
+    wanted = places_of_split(
+        source, [folder for folder, names in source.tree.files.items() if audio_files(names)]
+    )
+    is_reported = source.train and source.split is None
+    rows = (
+        _with_transcript(row, file, source)
+        if verdict
+        else row._replace(reason=NO_SPLIT[0], detail=NO_SPLIT[1])
+        for row, file in _Pairing(source).rows()
+        if (verdict := wanted[os.path.dirname(row.path)]) or verdict is None and is_reported
+    )
     return table_of(source.path, rows)
 
 

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from contextlib import suppress
+from itertools import islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,8 +13,9 @@ from ...audio import AUDIO_SUFFIXES
 from ...errors import DataError
 from .rows import concatenate, strings, with_columns
 from .source import Source
-from .splits import choose_split
+from .splits import files_of_split, split_of
 from .tarred import NEMO_MANIFEST
+from .tree import split_kind
 
 logger = logging.getLogger("lockstep.frontend")
 
@@ -44,7 +46,31 @@ def inner_lists(source: Source) -> list[str]:
         for pattern in _PATTERNS
     )
     lists = next(filter(None, named), None) or _by_content(source)
-    lists = choose_split(source, lists) if lists else []
+    return _of_one_corpus(source, lists) if lists else []
+
+
+def split_lists(source: Source) -> list[str]:
+    """As `inner_lists`, where lists such as train.csv or train/wav.scp stand beside another split's."""
+    recordings = {_stem(path) for path in source.entries if path.lower().endswith(AUDIO_SUFFIXES)}
+    paths = []
+    for path in source.entries:
+        if split_kind(name := os.path.basename(path)) and os.path.isdir(path):
+            paths += islice(filter(source.watch.stamp, (os.path.join(path, each) for each in LIST_NAMES)), 1)
+        elif split_of(name)[1] and os.path.splitext(name)[0] not in recordings and os.path.isfile(path):
+            paths.append(path)
+    for pattern in (*_PATTERNS, r".*\.(txt|json)"):
+        lists = [path for path in paths if re.fullmatch(pattern, os.path.basename(path).lower())]
+        kinds = {split_of(os.path.relpath(path, source.path))[1] for path in lists}
+        if "train" in kinds and len(kinds) > 1:
+            return _of_one_corpus(source, lists)
+    return []
+
+
+def _of_one_corpus(source: Source, lists: list[str]) -> list[str]:
+    lists = files_of_split(source, lists)
+    splits = {split_of(os.path.relpath(path, source.path))[0] for path in lists}
+    if len(splits) == len(lists) and all(re.search("clean|other", name) for name in splits):  # LibriSpeech's
+        return lists
     folders = {os.path.dirname(path) for path in lists}
     names = {re.sub(r"\d+", "0", os.path.basename(path)) for path in lists}
     # In one folder, train1.txt and train2.txt may be two attempts. Kaldi folders are often subsets of others.
@@ -68,7 +94,8 @@ def joined(source: Source, parts: dict[str, pa.Table]) -> pa.Table:
             name for name, part in zip(folders, parts.values(), strict=True) for _ in range(len(part))
         ]
         table = with_columns(table, utt=[""] * len(table))  # They are named by their paths later.
-        return with_columns(table, speaker=strings(speakers)) if is_unnamed else table
+        are_speakers = is_unnamed and not all(map(split_kind, folders))
+        return with_columns(table, speaker=strings(speakers)) if are_speakers else table
     if is_unnamed and len(set(folders)) > 1:
         logger.warning("The %d lists below %s name no speakers, so their rows have none.", len(parts), common)
     return table

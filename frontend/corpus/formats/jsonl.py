@@ -115,7 +115,7 @@ def _line_by_line(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Any]]
                 item, end = _DECODER.raw_decode(line)
                 yield number, item
         except (ValueError, RecursionError) as error:
-            if not line.startswith(("#", "//")):
+            if not line.startswith(("#", "//", "```")):
                 yield number, fault(number, "malformed_row", f"not JSON: {getattr(error, 'msg', error)}")
 
 

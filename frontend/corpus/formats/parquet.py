@@ -49,6 +49,9 @@ def read_parquet(path: str) -> pa.Table:
                     f"the shard {path} has no column {required}; it has: {', '.join(schema.names)}"
                 )
         fields = [field for field in ("utt", "text", *LABELS, "duration", "instruct") if field in wanted]
+        fields += ["split"] * (
+            "split" in wanted and not pa.types.is_nested(schema.field(wanted["split"]).type)
+        )
         tokens = [name for name in TOKEN_COUNTS if name in schema.names]
         table = file.read([*(wanted[field] for field in fields), *tokens], use_threads=False)
         groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]

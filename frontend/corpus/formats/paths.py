@@ -106,6 +106,10 @@ class Finder:
                 return path, found
         return None
 
+    def file(self, name: str) -> str | None:
+        """The path alone, and no folder's."""
+        return hit[0] if (hit := self.find(name)) and os.path.isfile(hit[0]) else None
+
     def _candidates(self, name: str) -> Iterator[tuple[str | None, str, str]]:
         """A folder, or None for the working directory, with a spelling and a suffix."""
         names, lower = spellings(name), name.lower().rstrip("\"'")

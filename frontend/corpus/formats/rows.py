@@ -24,6 +24,7 @@ OPTIONAL = {
     "channel": pa.int32(),  # the one to take, where the others are not to be mixed in
     "member": pa.large_string(),  # a sample's key in a tar, or its audio file's name in a Parquet file
     "instruct": pa.large_string(),
+    "split": pa.large_string(),
     "reject_speech_token": pa.large_list(pa.int32()),
     "reject_count": pa.int32(),
     "largest_token": pa.int64(),
@@ -69,6 +70,7 @@ class Row(NamedTuple):
     speech_token: list[int] | None = None
     reject_speech_token: list[int] | None = None
     instruct: str | None = None
+    split: str | None = None
     channel: int | None = None
     reason: str | None = None
     detail: str | None = None

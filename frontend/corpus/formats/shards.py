@@ -17,7 +17,7 @@ from .paths import spellings
 from .rows import EMBEDDING_BITS as EMBEDDING_BITS
 from .rows import concatenate, table_of, with_columns
 from .source import Source
-from .splits import choose_split
+from .splits import files_of_split
 from .tarred import has_manifests
 from .tars import is_tar, read_tar, read_tar_group
 
@@ -45,7 +45,8 @@ def is_shards(source: Source) -> bool:
 
 def read_shards(source: Source) -> pa.Table:
     if source.is_folder:
-        return _read_all(source, _parquet_in(source))
+        paths = _parquet_in(source)
+        return _read_all(source, files_of_split(source, paths) if paths and not source.as_released else paths)
     is_shard = is_parquet(source.path) or is_tar(source.path)
     return _read_all(source, [source.path] if is_shard else list(_listed(source)))
 
@@ -87,7 +88,7 @@ def _below(source: Source, *suffixes: str) -> list[str]:
     if not source.is_folder:
         return [source.path]
     paths = source.tree.paths(*suffixes)
-    paths = choose_split(source, paths) if paths else []
+    paths = files_of_split(source, paths) if paths else []
     if len(folders := sorted({os.path.relpath(os.path.dirname(path), source.path) for path in paths})) > 1:
         logger.warning(
             "%s has shards in %.300s, and all are read. For one of them, give its folder.",

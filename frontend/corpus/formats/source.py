@@ -23,24 +23,25 @@ class Source:
     #: Of a folder with splits, `split` is read; by default the one for training, or else the one for CV.
     train: bool = True
     split: str | None = None
+    #: Read as release 0.2 did, for a run that it began: splits of recordings whole, and titles as rows.
+    as_released: bool = False
 
-    @classmethod
-    def given(cls, text: str, config: DataConfig, watch: Watch, train: bool) -> list["Source"]:
-        """What a path stands for. If it does not exist, it may be FOLDER:SPLIT, or hold {00..19} or *."""
-        if not os.path.exists(text):
-            folder, _, split = text.rpartition(":")
-            if os.path.isdir(folder):
-                return [cls(os.path.realpath(folder), config, watch, train, split)]
-            if match := re.fullmatch(r"(.*)\{(\d{1,7})\.\.(\d{1,7})\}(.*)", text):
-                before, first, last, after = match.groups()
-                numbers = range(int(first), int(last) + 1) or [int(first)]
-                return [cls(f"{before}{n:0{len(first)}}{after}", config, watch, train) for n in numbers]
-            if "*" in os.path.basename(text):
-                folder, name = os.path.split(text)
-                watch.stamp(folder)
-                paths = sorted(glob.glob(os.path.join(glob.escape(folder), name)))
-                return [cls(path, config, watch, train) for path in paths or [text]]
-        return [cls(text, config, watch, train)]
+    def expanded(self) -> list["Source"]:
+        """What a path stands for. If it does not exist, it may be PATH:SPLIT, or hold {00..19} or *."""
+        if os.path.exists(self.path):
+            return [self]
+        path, _, split = self.path.rpartition(":")
+        if os.path.exists(path):
+            return [replace(self, path=os.path.realpath(path) if os.path.isdir(path) else path, split=split)]
+        if match := re.fullmatch(r"(.*)\{(\d{1,7})\.\.(\d{1,7})\}(.*)", self.path):
+            before, first, last, after = match.groups()
+            numbers = range(int(first), int(last) + 1) or [int(first)]
+            return [self.at(f"{before}{n:0{len(first)}}{after}") for n in numbers]
+        if "*" in self.name:
+            self.watch.stamp(self.folder)
+            paths = sorted(glob.glob(os.path.join(glob.escape(self.folder), self.name)))
+            return list(map(self.at, paths)) or [self]
+        return [self]
 
     def at(self, path: str) -> "Source":
         return replace(self, path=path, split=None)

@@ -1,7 +1,6 @@
 """Pipe, tab, comma and semicolon tables, with a header or without."""
 
 import logging
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -41,6 +40,8 @@ class _Table:
         head = [item for item in islice(self._lines(), _SAMPLE) if len(item[1]) <= MAX_LINE]
         self._header_line, self._header, self._separator = _find_header(source, head)
         self._joiner = Splitter(self._separator)
+        if not self._header and not source.as_released:
+            self._header_line = _last_title(source, head, self._joiner)
         self._splitter = Splitter(self._separator, (line for _, line in self._joiner.records(self._lines())))
         records = self._joiner.records(head)
         self._sample = [self._splitter.split(line) for number, line in records if number > self._header_line]
@@ -101,12 +102,7 @@ class _Table:
         return self._columns(rows).infer()
 
     def _columns(self, rows: list[list[str]]) -> Columns:
-        finder = Finder(self._source)
-
-        def find(name: str) -> str | None:
-            return hit[0] if (hit := finder.find(name)) and os.path.isfile(hit[0]) else None
-
-        return Columns(self._source.path, rows, find)
+        return Columns(self._source.path, rows, Finder(self._source).file)
 
     def _check_surplus(self, number: int, cells: list[str]) -> None:
         """Surplus separators belong to the text, unless the row comes from a list with more columns."""
@@ -155,8 +151,8 @@ def _padded(cells: list[str], fields: Fields) -> list[str]:
 
 
 def _is_filler(line: str) -> bool:
-    """An empty row of a spreadsheet, a comment, or Excel's hint at the separator."""
-    return not line.strip(SEPARATORS + '" ') or line.startswith("# ") or line[:-1].lower() == "sep="
+    """An empty row of a spreadsheet, a comment, Markdown's fence, or Excel's hint at the separator."""
+    return not line.strip(SEPARATORS + '" ') or line.startswith(("# ", "```")) or line[:-1].lower() == "sep="
 
 
 def _find_header(source: Source, head: list[tuple[int, str]]) -> tuple[int, list[str], str]:
@@ -184,6 +180,23 @@ def _find_header(source: Source, head: list[tuple[int, str]]) -> tuple[int, list
     if is_header and not (source.config.columns and Finder(source).find(cells[0])):
         return head[0][0], cells, found
     return 0, [], found
+
+
+def _last_title(source: Source, head: list[tuple[int, str]], splitter: Splitter) -> int:
+    """The number of the last line above the rows, or 0. A title is one cell or a phrase, and no file."""
+    finder, last = Finder(source), 0
+    for number, line in head[:_TITLE_LINES]:
+        cells = [cell.strip() for cell in splitter.split(line) if cell.strip()]
+        if (
+            len(cells) > 1
+            and " " not in cells[0]
+            or any(is_path(cell) or finder.file(cell) for cell in cells)
+        ):
+            if last:
+                logger.info("%s: the rows start at line %d, below a title", source.path, number)
+            return last
+        last = number
+    return 0
 
 
 def _rejoin(cells: list[str], fields: Fields, separator: str) -> list[str]:

@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ...audio import AUDIO_SUFFIXES
 from ...errors import DataError
@@ -38,10 +38,7 @@ class Tree:
             visited.add(os.path.realpath(folder))
             subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX")))
             self.files[folder] = sorted(name for name in names if not name.startswith("."))
-            # Among people's names, Val and Dev are people too.
-            kinds = {split_kind(name) for name in subfolders if not is_generic(name)}
-            if "train" in kinds or None not in kinds:
-                self.splits |= {os.path.join(folder, name) for name in subfolders if split_kind(name)}
+            self.splits |= {os.path.join(folder, name) for name in splits_among(subfolders)}
 
     @property
     def has_audio(self) -> bool:
@@ -79,6 +76,12 @@ def split_kind(name: str) -> str | None:
     """`train`, `validation` or `test` for a name such as dev or train-clean-100."""
     match = _SPLIT.fullmatch(name.lower())
     return SPLIT_KINDS[match[1]] if match else None
+
+
+def splits_among(names: Collection[str]) -> set[str]:
+    """Those of the folders in one place that are splits. Among people's names, Val and Dev are people too."""
+    kinds = {split_kind(name) for name in names if not is_generic(name)}
+    return set(filter(split_kind, names)) if "train" in kinds or None not in kinds else set()
 
 
 def is_generic(name: str) -> bool:

@@ -108,12 +108,6 @@ def test_a_root_gives_the_list_of_the_split_that_suits_the_use(tmp_path):
         assert Corpus.load(source, mel=MEL, train=train).table["utt"].to_pylist() == list(utts)
 
 
-def test_a_folder_with_splits_is_read_whole_with_a_warning(tmp_path, caplog):
-    for split in ("train", "test"):
-        build(tmp_path / split, "{s}/{n}.wav", {"{s}/{n}.txt": "{t}"})
-    assert len(load(tmp_path)) == 8 and "holds the splits test, train, and all are read" in caplog.text
-
-
 def test_speechbrains_json_is_keyed_by_id(tmp_path):
     build(tmp_path, "wavs/{n}.wav", {})
     items = {f"u{n}": {"wav": f"{{data_root}}/wavs/{n}.wav", "words": text} for n, text in enumerate(TEXTS)}

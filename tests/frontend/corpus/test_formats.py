@@ -278,3 +278,35 @@ def test_one_entry_adds_a_format_and_data_format_overrules_the_order(tmp_path, r
     assert utterances(load(tree, format="folder")) == expected(rows)
     with pytest.raises(ValueError, match="none of kaldi, "):
         load(source, format="csv")
+
+
+@pytest.mark.parametrize("title", ["My corpus", "Report|\n|", "Recorded in May|by Ann", "```"])
+@pytest.mark.parametrize("template", ["{audio}|{text}", "{audio}|{speaker}|{text}", "{utt}|{text}|{text}"])
+def test_a_title_above_a_list_without_a_header_changes_nothing(tmp_path, rows, title, template):
+    lines = [template.format(**row) for row in rows[:3]]
+    plain, titled = (
+        load(write_lines(tmp_path / name, top + lines)) for name, top in (("a", []), ("b", [title]))
+    )
+    assert utterances(titled) == utterances(plain) and not titled.skipped
+
+
+def test_a_first_row_that_lacks_its_file_or_its_text_is_no_title(tmp_path, rows):
+    for first, reason in (("gone|text", "missing_audio"), ("000|", "no_transcript")):
+        lines = [first, *(f"{row['utt']}|some words" for row in rows[1:])]
+        assert load(write_lines(tmp_path / "a.csv", lines)).skipped == {reason: 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "utt,text\nHUGE,one\nHUGE,two"),
+        ("a.csv", "audio,text\nHUGE.wav,one"),
+        ("a.jsonl", '{"audio": "wavs/000.wav", "text": "a", "start": "HUGE", "end": 1}'),
+        ("wav.scp", "HUGE a.wav\nHUGE b.wav"),
+    ],
+)
+def test_no_error_quotes_a_huge_line(tmp_path, rows, name, content):
+    write_lines(tmp_path / "text", ["000 one"])
+    with pytest.raises(DataError) as error:
+        load(write_lines(tmp_path / name, [content.replace("HUGE", "x" * 40_000)]))
+    assert len(str(error.value)) < 2000 and name in str(error.value)

@@ -1,6 +1,7 @@
 """What is held out for CV or for testing is not trained on."""
 
 import csv
+import json
 import shutil
 
 import numpy as np
@@ -105,3 +106,139 @@ def test_of_trusted_rows_only_the_likely_twins_are_decoded(tmp_path, rows, monke
     cv = load(write_jsonl(*elsewhere(tmp_path, rows[:2])))
     decoded = count_calls(monkeypatch, probe, "decode_speech")
     assert len(train.without(cv)) == 6 and 1 <= len(decoded) <= 2
+
+
+SPLITS = {"train": slice(0, 4), "dev": slice(4, 6), "test": slice(6, 8)}
+
+
+def placed(root, folder, rows):
+    """The rows, with their audio moved into a folder and named from `root`."""
+    (root / folder).mkdir(parents=True, exist_ok=True)
+    for row in rows:
+        shutil.copy(root.parent / row["audio"], root / folder)
+    return [row | {"audio": f"{folder}/{row['utt']}.wav"} for row in rows]
+
+
+def append(path, lines):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        file.writelines(f"{line}\n" for line in lines)
+
+
+def recordings(audio="{}", texts="{}"):
+    def write(root, name, rows):
+        for row in placed(root, audio.format(name), rows):
+            append(root / texts.format(name) / f"{row['utt']}.txt", ["words"])
+
+    return write
+
+
+def in_folders(write):
+    return lambda root, name, rows: write(
+        root / name, [row | {"audio": f"{row['utt']}.wav"} for row in placed(root, name, rows)]
+    )
+
+
+def one_list(root, name, rows):
+    append(root / "metadata.csv", [f"{row['audio']}|words" for row in placed(root, f"wav/{name}", rows)])
+
+
+def one_list_with_a_column(root, name, rows):
+    append(root / "metadata.jsonl", [json.dumps(row | {"split": name}) for row in placed(root, "wav", rows)])
+
+
+def lists_beside_the_whole(root, name, rows):
+    for file in ("metadata.csv", f"metadata_{name}.csv"):
+        append(root / file, [f"{row['audio']}|words" for row in placed(root, "wav", rows)])
+
+
+def lists_beside_recordings(root, name, rows):
+    recordings("wav", "wav")(root, name, rows)
+    append(root / f"{name}.txt", [f"wav/{row['utt']}.wav|words" for row in rows])
+
+
+def shards_side_by_side(root, name, rows):
+    corpora.write_shards(root, placed(root, "wav", rows), per_shard=9).unlink()
+    (root / "parquet_000000000.tar").rename(root / f"{name}-00000.parquet")
+
+
+def lhotse(root, name, rows):
+    for row in placed(root, "wav", rows):
+        span = {"id": row["utt"], "start": 0, "duration": row["duration"]}
+        recording = span | {"sources": [{"type": "file", "channels": [0], "source": row["audio"]}]}
+        cut = span | {"type": "MonoCut", "recording": recording, "supervisions": [span | {"text": "words"}]}
+        append(root / f"librispeech_cuts_{name}.jsonl", [json.dumps(cut)])
+
+
+ROOTS = {
+    "recordings": recordings(),
+    "recordings further down": recordings("LibriTTS/{}/19", "LibriTTS/{}/19"),
+    "recordings and a tree of texts": recordings("wav/{}", "txt/{}"),
+    "kaldi": in_folders(corpora.write_kaldi),
+    "lists": in_folders(write_jsonl),
+    "shards": in_folders(corpora.write_shards),
+    "one list": one_list,
+    "one list with a column": one_list_with_a_column,
+    "lists beside the whole": lists_beside_the_whole,
+    "lists beside recordings": lists_beside_recordings,
+    "shards side by side": shards_side_by_side,
+    "lhotse": lhotse,
+}
+
+
+def read(source, train=True, **options):
+    return [int(utt) for utt in ids(Corpus.load(source, mel=MEL, train=train, **options))]
+
+
+@pytest.mark.parametrize("write", ROOTS.values(), ids=ROOTS)
+def test_a_root_gives_the_split_of_each_use_and_the_test_split_only_by_name(tmp_path, rows, write):
+    root = tmp_path / "root"
+    for name in ("train", "test"):
+        write(root, name, rows[SPLITS[name]])
+    with pytest.raises(DataError, match="none for CV.*root:.*test") as error:
+        read(root, train=False)
+    assert read(str(error.value).rpartition(" ")[2], train=False) == [6, 7]
+    write(root, "dev", rows[SPLITS["dev"]])
+    assert (read(root), read(root, train=False)) == ([0, 1, 2, 3], [4, 5])
+
+
+@pytest.mark.parametrize("write", ROOTS.values(), ids=ROOTS)
+def test_librispeech_s_parts_of_a_split_are_read_together(tmp_path, rows, write):
+    names = ("train-clean-100", "train-other-500", "dev-clean", "dev-other", "test-clean")
+    for name, row in zip(names, rows, strict=False):
+        write(tmp_path / "root", name, [row])
+    assert (read(tmp_path / "root"), read(tmp_path / "root", train=False)) == ([0, 1], [2, 3])
+
+
+def test_the_splits_of_one_root_lose_what_they_share(tmp_path, rows):
+    for name, part in (("train", rows[:5]), ("dev", rows[4:])):
+        recordings()(tmp_path / "root", name, part)
+    train, cv = (Corpus.load(tmp_path / "root", mel=MEL, train=use) for use in (True, False))
+    assert train.without(cv).skipped == {"in_cv": 1}
+
+
+@pytest.mark.parametrize("write", [recordings(), one_list])
+def test_people_are_no_splits_and_what_lies_beside_splits_is_counted(tmp_path, rows, write):
+    for name, row in zip(("Ann", "Val", "Dev", "test"), rows, strict=False):
+        write(tmp_path / "people", name, [row])
+    assert read(tmp_path / "people") == read(tmp_path / "people", train=False) == [0, 1, 2, 3]
+    for name, row in zip(("train", "dev", "extra"), rows, strict=False):
+        write(tmp_path / "root", name, [row])
+    assert load(tmp_path / "root").skipped == {"no_split": 1} and read(tmp_path / "root", False) == [1]
+
+
+@pytest.mark.parametrize(
+    "kind", ["recordings", "one list", "lists beside the whole", "shards side by side", "kaldi"]
+)
+def test_a_run_of_release_2_goes_on_with_the_rows_that_it_began_with(tmp_path, rows, kind):
+    """That release read most roots whole, and of the others took the test split for CV."""
+    root = tmp_path / "root"
+    for name, part in (("train", rows[:6]), ("test", rows[6:])):
+        ROOTS[kind](root, name, part)
+    for train in (True, False):
+        began = (
+            [f"{root}:train", f"{root}:test"] if kind != "kaldi" else root / ("train" if train else "test")
+        )
+        if kind.startswith("lists"):
+            began = root / "metadata.csv"
+        assert read(root, train, resuming=load(began).identity) == read(began)
