@@ -17,19 +17,19 @@ def rows(tmp_path):
 
 def test_check_data_reports_without_the_speaker_encoder(tmp_path, rows, capsys):
     train = corpora.write_jsonl(tmp_path, [*rows[:6], {"audio": "gone.wav", "text": "a"}])
-    cv = corpora.write_csv(tmp_path, [rows[5], {**rows[6], "text": "zaz", "speaker": "eve"}])
+    cv = corpora.write_csv(tmp_path, [rows[5], {**rows[6], "text": "qaq", "speaker": "eve"}])
     argv = ["--config", "digits", str(train), "--cv_data", str(cv), "speaker_encoder.weights=/absent.pt"]
     check_data.main([*argv, "--json", "--report", str(tmp_path / "bad.tsv")])
     result = json.loads(capsys.readouterr().out)
     assert (result["kept"], result["skipped"], result["speakers"]) == (5, {"missing_audio": 1, "in_cv": 1}, 2)
     assert result["hours"] == pytest.approx(sum(row["duration"] for row in rows[:5]) / 3600)
     assert [bar["count"] for bar in result["histogram"]] == [4, 1]  # one clip lasts over 0.5 s
-    assert result["cv"]["unknown"] == {"z": 1}
+    assert result["cv"]["unknown"] == {"q": 1}
     assert result["overlap"] == {"ids": 1, "audio": 1, "texts": 1, "speakers": 1}
     assert f"{train}\t7\tgone\tmissing_audio" in (tmp_path / "bad.tsv").read_text()
     check_data.main(argv)
     text = capsys.readouterr().out
-    assert "list.jsonl:7" in text and "'z' 1" in text and "skipped 1 in_cv" in text
+    assert "list.jsonl:7" in text and "'q' 1" in text and "skipped 1 in_cv" in text
 
 
 def test_check_data_reports_and_then_fails_where_training_would(tmp_path, rows, capsys):
