@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -28,7 +29,13 @@ _leases: OrderedDict[Path, "Lease"] = OrderedDict()
 def cache_root(root: str | None = None) -> Path:
     """`root`, else $LOCKSTEP_CACHE, else the user's cache folder."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "lockstep"
-    return Path(root or os.environ.get("LOCKSTEP_CACHE") or user_cache).expanduser().absolute()
+    given = str(root or os.environ.get("LOCKSTEP_CACHE") or user_cache)
+    if re.match(r"[\w+.-]+://", given):
+        scheme = given.partition(":")[0]  # The rest may hold a password.
+        raise DataError(
+            f"the cache cannot be at a {scheme}:// address. Set data.cache_dir or LOCKSTEP_CACHE to a folder."
+        )
+    return Path(given).expanduser().absolute()
 
 
 def cache_folder(name: str, root: str | None = None, about: str = "") -> Path:

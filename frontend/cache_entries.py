@@ -17,7 +17,7 @@ _REMOVED = ".removed-"
 #: Kinds with a folder per entry.
 _NESTED = ("features", "embeddings", "corpora", "onnx", "text-tokens")
 #: Kinds that are one entry, and the names of their files. The cache may share a folder with a user's files.
-_FLAT = {"durations": r"v\d+-[0-9a-f]{32}\.(keys|records)", "tokens": _DIGEST + r"\.bin(\..*)?"}
+_FLAT = {"durations": r"(v1-)?[0-9a-f]{16,32}\.(keys|places|records)", "tokens": _DIGEST + r"\.bin(\..*)?"}
 KINDS = (*_NESTED, *_FLAT)
 
 
@@ -78,8 +78,7 @@ def list_entries(root: Path, kinds: Iterable[str] = KINDS) -> list[Entry]:
     for kind in kinds:
         folders = [root / kind]
         if kind in _NESTED:
-            names = re.compile(f"({re.escape(_REMOVED)})?{_DIGEST}")
-            folders = [Path(each) for each in _listing(root / kind) if names.fullmatch(each.name)]
+            folders = [Path(each) for each in _listing(root / kind) if _is_ours(each)]
         for folder in folders:
             if facts := _facts(_files(kind, folder)):
                 times = [each.st_mtime for each in facts + _facts([folder / MARKER]) if each.st_size]
@@ -97,6 +96,13 @@ def shrink(entries: list[Entry], limit: float) -> list[Entry]:
             total -= entry.bytes
             removed.append(entry)
     return removed
+
+
+def _is_ours(folder: os.DirEntry[str]) -> bool:
+    """A user's folder may be named by a hash too, but has no marker."""
+    if not re.fullmatch(f"({re.escape(_REMOVED)})?{_DIGEST}", folder.name):
+        return False
+    return folder.name.startswith(_REMOVED) or os.path.exists(Path(folder, MARKER))
 
 
 def _listing(folder: Path) -> list[os.DirEntry[str]]:

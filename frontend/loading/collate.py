@@ -16,7 +16,7 @@ from ..mel import MelConfig, MelSpectrogram
 from ..speaker.embeddings import stored_embedding
 from ..speaker.encoder import RATE
 from ..text.vocabulary import Vocabulary
-from .feature_cache import FeatureCache, Features
+from .feature_cache import FeatureCache, Features, Stamped
 from .shapes import rounded_up
 
 
@@ -33,7 +33,7 @@ class CollateJob:
     readings: list[str] | None = None  # where the index has them
     seed: tuple[int, ...] = ()  # the run's seed and the epoch; empty in CV
     frames: int = 0  # to pad to, where the plan bounds the shapes
-    places: np.ndarray | None = None  # (n,) in the feature cache
+    places: list[Stamped] | None = None  # in the feature cache
     unread: np.ndarray | None = None  # (n,) bool: the clip lacks its shard's columns, since it is cached
 
     def cached(self, cache: FeatureCache | None) -> list[Features | None]:
@@ -49,7 +49,7 @@ class CollateJob:
         """Add the features of some clips, by their position, to the cache."""
         if cache is not None and self.places is not None and computed:
             paths = [self.clips[position].path for position in computed]
-            cache.write(self.places[list(computed)], paths, list(computed.values()))
+            cache.write([self.places[position] for position in computed], paths, list(computed.values()))
 
     def __str__(self) -> str:
         return ", ".join(clip.utt for clip in self.clips[:8]) + (" and more" if len(self.clips) > 8 else "")

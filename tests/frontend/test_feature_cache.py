@@ -12,7 +12,7 @@ import pytest
 import soundfile
 import torch
 
-from lockstep.frontend import MelConfig, SpeakerEmbeddings, SpeakerEncoderConfig
+from lockstep.frontend import DataError, MelConfig, SpeakerEmbeddings, SpeakerEncoderConfig
 from lockstep.frontend.cache_entries import KINDS, list_entries
 from lockstep.frontend.corpus import clips
 from lockstep.frontend.corpus.corpus import Corpus
@@ -112,6 +112,44 @@ def test_a_file_that_changes_is_treated_as_without_a_cache(files, tmp_path):
     assert before != plain(batches) == plain(loader(files))
 
 
+@pytest.mark.parametrize("change", ["transcript", "added row", "removed row", "other list", "max_seconds"])
+def test_a_change_to_a_corpus_costs_only_the_rows_that_it_concerns(tmp_path, root, monkeypatch, change):
+    *rows, spare = corpora.make_rows(tmp_path, 13)
+    list(cached(load(path := corpora.write_jsonl(tmp_path, rows))))
+    before, settings = size(root), {"max_seconds": 9} if change == "max_seconds" else {}
+    rows = {
+        "transcript": [{**rows[0], "text": "corrected"}, *rows[1:]],
+        "added row": [{**spare, "utt": "0"}, *rows],
+        "removed row": rows[1:],
+    }.get(change, rows)
+    path = corpora.write_lines(
+        tmp_path / "b.jsonl" if change == "other list" else path, map(json.dumps, rows)
+    )
+    corpus = load(path, **settings)
+    wanted, decodes = plain(loader(corpus)), count_calls(monkeypatch, clips, "decode_speech")
+    assert plain(cached(corpus)) == wanted and len(decodes) == (change == "added row")
+    assert size(root) < before * (1.15 if decodes else 1.001)
+
+
+def test_tokens_that_change_in_a_list_are_not_served_from_the_cache(tmp_path, rows):
+    for last in (1, 2):
+        corpus = load(corpora.write_jsonl(tmp_path, [{**row, "speech_token": [5, last]} for row in rows]))
+        assert {int(batch["speech_token"][0, 1]) for batch in cached(corpus, speech_tokens=True)} == {last}
+
+
+def test_the_records_of_replaced_audio_make_room_and_those_in_use_stay(files, tmp_path, root, monkeypatch):
+    list(cached(files))
+    limit = 1.2 * size(root) / 1e9
+    rows = corpora.make_rows(tmp_path, 12)  # Every file is written again.
+    gc.collect()
+    list(cached(load(corpora.write_jsonl(tmp_path, rows)), feature_cache_gb=limit))
+    gc.collect()
+    corpus = load(corpora.write_jsonl(tmp_path, rows[1:]))
+    decodes, batches = count_calls(monkeypatch, clips, "decode_speech"), cached(corpus)
+    list(batches)
+    assert not decodes and [entry.in_use for entry in list_entries(root, ["features"])] == [True]
+
+
 def test_other_settings_have_other_records(files):
     list(cached(files))
     other = Corpus.load(files.sources, files.data, MelConfig(preset="8k", f_max=3000))
@@ -163,6 +201,13 @@ def test_writers_that_are_killed_at_any_moment_leave_only_true_records(files):
     assert all(np.array_equal(each["x"], own["x"]) for each, own in zip(found, arrays, strict=True))
 
 
+def test_the_cache_is_no_url(tmp_path, rows, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(DataError, match="s3:// address. Set data.cache_dir"):
+        load(corpora.write_jsonl(tmp_path, rows), cache_dir="s3://bucket/cache")
+    assert not (tmp_path / "s3:").exists()
+
+
 def report(capsys, *words):
     command.main(["--json", *words])
     return json.loads(capsys.readouterr().out)
@@ -174,6 +219,7 @@ def test_the_command_shows_and_prunes_only_what_is_ours_and_unused(files, root, 
         list(running := cached(files, wav_16k=wav_16k))
     gc.collect()
     foreign = [root / "features/mine/a.npy", root / "tokens/mine.bin", root / "speaker-encoders/a.pt"]
+    foreign.append(root / "embeddings" / ("a" * 24) / "mine.npy")
     for path in foreign:
         corpora.write_lines(path, ["precious"])
     old, used = report(capsys, "--kind", "features")["entries"]
