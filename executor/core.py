@@ -233,7 +233,7 @@ class Executor:
     def _run_epoch(self, loader: Loader) -> None:
         progress = self._progress
         set_train_mode(self.model)
-        progress.position = self._cursor.open(loader, progress.position)
+        progress.position = self._cursor.open(loader, progress.position, self._checkpoints.step_size)
         join = Join(self._cursor, self._stepping, self._ranks, self._requests)
         self._reporter.expect(self._last_step(join.steps))
         try:

@@ -8,6 +8,7 @@ from .batches import explaining_memory, read_result, to_floats
 from .distributed.strategy import Pass
 from .errors import CvInterrupted
 from .forward import ForwardRunner, tf32, with_turn
+from .loaders import indices_of
 from .metrics.accumulator import Means
 from .model_parts import evaluating
 from .protocols import DerivesMetrics, Loader, supports
@@ -80,8 +81,7 @@ def with_derived(model: object, means: dict[str, float]) -> dict[str, float]:
 def _passes(runner: ForwardRunner, loader: Loader, interrupted: Callable[[], bool]) -> Iterator[Pass]:
     strategy, cap = runner.strategy, runner.config.max_cv_batches
     ranks = strategy.ranks
-    start, stride = ranks.rank, ranks.world_size
-    indices = itertools.count(start, stride) if cap is None else range(start, cap, stride)
+    indices = indices_of(loader, cap, ranks)
     numbered = itertools.takewhile(lambda _: not interrupted(), zip(indices, loader, strict=False))
     own = ((index, batch) for index, batch in numbered if batch is not None)
     if not strategy.sharded:

@@ -47,8 +47,7 @@ class Join:
         ranks = self._ranks
         rank, world = ranks.rank, ranks.world_size
         capped = self._cap is not None and at.steps >= self._cap
-        first = at.index + (rank - (at.index - at.base)) % world
-        indices = range(0) if capped else range(first, at.index + self._size, world)
+        indices = () if capped else self._cursor.indices(at, self._size)
 
         started = time.perf_counter()
         taken = [(index, batch) for index in indices if (batch := self._cursor.read(index)) is not END]

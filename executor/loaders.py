@@ -2,9 +2,9 @@
 
 import logging
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,17 @@ from .checkpoint.nested import storable_copy
 from .distributed.ranks import Ranks
 from .errors import ExecutorError
 from .progress import Position
-from .protocols import HasPlan, HasTotal, Loader, Seekable, SetsEpoch, Stateful, supports
+from .protocols import (
+    CutsAnew,
+    HasPlan,
+    HasTotal,
+    Loader,
+    Seekable,
+    SetsEpoch,
+    SharesOut,
+    Stateful,
+    supports,
+)
 from .seeding import seed_all, seed_of
 
 log = logging.getLogger("lockstep.executor")
@@ -51,6 +61,10 @@ def _example_checksums(batch: Any) -> list[int]:
     return marks
 
 
+def _examples_of(loader: CutsAnew) -> dict[str, torch.Tensor]:
+    return dict(zip(("examples", "starts"), loader.examples(), strict=True))
+
+
 def _parts_of(loader: Any) -> list[Any]:
     """A DataLoader's samplers and dataset, each once."""
     batch_sampler = getattr(loader, "batch_sampler", None)
@@ -65,11 +79,20 @@ def set_epoch(loader: Any, epoch: int) -> None:
             part.set_epoch(epoch)
 
 
+def indices_of(loader: Loader, cap: int | None, ranks: Ranks) -> Iterable[int]:
+    """The global indices of this rank's batches in the next iteration, among the first `cap` or all."""
+    if supports(loader, SharesOut) and (indices := loader.share(cap)) is not None:
+        return indices
+    start, stride = ranks.rank, ranks.world_size
+    return count(start, stride) if cap is None else range(start, cap, stride)
+
+
 class LoaderCursor:
     """This rank's place in the training loader. All ranks take part in `open` and `state_dict`.
 
     A loader that can seek is told what to leave out, and one with a state of its own gets that back.
     Any other is read and dropped up to the stored place, which is right only if it repeats its order.
+    Of a loader that `CutsAnew`, the state holds the epoch's examples, so that no change repeats or loses one.
     """
 
     def __init__(self, seed: int, ranks: Ranks) -> None:
@@ -77,13 +100,16 @@ class LoaderCursor:
         #: The batches of the open epoch over all ranks, where that is known.
         self.total: int | None = None
         self._loader: Any = None
+        self._places: Sequence[int] | None = None
+        self._left_out: torch.Tensor | None = None
+        self._examples: dict[str, torch.Tensor] = {}
         self._first_seeds: dict[torch.Generator, int] = {}
         self._loaded: dict[str, Any] | None = None
         #: What was read and the loader's own state: after the last step, and after the last read.
         self._trained: tuple[_Seen, Any] = (_Seen(), None)
         self._marked: tuple[_Seen, Any] = self._trained
 
-    def open(self, loader: Loader, at: Position) -> Position:
+    def open(self, loader: Loader, at: Position, step_size: int) -> Position:
         """Get ready to read on from `at`. Returns that place as this launch's loader and ranks count it."""
         stored = (self._loaded or self.state_dict()) if at.index else {}
         self._loaded, self._trained = None, (_Seen(), None)
@@ -94,6 +120,9 @@ class LoaderCursor:
         set_epoch(loader, at.epoch)
         self.total = self._count_batches(loader)
         same_cut = at.total == self.total and len(stored.get("loaders", ())) == self._ranks.world_size
+        self._places, self._left_out, self._examples = None, None, {}
+        if supports(loader, CutsAnew):
+            at = self._cut(loader, at, step_size, stored.get("cut"))
         at = self._carried_over(at, loader.plan if supports(loader, HasPlan) else None)
         if supports(loader, Seekable):
             if at.index:
@@ -105,6 +134,13 @@ class LoaderCursor:
             self._restore(stored)
             return at
         return self._replay(at, stored.get("seen"))
+
+    def indices(self, at: Position, step_size: int) -> Sequence[int]:
+        """The global indices of this rank's batches in the step that starts at `at`."""
+        if self._places is not None:
+            return [at.index + place for place in self._places]
+        rank, world_size = self._ranks.rank, self._ranks.world_size
+        return range(at.index + (rank - (at.index - at.base)) % world_size, at.index + step_size, world_size)
 
     def read(self, index: int) -> Any:
         """The next batch, which has the global `index`, or END."""
@@ -133,10 +169,36 @@ class LoaderCursor:
         if self._loaded is not None:
             return self._loaded
         seen, loaders = zip(*self._ranks.all_gather(self._trained), strict=True)
-        return {"seen": [sum(column) for column in zip(*seen, strict=True)], "loaders": list(loaders)}
+        state = {"seen": [sum(column) for column in zip(*seen, strict=True)], "loaders": list(loaders)}
+        if self._left_out is None:
+            return state
+        self._examples = self._examples or _examples_of(self._loader)
+        return {**state, "cut": {"left_out": self._left_out, **self._examples}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._loaded = state
+
+    def _cut(self, loader: CutsAnew, at: Position, step_size: int, stored: dict[str, Any] | None) -> Position:
+        """If the plan has changed, the examples that are left are cut anew, and `consumed` starts over."""
+        self._left_out = stored["left_out"] if stored else torch.zeros(0, dtype=torch.int64)
+        self._places = loader.cut(step_size, self._left_out)
+        if not at.index:
+            return at
+        now = _examples_of(loader) if stored else {}
+        if loader.plan == at.plan and all(stored and torch.equal(stored[key], now[key]) for key in now):
+            return at
+        taken: torch.Tensor | None
+        if stored:
+            stop = stored["starts"][: sum(map(sum, at.consumed)) + 1][-1]
+            taken = torch.cat([stored["left_out"], stored["examples"][:stop]])
+        elif (taken := loader.taken_under(at.plan or "", at.consumed)) is None:
+            return at
+        self._left_out, self._places = taken, loader.cut(step_size, taken)
+        if self._ranks.rank == 0:
+            log.info(
+                "Epoch %d has taken %d examples. The rest are cut into new batches.", at.epoch, len(taken)
+            )
+        return replace(at, plan=loader.plan, consumed=[])
 
     def _own_state(self) -> dict[str, Any] | None:
         try:

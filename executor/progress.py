@@ -11,6 +11,7 @@ class Position:
     """How far an epoch has come. It counts the batches that were trained on, never those read ahead.
 
     Batches have global indices that are dealt round robin: rank r's batch i has `base + i * W + r`.
+    A loader of streamed shards gives each rank fixed places in a step instead.
     A step takes the next `step_size` indices, whatever the world size W.
     """
 
@@ -19,7 +20,7 @@ class Position:
     #: The next global index, and the first one that was dealt at the present world size.
     index: int = 0
     base: int = 0
-    #: Batches taken per rank; one list for each world size that this epoch has run at.
+    #: Batches taken per rank; one list for each world size that the present batches have run at.
     consumed: list[list[int]] = field(default_factory=list)
     #: The loader's `plan` and `total_batches`, where it has them.
     plan: str | None = None

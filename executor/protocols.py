@@ -78,6 +78,32 @@ class HasPlan(Protocol):
     plan: str | None
 
 
+class CutsAnew(Protocol):
+    """A `Seekable` loader that names its examples, and so takes each once whatever changes in an epoch."""
+
+    plan: str | None
+
+    def cut(self, step_size: int, left_out: torch.Tensor) -> Sequence[int] | None:
+        """Make this epoch's batches from all examples but those with the ids `left_out` (n,).
+
+        Returns the places in each step that this rank's batches have, or None if they are dealt round robin.
+        """
+
+    def examples(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The ids (N,) in the batches of all ranks, in order, and where the B batches start (B + 1,)."""
+
+    def taken_under(self, plan: str, consumed: Sequence[Sequence[int]]) -> torch.Tensor | None:
+        """The ids that this epoch had taken under another `plan`, or None if that does not tell."""
+
+
+class SharesOut(Protocol):
+    def share(self, count: int | None) -> Iterable[int] | None:
+        """Have the next iteration give this rank's share of the first `count` batches, or of all.
+
+        Returns their global indices, or None if they are dealt round robin.
+        """
+
+
 class HasLargestBatch(Protocol):
     def largest_batch(self) -> Any:
         """The batch that needs the most memory. On a GPU it is tried before the first step."""

@@ -1,5 +1,6 @@
 """Batches for a vocoder: from each clip one crop of its samples, with the mel frames that belong to it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,8 @@ from ..mel import MelConfig, MelSpectrogram
 from .collate import Collated, CollateJob
 from .planned import planner_for
 from .speech import SpeechLoader
+
+_LONGEST_CROP = 1024  # frames, of those that are looked for
 
 
 @dataclass
@@ -72,3 +75,8 @@ class CropLoader(SpeechLoader):
         super().__init__(corpus, corpus.vocabulary(), **options)
         self._collate = CropCollator(corpus.mel, frames, corpus.data.max_seconds)
         self._planner = planner_for(corpus, np.arange(len(corpus)), np.full(len(corpus), frames, np.int32))
+
+    def _possible_frames(self) -> Iterator[np.ndarray]:
+        """A plan names the length of its crops only through a hash."""
+        yield from super()._possible_frames()
+        yield from (np.full(len(self.corpus), frames, np.int32) for frames in range(1, _LONGEST_CROP + 1))

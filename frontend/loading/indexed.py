@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -13,6 +14,7 @@ from torch.utils.data import default_collate
 from .workers import Workers
 
 MAX_BATCHES_AHEAD = 32
+_WIDTH_BITS = 22  # An example's id is its start, and then its width in so many bits.
 
 
 def _seed_globally(*key: Any) -> None:
@@ -47,7 +49,8 @@ class IndexedLoader:
     """Batches of a dataset with a length and items, shuffled by epoch and dealt round robin.
 
     The dataset may have `collate(items)` and `set_epoch(epoch)`. Random numbers that it draws are seeded
-    from the batch, so they are the same with any number of ranks and workers.
+    from the batch, so they are the same with any number of ranks and workers. If its examples lie side by
+    side in a stream, its `tiling` is the start of the first and the width of each.
     """
 
     def __init__(
@@ -70,11 +73,34 @@ class IndexedLoader:
         self._pin_device = torch.cuda.current_device() if pin_memory and torch.cuda.is_available() else None
         self._workers: Workers | None = None
         self._epoch = self._first = 0
+        self._left_out = np.zeros(0, np.int64)
         self.total_batches = -(-len(dataset) // batch_size)
-        self.plan = f"v1 batch_size={batch_size} examples={len(dataset)} seed={seed}"
+
+    @property
+    def plan(self) -> str:
+        without = f" without={len(self._left_out)}" if len(self._left_out) else ""
+        return f"v1 batch_size={self._size} examples={len(self._dataset)} seed={self._seed}{without}"
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch, self._first = epoch if self._train else 0, 0
+        self._epoch, self._first, self._left_out = epoch if self._train else 0, 0, self._left_out[:0]
+
+    def cut(self, step_size: int, left_out: torch.Tensor) -> None:
+        """Until `set_epoch`: batches without some examples. They are always dealt round robin."""
+        self._left_out = np.sort(left_out.numpy())
+
+    def examples(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """As `SpeechLoader.examples`."""
+        ids = torch.from_numpy(self._ids(self._order()))
+        return ids, torch.arange(0, len(ids) + self._size, self._size).clamp(max=len(ids))
+
+    def taken_under(self, plan: str, consumed: Sequence[Sequence[int]]) -> torch.Tensor | None:
+        """As `SpeechLoader.taken_under`."""
+        if not (
+            stated := re.fullmatch(rf"v1 batch_size=(\d+) examples={len(self._dataset)} seed=(\d+)", plan)
+        ):
+            return None
+        size, seed = map(int, stated.groups())
+        return torch.from_numpy(self._ids(self._shuffled(seed)[: size * sum(map(sum, consumed))]))
 
     def skip(self, consumed: Sequence[Sequence[int]]) -> None:
         """As `SpeechLoader.skip`."""
@@ -85,14 +111,10 @@ class IndexedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         first, self._first = self._first, 0
-        count = len(self._dataset)
-        order = (
-            np.random.default_rng([self._seed, self._epoch]).permutation(count)
-            if self._train
-            else range(count)
-        )
-        numbers = range(first + self._rank, self.total_batches, self._world_size)
-        tasks = ((self._epoch, n, list(map(int, order[n * self._size :][: self._size]))) for n in numbers)
+        order, size = self._order(), self._size
+        numbers = range(first + self._rank, -(-len(order) // size), self._world_size)
+        # The number seeds the batch, so those of a new cut go on beyond those before it.
+        tasks = ((self._epoch, n + len(self._left_out), order[n * size :][:size].tolist()) for n in numbers)
         if not self._num_workers:
             return (self._arrived(self._make(task)) for task in tasks)
         if self._workers is None:
@@ -107,6 +129,30 @@ class IndexedLoader:
         if self._workers is not None:
             self._workers.close()
             self._workers = None
+
+    def _shuffled(self, seed: int) -> np.ndarray:
+        count = len(self._dataset)
+        return (
+            np.random.default_rng([seed, self._epoch]).permutation(count) if self._train else np.arange(count)
+        )
+
+    def _order(self) -> np.ndarray:
+        """The examples of this epoch. One is left out if its middle lies in any that was taken."""
+        order = self._shuffled(self._seed)
+        if not len(self._left_out):
+            return order
+        (starts, widths), (taken, spans) = (
+            np.divmod(ids, 2**_WIDTH_BITS) for ids in (self._ids(order), self._left_out)
+        )
+        middles, reach = starts + widths // 2, np.maximum.accumulate(np.concatenate([[0], taken + spans]))
+        return order[reach[np.searchsorted(taken, middles, side="right")] <= middles]
+
+    def _ids(self, indices: np.ndarray) -> np.ndarray:
+        start, width = 0, 1
+        if hasattr(self._dataset, "tiling"):
+            self._dataset.set_epoch(self._epoch)
+            start, width = self._dataset.tiling
+        return (start + indices * width) << _WIDTH_BITS | width
 
     def _make(self, task: tuple[int, int, list[int]]) -> Any:
         epoch, number, indices = task

@@ -1,7 +1,7 @@
 """Cutting a corpus into batches and dealing them to ranks. Every rank derives the same plan by itself."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ import numpy as np
 VERSION = 1
 # Clips whose lengths differ by less than this factor are interchangeable. It costs about 2% of padding.
 _BUCKET_RATIO = 1.04
+# A rank holds a window for each of its lanes, so this bounds its memory. Larger steps share the lanes.
+MOST_LANES = 32
 
 
 @dataclass(frozen=True)
@@ -19,12 +21,31 @@ class Plan:
     bounds: np.ndarray  # (B, 2) where each batch starts and stops in `rows`
     window: np.ndarray  # (B,) the window of shards that each batch reads from, or -1
     windows: list[np.ndarray]  # the row groups of each window
+    #: If given, batch `n` is dealt by its place `n % step_size` in a step: see `in_lanes`.
+    step_size: int | None = None
 
     def __len__(self) -> int:
         return len(self.bounds)
 
     def batch(self, number: int) -> np.ndarray:
         return self.rows[self.bounds[number, 0] : self.bounds[number, 1]]
+
+    def examples(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of n batches, one batch after the other, and where each starts among them (n + 1,)."""
+        first, stop = self.bounds[numbers].T
+        starts = np.concatenate([[0], np.cumsum(stop - first)])
+        return self.rows[np.arange(starts[-1]) + np.repeat(first - starts[:-1], stop - first)], starts
+
+    def in_lanes(self, step_size: int) -> "Plan":
+        """The same batches, ordered so that each place in a step has a stretch of the windows to itself.
+
+        Ranks share out the places, so each reads only its part, and a step is the same however many they are.
+        Every other lane runs backwards: two neighbours then need the window between them at the same time.
+        """
+        numbers = np.arange(len(self))
+        lanes = numbers % step_size * min(step_size, MOST_LANES) // step_size
+        order = np.argsort(np.lexsort((np.where(lanes % 2, -numbers, numbers), lanes)))
+        return replace(self, bounds=self.bounds[order], window=self.window[order], step_size=step_size)
 
     def deal(self, rank: int, consumed: Sequence[Sequence[int]]) -> np.ndarray:
         """The numbers of the batches that `rank` has still to take.
@@ -33,6 +54,9 @@ class Plan:
         present one. Each launch deals anew what those before it left.
         """
         left = np.arange(len(self))
+        if self.step_size:
+            left = left[sum(map(sum, consumed)) :]
+            return left[np.isin(left % self.step_size, places_of(rank, len(consumed[-1]), self.step_size))]
         for counts in consumed[:-1]:
             hands = [self._hand(left, each, len(counts))[count:] for each, count in enumerate(counts)]
             left = np.sort(np.concatenate(hands))
@@ -42,6 +66,11 @@ class Plan:
         if self.windows:  # a run of batches each, so that a rank reads its own shards only
             return np.array_split(batches, world_size)[rank]
         return batches[rank::world_size]
+
+
+def places_of(rank: int, world_size: int, step_size: int) -> range:
+    """A rank's places in each step. They are neighbours, and their numbers differ by at most one."""
+    return range(-(-rank * step_size // world_size), -(-(rank + 1) * step_size // world_size))
 
 
 @dataclass(frozen=True)

@@ -2,23 +2,29 @@
 
 import hashlib
 import logging
+import math
+import re
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
-from itertools import compress, islice
+from itertools import chain, compress, islice
 from typing import Any
 
 import numpy as np
 import torch
+from xxhash import xxh3_64_intdigest
 
 from ..corpus.clips import Clips, ShardBuffer, clip_columns
+from ..corpus.config import DataConfig
 from ..corpus.corpus import Corpus
 from ..errors import DataError
 from .collate import Collated, CollateJob, StaleCache
 from .feature_cache import FeatureCache
-from .plan import VERSION, Plan, Planner
+from .plan import VERSION, Plan, Planner, places_of
 from .shapes import padded_lengths
 from .workers import Workers
 
@@ -69,12 +75,15 @@ class PlannedLoader(ABC):
         self._workers: Workers | None = None
         self._epoch = 0
         self._planned: tuple[int, Plan] | None = None
+        self._step_size: int | None = None
+        self._count: int | None = None
+        self._left_out = np.zeros(0, np.int64)
         self._consumed = [[0] * world_size]
         self._recent: deque[bool] = deque(maxlen=_RECENT_CLIPS)
         self._warned: set[str] = set()
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch if self.train else 0
+        self._epoch, self._step_size, self._left_out = epoch if self.train else 0, None, self._left_out[:0]
         self._consumed = [[0] * self.world_size]
 
     def skip(self, consumed: Sequence[Sequence[int]]) -> None:
@@ -89,33 +98,72 @@ class PlannedLoader(ABC):
             )
         self._consumed = [list(counts) for counts in consumed]
 
+    def cut(self, step_size: int, left_out: torch.Tensor) -> range | None:
+        """Until `set_epoch`: batches without some utterances, and of streamed shards in lanes for such steps.
+
+        Returns this rank's places in a step, or None if batches are dealt round robin.
+        """
+        self._left_out, self._step_size = left_out.numpy(), step_size if self.corpus.streams else None
+        return places_of(self.rank, self.world_size, step_size) if self._step_size else None
+
+    def examples(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The ids (N,) in the batches of all ranks, in order, and where the B batches start (B + 1,)."""
+        plan = self._cut_plan()
+        rows, starts = plan.examples(np.arange(len(plan)))
+        return torch.from_numpy(self._ids[rows]), torch.from_numpy(starts)
+
+    def taken_under(self, plan: str, consumed: Sequence[Sequence[int]]) -> torch.Tensor | None:
+        """For a position without `examples`: its batches are made again from the settings in `plan`.
+
+        That takes utterances of the same lengths, and a plan that has left out none.
+        """
+        stated = dict(re.findall(r"(\w+)=([\d.e+-]+)", plan))
+        limits = {key: stated.get(key) for key in ("max_frames", "max_batch_size", "frame_shapes")}
+        settings: dict[str, Any] = {key: value and int(value) for key, value in limits.items()}
+        settings["shard_buffer_mb"] = float(stated.get("shard_buffer_mb", math.inf))
+        if not settings["max_frames"] or "seed" not in stated or "without" in stated:
+            return None
+        data, seed = self.corpus.data.model_copy(update=settings), int(stated["seed"])
+        for frames in self._possible_frames():
+            planner = planner_for(self.corpus, self._planner.rows, frames, data)
+            if plan.startswith(_name_of(planner, data, seed)):
+                earlier = planner.plan((seed, self._epoch) if self.train else None)
+                if "step_size" in stated:
+                    earlier = earlier.in_lanes(int(stated["step_size"]))
+                left = earlier.examples(earlier.deal(0, [*consumed, [0]]))[0]
+                return torch.from_numpy(self._ids[np.setdiff1d(planner.rows, left)])
+        return None
+
     def __len__(self) -> int:
         """This rank's batches in the whole epoch, whatever is skipped."""
-        return len(self._plan().deal(self.rank, [[0] * self.world_size]))
+        return len(self._cut_plan().deal(self.rank, [[0] * self.world_size]))
 
     @property
     def total_batches(self) -> int:
         """The batches of all ranks in this epoch."""
         return len(self._plan())
 
-    @cached_property
+    @property
     def plan(self) -> str:
         """The settings that decide what each batch holds. A position in an epoch is valid under one plan."""
-        planner = self._planner
-        hasher = hashlib.blake2b(digest_size=6)
-        for array in (planner.rows, planner.frames, planner.groups, planner.group_bytes):
-            hasher.update(b"" if array is None else array.tobytes())
-        buffer = f" shard_buffer_mb={self.corpus.data.shard_buffer_mb:g}" if self.corpus.streams else ""
-        shapes = "" if planner.shapes is None else f" frame_shapes={self.corpus.data.frame_shapes}"
-        return (
-            f"v{VERSION} max_frames={planner.max_frames} max_batch_size={planner.max_batch_size}{buffer}"
-            f"{shapes} seed={self.seed} lengths={hasher.hexdigest()}"
-        )
+        lanes = f" step_size={self._step_size}" if self._step_size else ""
+        return self._name + lanes + (f" without={len(self._left_out)}" if len(self._left_out) else "")
+
+    def share(self, count: int | None) -> Iterator[int] | None:
+        """Of streamed shards, the next iteration gives a stretch of the first `count` batches, or of all.
+
+        Returns their global indices, or None if batches are dealt round robin.
+        """
+        if not self.corpus.streams:
+            return None
+        self._count, plan = count, self._cut_plan()
+        # Further indices let the iteration reach its end, where losses are checked.
+        return chain(self._own(plan).tolist(), range(len(plan) + self.rank, sys.maxsize, self.world_size))
 
     def __iter__(self) -> Iterator[Batch | None]:
-        plan = self._plan()
-        numbers = plan.deal(self.rank, self._consumed)
-        self._consumed = [[0] * self.world_size]
+        plan = self._cut_plan()
+        numbers = self._own(plan)
+        self._consumed, self._count = [[0] * self.world_size], None
         return self._batches(plan, numbers)
 
     def largest_batch(self) -> Batch | None:
@@ -144,6 +192,32 @@ class PlannedLoader(ABC):
         if self._planned is None or self._planned[0] != self._epoch:
             self._planned = self._epoch, self._planner.plan((self.seed, self._epoch) if self.train else None)
         return self._planned[1]
+
+    def _own(self, plan: Plan) -> np.ndarray:
+        return replace(plan, bounds=plan.bounds[: self._count]).deal(self.rank, self._consumed)
+
+    def _cut_plan(self) -> Plan:
+        plan, rows = self._plan(), self._planner.rows
+        if len(self._left_out):
+            rest = replace(self._planner, rows=rows[~np.isin(self._ids[rows], self._left_out)])
+            plan = rest.plan((self.seed, self._epoch) if self.train else None)
+        return plan.in_lanes(self._step_size) if self._step_size else plan
+
+    @cached_property
+    def _name(self) -> str:
+        return _name_of(self._planner, self.corpus.data, self.seed)
+
+    @cached_property
+    def _ids(self) -> np.ndarray:
+        """(N,) a hash of each utterance's id, which outlasts any change to the rest of the corpus."""
+        utts = (
+            utt for part in self.corpus.table.select(["utt"]).to_batches(2**15) for utt in part[0].to_pylist()
+        )
+        return np.fromiter((xxh3_64_intdigest(utt.encode()) >> 1 for utt in utts), np.int64)
+
+    def _possible_frames(self) -> Iterator[np.ndarray]:
+        """What an earlier launch may have given `planner_for` as `frames`."""
+        yield self._planner.frames - (self._planner.shapes is not None and self.corpus.trusted > 0)
 
     def _pool(self) -> Workers:
         if self._workers is None:
@@ -178,13 +252,18 @@ class PlannedLoader(ABC):
             raise _mass_loss(lost, lost + kept, cause)
 
     def _tasks(self, plan: Plan, numbers: np.ndarray) -> Iterator[Any]:
-        windows = plan.window[numbers]
-        upcoming = deque(dict.fromkeys(windows[windows >= 0].tolist()))
-        for number, window in zip(numbers.tolist(), windows.tolist(), strict=True):
+        """A window is held from its first batch to its last, and the next one to begin is read meanwhile."""
+        windows = plan.window[numbers].tolist()
+        last = {
+            window: at for at, window in enumerate(windows) if window >= 0
+        }  # in the order of their starts
+        used = np.unique(self.corpus.groups[plan.examples(numbers)[0]]) if last else np.zeros(0)
+        upcoming, begun = deque(last), list[int]()
+        for at, (number, window) in enumerate(zip(numbers.tolist(), windows, strict=True)):
             if upcoming and window == upcoming[0]:
-                held = [upcoming.popleft(), *([upcoming[0]] if upcoming else [])]
-                groups = np.concatenate([plan.windows[each] for each in held])
-                self._buffer.hold(self.corpus.group_names(self._uncached(groups)))
+                begun = [*(each for each in begun if last[each] > at), upcoming.popleft()]
+                groups = np.concatenate([plan.windows[each] for each in [*begun, *islice(upcoming, 1)]])
+                self._buffer.hold(self.corpus.group_names(self._uncached(groups[np.isin(groups, used)])))
             yield self._task(plan.batch(number), self._buffer)
 
     @abstractmethod
@@ -247,16 +326,32 @@ class PlannedLoader(ABC):
             logger.warning("Dropped %s from its batch: %s%s", utt, cause, last)
 
 
-def planner_for(corpus: Corpus, rows: np.ndarray, frames: np.ndarray) -> Planner:
+def planner_for(
+    corpus: Corpus, rows: np.ndarray, frames: np.ndarray, data: DataConfig | None = None
+) -> Planner:
     """Plans batches of `rows`. `frames` (N,) says what each utterance of the corpus takes of a batch."""
-    data = corpus.data
-    groups, sizes = (corpus.groups, corpus.group_bytes) if corpus.streams else (None, None)
+    data = data or corpus.data
     window = data.shard_buffer_mb * 2**20
+    streams = corpus.group_bytes.sum() > window
+    groups, sizes = (corpus.groups, corpus.group_bytes) if streams else (None, None)
     shapes = None
     if data.frame_shapes is not None:
         frames = frames + (corpus.trusted > 0)  # A stated duration is rounded.
         shapes = padded_lengths(frames[rows], data.frame_shapes - 1)  # One batch is not full.
     return Planner(rows, frames, data.max_frames, data.max_batch_size, groups, sizes, window, shapes)
+
+
+def _name_of(planner: Planner, data: DataConfig, seed: int) -> str:
+    """Positions store this, so it is a stored format."""
+    hasher = hashlib.blake2b(digest_size=6)
+    for array in (planner.rows, planner.frames, planner.groups, planner.group_bytes):
+        hasher.update(b"" if array is None else array.tobytes())
+    buffer = "" if planner.groups is None else f" shard_buffer_mb={data.shard_buffer_mb:g}"
+    shapes = "" if planner.shapes is None else f" frame_shapes={data.frame_shapes}"
+    return (
+        f"v{VERSION} max_frames={planner.max_frames} max_batch_size={planner.max_batch_size}{buffer}"
+        f"{shapes} seed={seed} lengths={hasher.hexdigest()}"
+    )
 
 
 def _in_bursts(tasks: Iterator[Any]) -> Iterator[Any]:

@@ -1,8 +1,9 @@
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lockstep.frontend.loading.plan import Planner
+from lockstep.frontend.loading.plan import MOST_LANES, Planner, places_of
 
 quick = settings(max_examples=120, derandomize=True, deadline=None)
 
@@ -63,3 +64,34 @@ def test_padding_is_small_and_batches_change_between_epochs():
     first, second = ({frozenset(plan.batch(n).tolist()) for n in range(len(plan))} for plan in plans)
     assert frames.sum() > 0.95 * sum(len(batch) * frames[list(batch)].max() for batch in first)
     assert len(first & second) < 0.05 * len(first)
+
+
+@quick
+@given(planners(streamed=True), st.integers(1, 70), st.lists(st.integers(1, 9), min_size=1, max_size=4))
+def test_in_lanes_a_step_has_the_same_batches_on_any_ranks(planner, step_size, world_sizes):
+    plan, consumed, index = planner.plan((0, 0)).in_lanes(step_size), [], 0
+    assert sorted(plan.examples(np.arange(len(plan)))[0]) == list(planner.rows)
+    for world_size in world_sizes:  # Each takes a step.
+        places = [places_of(rank, world_size, step_size) for rank in range(world_size)]
+        hands = [plan.deal(r, [*consumed, [0] * world_size])[: len(own)] for r, own in enumerate(places)]
+        assert list(np.concatenate(hands)) == list(range(index, min(index + step_size, len(plan))))
+        assert max(map(len, places)) == -(-step_size // world_size)
+        consumed, index = [*consumed, list(map(len, hands))], index + step_size
+
+
+@pytest.mark.parametrize("step_size, world_size", [(8, 1), (8, 3), (8, 8), (7, 2), (3, 5), (96, 1), (96, 48)])
+def test_a_rank_needs_its_share_of_the_windows_and_one_for_each_lane_at_a_time(step_size, world_size):
+    random = np.random.default_rng(0)
+    frames, groups = random.integers(50, 300, 40000), np.arange(40000) // 200
+    plan = (
+        Planner(np.arange(40000), frames, 1000, None, groups, np.ones(200), 1)
+        .plan((0, 0))
+        .in_lanes(step_size)
+    )
+    lanes = min(step_size, MOST_LANES)
+    for rank in range(world_size):
+        windows = plan.window[plan.deal(rank, [[0] * world_size])]
+        own = len({place * lanes // step_size for place in places_of(rank, world_size, step_size)})
+        assert len(set(windows)) <= 1.02 * 200 * own / lanes + 2
+        spans = [np.flatnonzero(windows == window)[[0, -1]] for window in set(windows)]
+        assert all(sum(first <= at <= last for first, last in spans) <= own for at, _ in spans)

@@ -24,6 +24,7 @@ from lockstep.executor.differences import differences
 from lockstep.executor.distributed.consistency import require_same
 from lockstep.executor.distributed.ranks import Ranks
 from lockstep.executor.errors import ChangedRun
+from lockstep.executor.loaders import indices_of
 from lockstep.executor.optim.build import OPTIMIZERS, OptimConf
 from lockstep.executor.secrets import without_secrets
 from lockstep.frontend import Corpus
@@ -32,7 +33,7 @@ from lockstep.frontend.loading.workers import cores_per_rank
 from ..errors import UsageError
 from ..inference.trained import describe, inherited, refuse_other_inputs, resolved
 from . import finetuning, plugins
-from .debugging import debug_loader, debug_options
+from .debugging import debug_options
 from .listening import listening_hooks
 from .networks import build_for_training
 from .phases import build_phases
@@ -195,8 +196,6 @@ def assemble(launch: Launch, asked: Asked, ranks: Ranks) -> Run:
         start.stored.get("step_size") if start.continues else None, ranks.world_size
     )
     run_steps = _run_steps(recipe, loaders[0], step_size)
-    if launch.debug_steps is not None and start.state is not None:
-        loaders[0] = debug_loader(task, train, loaders[0], start.state)
 
     metadata = {
         "recipe": without_secrets(recipe.model_dump(mode="json")),
@@ -376,10 +375,13 @@ class _TrainingSample:
     """The first `count` batches of the first epoch: a fixed, random sample of the training data."""
 
     def __init__(self, loader: Any, count: int, ranks: Ranks) -> None:
-        self._loader, self._own = loader, range(ranks.rank, count, ranks.world_size)
+        self._loader, self._count, self._ranks = loader, count, ranks
+
+    def share(self, count: int | None) -> Any:
+        return indices_of(self._loader, min(self._count, count or self._count), self._ranks)
 
     def __iter__(self) -> Any:
-        return (batch for _, batch in zip(self._own, self._loader, strict=False))
+        return iter(self._loader)
 
     def close(self) -> None:
         self._loader.close()
