@@ -36,7 +36,7 @@ class DataConfig(BaseModel):
     max_skipped_share: float = Field(default=0.25, ge=0, le=1)
     # Where more rows than this state a duration, only a sample of them is decoded beforehand.
     trust_durations_above: int | None = Field(default=20000, ge=0)
-    # Shards are read and shuffled this much at a time. A rank holds up to twice as much.
+    # Shards are read and shuffled this much at a time. A rank holds that for each lane, and once more.
     shard_buffer_mb: float = Field(default=256.0, gt=0)
     # A name in `formats.FORMATS`; by default the format is recognised from the content.
     format: str | None = None

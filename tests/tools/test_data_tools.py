@@ -16,6 +16,7 @@ def rows(tmp_path):
 
 
 def test_check_data_reports_without_the_speaker_encoder(tmp_path, rows, capsys):
+    rows[5]["text"] = rows[0]["text"]  # It is left out of training, and brings no symbol of its own.
     train = corpora.write_jsonl(tmp_path, [*rows[:6], {"audio": "gone.wav", "text": "a"}])
     cv = corpora.write_csv(tmp_path, [rows[5], {**rows[6], "text": "qaq", "speaker": "eve"}])
     argv = ["--config", "digits", str(train), "--cv_data", str(cv), "speaker_encoder.weights=/absent.pt"]

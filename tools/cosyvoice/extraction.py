@@ -19,7 +19,7 @@ from lockstep.frontend.corpus.clips import Clip
 from lockstep.frontend.errors import BadClip
 from lockstep.frontend.loading.workers import Workers
 from lockstep.frontend.progress import progress
-from lockstep.frontend.speaker.onnx_network import OnnxModel
+from lockstep.frontend.speaker.onnx_network import OnnxModel, runtime_of
 from lockstep.frontend.store import RecordStore
 
 VERSION = 1  # Raise it with any change that alters a result.
@@ -37,7 +37,7 @@ class Extracted(ABC):
         self, corpus: Corpus, path: Path, device: torch.device, width: int, dtype: type, *settings: int
     ) -> None:
         self._corpus, self._path, self._device, self.width = corpus, path, device, width
-        name = digest(VERSION, file_hash(path), width, settings)
+        name = digest(VERSION, file_hash(path), width, settings, runtime_of(path, device))
         self._folder = cache_folder(f"onnx/{name}", corpus.data.cache_dir, f"{self.name} by {path.name}")
         self._store = RecordStore(self._folder, corpus.column("key"), width, dtype)
 
