@@ -115,8 +115,9 @@ def test_retention_takes_only_files_of_this_run(tmp_path):
     toy.train(folder, max_epoch=7, **options)
     losses = [loss for _, loss in toy.metrics(folder, "CV/loss")]
     kept = {6, *np.argsort(losses)[:2]}
-    expected = {f"epoch_{epoch}_whole{kind}" for epoch in kept for kind in ("", "_ema")} | {"epoch_8_whole"}
+    expected = {f"epoch_{epoch}_whole{kind}" for epoch in kept for kind in ("", "_ema")}
     assert {path.stem for path in folder.glob("epoch*")} == expected
+    assert torch.load(next(folder.glob("earlier/*/epoch_8_whole.pt")))
     assert next(folder.glob("earlier/*/epoch_0_whole.pt")).read_text() == "someone's"
 
 

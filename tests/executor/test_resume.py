@@ -1,6 +1,5 @@
 """A broken run, taken up again, is the unbroken run."""
 
-import logging
 import os
 import signal
 
@@ -90,15 +89,16 @@ def test_another_world_size_goes_on_from_the_same_place(tmp_path, fsdp):
     for world, stop_at, sharded in zip((3, 2, 4), (2, 4, None), fsdp, strict=True):
         outcome = launch(run, world, tmp_path, "seeking", {**options, "fsdp": sharded}, stop_at)
         made.append(sorted(batch for _, batches in outcome.results for batch in batches))
-        assert "effective batch" not in outcome.log
+        assert "A step took" not in outcome.log
     assert [batches[0] for batches in made] == [(0, 0), (0, 8), (0, 16)]
     torch.testing.assert_close(outcome.results[0][0], expected, rtol=1e-4, atol=1e-5)
 
 
-def test_a_changed_effective_batch_is_announced(tmp_path, caplog):
+def test_accum_grad_keeps_its_step_on_fewer_ranks(tmp_path):
     launch(run, 2, tmp_path, "seeking", {"accum_grad": 2}, 2)
-    assert run(tmp_path, "seeking", {"accum_grad": 2})[1][0] == (0, 8)
-    assert "a step took 4 batches and now takes 2" in caplog.text
+    resumed = run(tmp_path, "seeking", {"accum_grad": 2})[0]
+    expected = run(tmp_path / "whole", "seeking", {"batches_per_step": 4})[0]
+    torch.testing.assert_close(resumed, expected, rtol=1e-4, atol=1e-5)
 
 
 def test_a_new_plan_goes_on_from_the_same_share(tmp_path, caplog):
@@ -204,11 +204,11 @@ def test_checkpoint_takes_cosyvoice_files_and_init_from_only_their_weights(tmp_p
 
 
 @pytest.mark.parametrize("flag", ["checkpoint", "init_from"])
-def test_a_state_in_model_dir_wins(tmp_path, flag, caplog):
+def test_an_earlier_file_of_the_run_is_no_start_for_its_folder(tmp_path, flag):
     toy.train(tmp_path, max_epoch=2)
-    with caplog.at_level(logging.INFO):
-        toy.assert_identical(toy.train(tmp_path, **{flag: tmp_path / "epoch_0_whole.pt"}), toy.train())
-    assert f"wins over --{flag}" in caplog.text
+    with pytest.raises(ExecutorError, match=f"began from scratch .* leave --{flag} out"):
+        toy.train(tmp_path, **{flag: tmp_path / "epoch_0_whole.pt"})
+    toy.assert_identical(toy.train(tmp_path, checkpoint=tmp_path / "epoch_1_whole.pt"), toy.train())
 
 
 @pytest.mark.parametrize("flag", ["checkpoint", "init_from"])
