@@ -11,7 +11,7 @@ from .vocos import Vocos
 
 
 class _Fourier(nn.Module):
-    """A spectrum is (T, 2 * bins): the real parts, then the imaginary ones."""
+    """A spectrum is (1, 2 * bins, T): the real parts, then the imaginary ones. Samples are (1, 1, N)."""
 
     analysis: Tensor
     synthesis: Tensor
@@ -30,14 +30,14 @@ class _Fourier(nn.Module):
         self.register_buffer("squared_window", window.square().float()[None, None])
 
     def transform(self, wav: Tensor) -> Tensor:
-        return F.conv1d(wav[None, None], self.analysis, stride=self.hop_length)[0].T
+        return F.conv1d(wav, self.analysis, stride=self.hop_length)
 
     def overlap_add(self, spectrum: Tensor) -> Tensor:
-        return F.conv_transpose1d(spectrum.T[None], self.synthesis, stride=self.hop_length)[0, 0]
+        return F.conv_transpose1d(spectrum, self.synthesis, stride=self.hop_length)
 
     def coverage(self, mel: Tensor) -> Tensor:
         ones = torch.ones_like(mel[None, None, :, 0])
-        return F.conv_transpose1d(ones, self.squared_window, stride=self.hop_length)[0, 0]
+        return F.conv_transpose1d(ones, self.squared_window, stride=self.hop_length)
 
 
 class VocoderGraph(nn.Module):
@@ -52,26 +52,28 @@ class VocoderGraph(nn.Module):
         start = (vocoder.n_fft if vocoder.center else vocoder.n_fft - vocoder.hop_length) // 2
         end = start
         if isinstance(vocoder, Vocos):
-            spectrum = torch.cat(vocoder.spectrum(mel[None]), 2)[0]
+            spectrum = torch.cat(vocoder.spectrum(mel[None]), 2).mT
             wav = self.fourier.overlap_add(spectrum) / coverage.clamp(min=1e-11)
         else:
             wav = self._search_phase(vocoder, mel, coverage.clamp(min=1e-2))
             hop = vocoder.hop_length
             end = vocoder.n_fft - hop - start + (hop // 2 if vocoder.center else 0)
-        wav = F.pad(wav, (-start, -end))
+        wav = F.pad(wav[0, 0], (-start, -end))
         return wav / (wav.abs().amax(0) / 0.99).clamp(min=1)
 
     def _search_phase(self, vocoder: GriffinLim, mel: Tensor, coverage: Tensor) -> Tensor:
-        """As `GriffinLim`."""
-        magnitude, phase = vocoder.magnitude(mel)[:, None], vocoder.first_phase(mel.shape[0])
+        """As `GriffinLim`. The loop is unrolled, so each operation in it costs seconds of the export."""
+        magnitude, phase = vocoder.magnitude(mel).T[None], vocoder.first_phase(mel.shape[0]).T[None]
+        magnitude, bins = torch.cat([magnitude, magnitude], 1), magnitude.shape[1]
+        partners = torch.cat([torch.arange(bins, 2 * bins), torch.arange(bins)])
 
         def waveform(spectrum: Tensor) -> Tensor:
-            parts = spectrum.unflatten(1, (2, -1))
+            squares = spectrum * spectrum
             # Not a sum with the floor: the exporter takes so small a term for zero, and drops it.
-            unit = parts / parts.square().sum(1, keepdim=True).clamp(min=1e-24).sqrt()
-            return self.fourier.overlap_add((magnitude * unit).flatten(1)) / coverage
+            lengths = (squares + squares.index_select(1, partners)).clamp(min=1e-24).sqrt()
+            return self.fourier.overlap_add(spectrum / lengths * magnitude) / coverage
 
-        estimate = previous = (magnitude * torch.stack([phase.cos(), phase.sin()], 1)).flatten(1)
+        estimate = previous = magnitude * torch.cat([phase.cos(), phase.sin()], 1)
         for _ in range(vocoder.iterations):
             rebuilt = self.fourier.transform(waveform(estimate))
             estimate, previous = rebuilt + vocoder.momentum * (rebuilt - previous), rebuilt
