@@ -31,7 +31,7 @@ def parse(argv: Sequence[str]) -> Any:
     add("--rank_by", default="loss", metavar="NAME", help="a measure, or a key of loss_dict (default loss)")
     add("--max_utts", type=positive, default=100, metavar="N", help="utterances to synthesise (default 100)")
     add("--asr_model", default="openai/whisper-small", help="a Whisper model: a Hugging Face id or a folder")
-    add("--asr_language", metavar="CODE", help="such as en; by default Whisper detects it for each clip")
+    add("--asr_language", metavar="CODE", help="such as en; by default each row's label, or Whisper's guess")
     add_settings(parser)
     add("--watch", action="store_true", help="score each new checkpoint of a run, until the run ends")
     add("--poll_seconds", type=float, default=2.0, metavar="S", help="how often --watch looks (default 2)")

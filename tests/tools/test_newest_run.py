@@ -83,6 +83,14 @@ def test_a_watcher_forgets_the_run_before(mixed, speech_run, tmp_path):
     )
 
 
+def test_a_watcher_scores_anew_when_the_data_has_changed(mixed, speech_run, tmp_path):
+    cv = shutil.copytree(speech_run.cv, tmp_path / "cv")
+    assert len(scored(tmp_path, mixed, cv, "--watch")[0]["per_utterance"]) == 13
+    for path in cv.iterdir():
+        path.write_text("".join(path.read_text().splitlines(keepends=True)[:5]))
+    assert len(scored(tmp_path, mixed, cv, "--watch")[0]["per_utterance"]) == 5
+
+
 def test_the_best_go_by_the_monitor_and_the_last_cv_data(tmp_path):
     figures = {1: ("old", 0.1, 0.99), 2: ("new", 3.0, 0.8), 3: ("new", 2.0, 0.5), 4: ("new", 4.0, 0.7)}
     for step, (cv, loss, accuracy) in figures.items():

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from lockstep.migrations import run_metadata
+
 from ..errors import UsageError
 
 FORMAT_VERSION = 1
@@ -33,7 +35,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
         raise UsageError(
             f"{path} has format version {version}; this Lockstep reads {FORMAT_VERSION}. Upgrade it."
         )
-    return settings
+    return run_metadata(settings)
 
 
 def written_files(folder: Path) -> dict[str, int | None] | None:

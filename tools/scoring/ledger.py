@@ -25,6 +25,8 @@ class Entry:
     averaged: bool = False
     drawn: bool = False
     run: str | None = None
+    #: The identity of the CV data, if that is known.
+    data: str | None = None
 
 
 class Ledger:
@@ -32,6 +34,7 @@ class Ledger:
         self.folder, self._run = folder, run
         #: By the weights' fingerprint.
         self.entries: dict[str, Entry] = {}
+        self.data: str | None = None
 
     def load(self) -> None:
         for path in sorted(self.folder.glob("*.json")):
@@ -45,8 +48,11 @@ class Ledger:
                 log.warning("%s is damaged (%s), so its checkpoint will be scored again.", path, error)
 
     def keep_only(self, run: str | None) -> None:
-        """Set aside what is known of other runs. All else is scored anew, to find this run's best."""
-        if any(entry.run != run and not entry.averaged for entry in self.entries.values()):
+        """Start anew if scores of another run, or on other data, are known. They are set aside."""
+        if any(
+            (entry.run != run and not entry.averaged) or len({entry.data, self.data} - {None}) > 1
+            for entry in self.entries.values()
+        ):
             best = self.folder / "best.pt"
             move_aside([*self.folder.glob("*.json"), best, info_path(best)], self.folder)
             self.entries.clear()
@@ -62,7 +68,7 @@ class Ledger:
                 del self.entries[key]
                 (self.folder / f"{key}.json").unlink(missing_ok=True)
         self.entries[fingerprint] = Entry(
-            score, {}, "averaged" in checkpoint.info, run=run_of(checkpoint.info)
+            score, {}, "averaged" in checkpoint.info, run=run_of(checkpoint.info), data=self.data
         )
         self.add_name(fingerprint, checkpoint)
 

@@ -56,17 +56,22 @@ class Recognizer:
             raise UsageError(f"{name} has no language '{language}'. Give --asr_language one of: {known}")
         self._languages = {token[2:-2] for token in languages}
         self._language = language if len(languages) > 1 else "en"
-        self._task = {"language": language, "task": "transcribe"} if len(languages) > 1 else {}
+
+    def _known(self, label: str) -> str | None:
+        code = re.split("[-_]", label.lower())[0]
+        return self._language or (code if code in self._languages else None)
 
     @torch.no_grad()
-    def transcribe(self, wav_16k: Tensor, expected: str = "") -> str:
+    def transcribe(self, wav_16k: Tensor, expected: str = "", language: str = "") -> str:
         """(N,) samples, greedily and alone, so that the text depends on no other clip.
 
         Of the `expected` text only the length is used: it leaves room for twice as many tokens.
+        `language` is the row's label. Without one, Whisper has to guess it.
         """
-        seconds = len(wav_16k) / RATE
+        seconds, known = len(wav_16k) / RATE, self._known(language)
+        task = {"language": known, "task": "transcribe"} if len(self._languages) > 1 else {}
         needed = len(self._processor.tokenizer(expected, add_special_tokens=False).input_ids)
-        rate = TOKENS_PER_SECOND if expected or self._language == "en" else TOKENS_PER_SECOND_ANY_SCRIPT
+        rate = TOKENS_PER_SECOND if expected or known == "en" else TOKENS_PER_SECOND_ANY_SCRIPT
         # No part is shorter than a few seconds, however long a wrong transcript is.
         crowded = min(1.5 * needed / MOST_TOKENS, seconds / 5)
         parts, texts = max(1, math.ceil(len(wav_16k) / WINDOW), math.ceil(crowded)), []
@@ -76,7 +81,7 @@ class Recognizer:
             with _quiet():
                 ids = self._model.generate(
                     features.to(self._model.device),
-                    **self._task,
+                    **task,
                     max_new_tokens=limit,
                     num_beams=1,
                     force_unique_generate_call=True,
@@ -86,8 +91,7 @@ class Recognizer:
 
     def error_rates(self, text: str, heard: str, language: str = "") -> dict[str, tuple[float, float]]:
         """`wer` and `cer`, each with the length of `text` as its weight. `language` is the row's label."""
-        code = re.split("[-_]", language.lower())[0]
-        known = self._language or (code if code in self._languages else None)
+        known = self._known(language)
         english = known == "en" if known else _looks_english(text)
         normalize = self._processor.tokenizer.normalize if english else _normalize_any_script
         words, heard_words = (normalize(each.translate(_PLAIN_MARKS)).split() for each in (text, heard))

@@ -105,6 +105,11 @@ class Scorer:
         log.info("Scored %s: %s", checkpoint.path, ", ".join(f"{k} {v:.6g}" for k, v in values.items()))
         return score
 
+    def data_identity(self, path: Path, info: dict[str, Any]) -> str:
+        """Changes when the CV data does, as this checkpoint reads it. One rank may ask alone."""
+        task = self._task_of(path, info)
+        return digest(task.identity(task.read(self.options.cv_data, train=False)))
+
     def _task_of(self, path: Path, info: dict[str, Any]) -> Task:
         # That cap saves time in training. Here it holds only if it is asked for again.
         overrides = ["train_conf.max_cv_batches=null", *self.terms.overrides, *self.options.overrides]

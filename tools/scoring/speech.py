@@ -157,8 +157,8 @@ class SpeechBench:
             values["mcd"] = mel_cepstral_distortion(synthesizer.spectrogram(wav), item.mel), 1
         if self._recognizer is not None:
             text, config = item.utterance.text, synthesizer.task.recipe.text
-            heard = self._recognizer.transcribe(wav_16k, text)
             language = config.languages.get(item.language, item.language)
+            heard = self._recognizer.transcribe(wav_16k, text, language)
             rates = self._recognizer.error_rates(text, heard, language)
             values |= {name: rate for name, rate in rates.items() if name in self._measures}
             values["heard"] = heard

@@ -100,8 +100,11 @@ class Watcher:
 
     def _oldest_new(self) -> Path | None:
         files = newest_run(self._run, self._info)
-        if own := [info for info in files.values() if "step" in info and "averaged" not in info]:
-            self._ledger.keep_only(run_of(own[0]))
+        if own := [path for path, info in files.items() if "step" in info and "averaged" not in info]:
+            if self._ledger.data is None:
+                with suppress(ExecutorError, UsageError):  # Scoring the file will tell why.
+                    self._ledger.data = self._scorer.data_identity(own[0], self._scorer.describe(own[0]))
+            self._ledger.keep_only(run_of(files[own[0]]))
         steps = {}
         for path, info in files.items():
             stamp = stamp_of(path)
