@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lockstep.executor import Executor, ExecutorConfig, ExecutorError, Hook, Phase
     from lockstep.frontend import SpeakerEncoder
-    from lockstep.tools.inference.onnx_voice import OnnxVoice
+    from lockstep.tools.families.mel.onnx_voice import OnnxVoice
     from lockstep.tools.inference.voice import Voice
 
 __version__ = "0.2.0"

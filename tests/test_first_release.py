@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import ExponentialLR
 
 from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.tools import score, synthesize
-from lockstep.tools.inference.trained import Trained
+from lockstep.tools.core.trained import Trained
 from models import GriffinLim
 from tests.executor import test_compat, toy
 from tests.launch import ROOT, Job, launch

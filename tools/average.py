@@ -8,7 +8,7 @@ from typing import Any
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from lockstep.tools.arguments import Parser, positive
+from lockstep.tools.core.arguments import Parser, positive
 from lockstep.tools.cli import run
 
 

@@ -10,7 +10,7 @@ from typing import Any
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from lockstep.tools.arguments import Parser
+from lockstep.tools.core.arguments import Parser
 from lockstep.tools.cli import run
 
 KINDS = ("features", "embeddings", "corpora", "onnx", "text-tokens", "durations", "tokens")
@@ -42,7 +42,7 @@ def parse(argv: Sequence[str]) -> Any:
 
 def main(argv: Sequence[str]) -> None:
     args = parse(argv)
-    from lockstep.tools.data.cache_report import show_or_prune
+    from lockstep.tools.preparation.cache_report import show_or_prune
 
     show_or_prune(args)
 

@@ -8,7 +8,7 @@ from typing import Any
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from lockstep.tools.arguments import Parser
+from lockstep.tools.core.arguments import Parser
 from lockstep.tools.cli import run
 
 
@@ -28,7 +28,7 @@ def parse(argv: Sequence[str]) -> Any:
 
 def main(argv: Sequence[str]) -> None:
     args = parse(argv)
-    from lockstep.tools.data.report import check_data
+    from lockstep.tools.preparation.report import check_data
 
     check_data(args)
 

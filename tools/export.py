@@ -9,9 +9,9 @@ from typing import Any
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from lockstep.tools.arguments import Parser
+from lockstep.tools.core.arguments import Parser
 from lockstep.tools.cli import run
-from lockstep.tools.inference.flags import add_settings, overrides_of
+from lockstep.tools.core.flags import add_settings, overrides_of
 
 
 def parse(argv: Sequence[str]) -> Any:
@@ -40,9 +40,9 @@ def main(argv: Sequence[str]) -> None:
     args = parse(argv)
     logging.getLogger("lockstep.tools").info("Loading PyTorch and %s.", args.checkpoint[0])
     if args.pretrained:
-        from lockstep.tools.cosyvoice.export import export
+        from lockstep.tools.families.cosyvoice.export import export
     else:
-        from lockstep.tools.inference.export import export
+        from lockstep.tools.families.mel.export import export
 
     export(args)
 

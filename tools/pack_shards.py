@@ -8,7 +8,7 @@ from typing import Any
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from lockstep.tools.arguments import Parser, positive
+from lockstep.tools.core.arguments import Parser, positive
 from lockstep.tools.cli import run
 
 
@@ -26,7 +26,7 @@ def parse(argv: Sequence[str]) -> Any:
 
 def main(argv: Sequence[str]) -> None:
     args = parse(argv)
-    from lockstep.tools.data.packing import pack
+    from lockstep.tools.preparation.packing import pack
 
     pack(args)
 

@@ -8,10 +8,10 @@ from typing import Any
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from lockstep.tools.arguments import Parser
+from lockstep.tools.core.arguments import Parser
 from lockstep.tools.cli import run
-from lockstep.tools.errors import UsageError
-from lockstep.tools.run_state import run_state
+from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.run_state import run_state
 
 #: 1 is left for a mistake in the command, as in every tool.
 EXIT_CODES = {"finished": 0, "running": 2, "stopped": 3, "failed": 4, "dead": 5}

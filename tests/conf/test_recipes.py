@@ -9,7 +9,7 @@ import yaml
 from lockstep.conf import RecipeError
 from lockstep.conf.loader import FOLDER, parse_overrides, read_recipe
 from lockstep.models import FlowMatchingTTS
-from lockstep.tools.training.recipe import Recipe, load_recipe
+from lockstep.tools.core.recipe import Recipe, load_recipe
 
 PLAIN = "# café\nextends: digits\ntrain_conf:\n  max_epoch: 10\n  optim_conf:\n    lr: 1e-5\n"
 

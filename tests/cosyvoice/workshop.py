@@ -19,7 +19,7 @@ import torch
 
 from lockstep.tools import train
 from lockstep.tools.benchmarks import small_cosyvoice
-from lockstep.tools.cosyvoice.training import prepare_launch
+from lockstep.tools.families.cosyvoice.training import prepare_launch
 from lockstep.tools.training.command import launch_of
 from tests.launch import launch
 
@@ -154,7 +154,7 @@ def task_of(words):
 def refusal(main, words):
     """The message of the error with which a tool ends."""
     from lockstep.tools.cli import _is_for_the_user
-    from lockstep.tools.errors import UsageError
+    from lockstep.tools.core.errors import UsageError
 
     try:
         main(list(map(str, words)))

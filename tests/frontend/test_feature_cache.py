@@ -19,7 +19,7 @@ from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.loading import feature_cache
 from lockstep.frontend.loading.workers import Workers
 from lockstep.tools import cache as command
-from lockstep.tools.errors import UsageError
+from lockstep.tools.core.errors import UsageError
 from tests.frontend import corpora
 from tests.frontend.corpora import load, loader, plain
 from tests.frontend.test_corpus import count_calls

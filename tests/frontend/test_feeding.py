@@ -14,7 +14,7 @@ from lockstep.frontend.loading import workers as workers_module
 from lockstep.frontend.loading.plan import Planner
 from lockstep.frontend.loading.shapes import padded_lengths
 from lockstep.frontend.loading.workers import Workers, default_workers
-from lockstep.tools.training.recipe import load_recipe
+from lockstep.tools.core.recipe import load_recipe
 from tests.frontend import corpora
 from tests.frontend.corpora import load, loader
 

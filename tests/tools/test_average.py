@@ -7,7 +7,7 @@ import torch
 
 from lockstep.executor.checkpoint.weights_files import read_info, write_weights
 from lockstep.tools import average, synthesize
-from lockstep.tools.errors import UsageError
+from lockstep.tools.core.errors import UsageError
 from tests.tools import runs
 from tests.tools.test_score import scored
 

@@ -14,7 +14,7 @@ from lockstep.tools.benchmarks import PARTS, gpu, loops, saving
 from lockstep.tools.benchmarks.plain_campplus import PlainCAMPlusPlus, kaldi_fbank
 from lockstep.tools.benchmarks.suite import chosen_parts
 from lockstep.tools.benchmarks.team import compare, in_turns
-from lockstep.tools.errors import UsageError
+from lockstep.tools.core.errors import UsageError
 from tests import gpu_check
 from tests.launch import launch
 

@@ -21,8 +21,8 @@ from lockstep.models import GriffinLim
 from lockstep.models.tts.graphs import EncoderGraph, RegressionGraph
 from lockstep.models.vocoders.graphs import VocoderGraph
 from lockstep.tools import export
-from lockstep.tools.errors import UsageError
-from lockstep.tools.inference.trained import Trained
+from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.trained import Trained
 from tests.launch import ROOT
 
 CPU = torch.device("cpu")

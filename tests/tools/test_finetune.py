@@ -8,7 +8,7 @@ import torch
 
 from lockstep.conf import RecipeError
 from lockstep.executor.checkpoint.weights_files import read_info
-from lockstep.tools.errors import UsageError
+from lockstep.tools.core.errors import UsageError
 from tests.launch import launch
 from tests.tools import runs
 from tests.tools.test_score import scored

@@ -10,8 +10,8 @@ import yaml
 
 from lockstep.executor.checkpoint.weights_files import read_info, write_weights
 from lockstep.tools import check_data, export
-from lockstep.tools.errors import UsageError
-from lockstep.tools.inference.trained import resolved
+from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.trained import resolved
 from tests.tools.test_average import averaged
 from tests.tools.test_score import scored
 

@@ -17,7 +17,7 @@ from lockstep.executor import ExecutorError
 from lockstep.executor.checkpoint.weights_files import write_weights
 from lockstep.frontend import DataError
 from lockstep.tools import average, check_data, score, synthesize, train
-from lockstep.tools.errors import UsageError
+from lockstep.tools.core.errors import UsageError
 from tests.launch import launch
 from tests.tools.test_export import exported
 
@@ -109,7 +109,7 @@ def test_the_next_export_clears_up_after_a_killed_one(speech_run, tmp_path):
 
 
 def test_the_scratch_folder_of_a_living_export_stays(speech_run, tmp_path):
-    from lockstep.tools.outputs import scratch_for
+    from lockstep.tools.core.outputs import scratch_for
 
     with scratch_for(tmp_path / "other") as staged:
         exported(speech_run.folder, tmp_path / "out")

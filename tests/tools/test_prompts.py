@@ -14,7 +14,7 @@ import lockstep
 from lockstep.frontend import DataError
 from lockstep.frontend.audio import decode
 from lockstep.tools import generate, pack_shards
-from lockstep.tools.errors import UsageError
+from lockstep.tools.core.errors import UsageError
 from lockstep.tools.inference.requests import SpeechRequest, read_requests
 from tests.tools import runs
 from tests.tools.test_export import assert_names_no_path, exported

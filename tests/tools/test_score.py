@@ -17,7 +17,7 @@ from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.frontend import Corpus
 from lockstep.frontend.loading.collate import Collator
 from lockstep.tools import score
-from lockstep.tools.errors import UsageError
+from lockstep.tools.core.errors import UsageError
 from lockstep.tools.scoring import losses
 from lockstep.tools.scoring.ranking import Score, paired_interval, rows_of, table_of
 from tests.launch import launch

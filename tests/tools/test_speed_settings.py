@@ -7,7 +7,7 @@ import torch
 
 from lockstep.conf import RecipeError
 from lockstep.executor import core, forward
-from lockstep.tools.training.recipe import load_recipe
+from lockstep.tools.core.recipe import load_recipe
 from tests.executor.toy import metrics
 from tests.launch import launch
 from tests.tools import runs

@@ -13,8 +13,8 @@ import pytest
 from lockstep.executor import ExecutorError, files
 from lockstep.executor.files import claim, release
 from lockstep.tools import status
-from lockstep.tools.errors import UsageError
-from lockstep.tools.run_state import run_state
+from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.run_state import run_state
 from tests.executor import toy
 from tests.launch import ROOT, launch
 
@@ -23,7 +23,7 @@ def ask(folder):
     """The exit code and the output of the real command, which must not import torch."""
     command = [sys.executable, "-X", "importtime", "-m", "lockstep", "status", folder]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)
-    assert "lockstep.tools.run_state" in done.stderr and "torch" not in done.stderr
+    assert "lockstep.tools.core.run_state" in done.stderr and "torch" not in done.stderr
     return done.returncode, done.stdout
 
 

@@ -11,9 +11,9 @@ import torch
 from lockstep.conf import RecipeError
 from lockstep.models import ModelError
 from lockstep.tools import synthesize
-from lockstep.tools.errors import UsageError
+from lockstep.tools.core.errors import UsageError
 from lockstep.tools.inference.synthesizer import PAUSE_SECONDS, Synthesizer
-from lockstep.tools.inference.trained import Trained
+from lockstep.tools.core.trained import Trained
 from tests.models.test_vocos import save_vocos
 from tests.tools import runs
 

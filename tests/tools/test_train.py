@@ -13,8 +13,8 @@ import torch
 from lockstep.executor import ExecutorError
 from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.tools import cli, generate, train
-from lockstep.tools.errors import UsageError
-from lockstep.tools.inference.trained import Trained
+from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.trained import Trained
 from lockstep.tools.training.command import launch_of
 from tests.executor.toy import assert_identical, metrics, status
 from tests.launch import ROOT, Job, launch, torchrun

@@ -11,8 +11,8 @@ from lockstep.conf import RecipeError
 from lockstep.executor import ExecutorError
 from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.tools import score
-from lockstep.tools.errors import UsageError
-from lockstep.tools.training.recipe import load_recipe
+from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.recipe import load_recipe
 from tests.executor import gan, toy
 from tests.launch import ROOT, launch
 from tests.tools import runs

@@ -13,7 +13,7 @@ from lockstep.models import ModelError
 from lockstep.models.config import VocoderConfig
 from lockstep.models.vocoders.gan import VocosGAN
 from lockstep.models.vocoders.vocos import Vocos
-from lockstep.tools.errors import UsageError
+from lockstep.tools.core.errors import UsageError
 from tests.executor.toy import assert_identical
 from tests.launch import launch
 from tests.models.test_vocos import save_vocos

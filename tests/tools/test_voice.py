@@ -13,9 +13,9 @@ import lockstep
 from lockstep.conf import RecipeError
 from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.frontend import SpeakerEncoder
-from lockstep.tools.errors import UsageError
+from lockstep.tools.core.errors import UsageError
 from lockstep.tools.inference.synthesizer import Synthesizer
-from lockstep.tools.inference.trained import resolved
+from lockstep.tools.core.trained import resolved
 from tests.tools import runs
 from tests.tools.test_synthesize import speak
 

@@ -20,7 +20,7 @@ from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.executor.errors import DamagedFile
 from lockstep.executor.files import claim, release
 from lockstep.tools import score
-from lockstep.tools.errors import UsageError
+from lockstep.tools.core.errors import UsageError
 from lockstep.tools.scoring import watch
 from lockstep.tools.scoring.checkpoints import Checkpoint
 from tests.launch import launch

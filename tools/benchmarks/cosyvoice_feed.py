@@ -8,7 +8,7 @@ import torch
 import torchaudio
 
 from .. import train
-from ..cosyvoice.training import prepare_launch
+from ..families.cosyvoice.training import prepare_launch
 from ..training.command import launch_of
 from .cosyvoice_on_cpu import read_with_soundfile
 from .cosyvoice_shards import RATE, Workload

@@ -14,7 +14,7 @@ from unittest.mock import patch
 import torch
 
 from .. import train
-from ..errors import UsageError
+from ..core.errors import UsageError
 from .cosyvoice_on_cpu import run_script
 from .cosyvoice_shards import Workload
 from .team import Team, compare, race

@@ -13,7 +13,7 @@ import soundfile
 
 from lockstep.frontend import Corpus
 
-from ..errors import UsageError
+from ..core.errors import UsageError
 from . import small_cosyvoice
 
 #: The models' own rate, as LibriTTS has it, so that neither side resamples.

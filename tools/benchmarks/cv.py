@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-from .. import score, train
+from .. import score
+from .. import train
 from ..scoring.losses import evaluate
 from .epochs import Setting, Timers
 from .team import Team, compare, in_turns

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..training.recipe import load_recipe
-from ..training.tasks import SpeechTask
+from ..core.recipe import load_recipe
+from ..core.speech_data import SpeechTask
 from .team import spread
 
 CPU = torch.device("cpu")

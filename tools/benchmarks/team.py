@@ -17,7 +17,7 @@ import torch
 
 from lockstep.executor.distributed.ranks import Ranks
 
-from ..errors import UsageError
+from ..core.errors import UsageError
 
 DEADLINE_SECONDS = 1800
 

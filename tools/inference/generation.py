@@ -7,10 +7,10 @@ import torch
 
 from lockstep.executor.distributed.ranks import choose_device
 
-from ..errors import UsageError
-from ..training.tasks import SpeechTask, TextTask
-from .prompts import prompt_encoder, read_prompt
-from .trained import Trained
+from ..core.errors import UsageError
+from ..core.speech_data import SpeechTask, TextTask
+from ..core.voices import prompt_encoder, read_prompt
+from ..core.trained import Trained
 
 log = logging.getLogger("lockstep.tools")
 

@@ -5,8 +5,8 @@ from difflib import SequenceMatcher
 from functools import lru_cache
 from typing import Any
 
-from ..errors import UsageError
-from .flags import LABELS, SETTINGS
+from ..core.errors import UsageError
+from ..core.flags import LABELS, SETTINGS
 
 FIELDS = ("utt", "text", "prompt", *LABELS, *SETTINGS)
 _RECORDING = ("wav", "audio", "speech", "path", "file", "wavpath", "audiopath", "audiofile")

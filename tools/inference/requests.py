@@ -19,12 +19,12 @@ from lockstep.frontend.corpus.formats.lines import MAX_LINE, read_lines
 from lockstep.frontend.progress import progress
 from lockstep.models import ModelError
 
-from ..errors import UsageError
-from ..outputs import check_target
-from .flags import LABELS, SETTINGS, overrides_of
+from ..core.errors import UsageError
+from ..core.outputs import check_target
+from ..core.flags import LABELS, SETTINGS, overrides_of
 from .request_keys import understood
-from .scripts import ScriptWriter
-from .trained import Trained
+from .speaker import ScriptWriter
+from ..core.trained import Trained
 
 log = logging.getLogger("lockstep.tools")
 

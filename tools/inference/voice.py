@@ -10,8 +10,8 @@ import torch
 
 from lockstep.executor.distributed.ranks import choose_device
 
-from .scripts import AnyPath, ScriptWriter, Speech
-from .trained import Trained
+from .speaker import AnyPath, ScriptWriter, Speech
+from ..core.trained import Trained
 
 
 class Voice:

@@ -17,10 +17,10 @@ from lockstep.executor.checkpoint.weights_files import (
     write_weights,
 )
 
-from ..cosyvoice.run_folder import is_cosyvoice
-from ..errors import UsageError
-from ..inference.runs import Infos, cv_scores, name_order, newest_run, run_of
-from ..outputs import check_target
+from ..families.cosyvoice.run_folder import is_cosyvoice
+from ..core.errors import UsageError
+from ..core.runs import Infos, cv_scores, name_order, newest_run, run_of
+from ..core.outputs import check_target
 from .checkpoints import fingerprint
 from .ranking import FORMAT_VERSION
 

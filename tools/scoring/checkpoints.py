@@ -14,10 +14,10 @@ from lockstep.executor.checkpoint.weights_files import info_path, read_weights
 from lockstep.executor.errors import DamagedFile
 from lockstep.executor.files import PARTIAL
 
-from ..cosyvoice.run_folder import read_any_info
-from ..errors import UsageError
-from ..inference.runs import name_order, newest_run, run_of
-from ..inference.trained import describe
+from ..families.cosyvoice.run_folder import read_any_info
+from ..core.errors import UsageError
+from ..core.runs import name_order, newest_run, run_of
+from ..core.trained import describe
 
 log = logging.getLogger("lockstep.tools")
 

@@ -10,10 +10,10 @@ from lockstep.executor import ExecutorError
 from lockstep.executor.distributed.ranks import Ranks
 from lockstep.frontend.progress import progress
 
-from ..cosyvoice.scoring import CosyVoiceScorer
-from ..errors import UsageError
-from ..inference.flags import overrides_of
-from ..outputs import begins, check_target
+from ..families.cosyvoice.scoring import CosyVoiceScorer
+from ..core.errors import UsageError
+from ..core.flags import overrides_of
+from ..core.outputs import begins, check_target
 from .checkpoints import expand
 from .options import Options
 from .page import write_page

@@ -8,7 +8,7 @@ from pathlib import Path
 from lockstep.executor.checkpoint.weights_files import check_version, info_path, read_info
 from lockstep.executor.files import move_aside, write_atomically
 
-from ..inference.runs import name_order, run_of
+from ..core.runs import name_order, run_of
 from .checkpoints import Checkpoint, stamp_of
 from .ranking import Score
 

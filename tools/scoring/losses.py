@@ -20,8 +20,8 @@ from lockstep.executor.distributed.strategy import Strategy
 from lockstep.executor.evaluation import EvaluatedBatch
 from lockstep.executor.forward import ForwardRunner, tf32
 
-from ..errors import UsageError
-from ..training.task import Task
+from ..core.errors import UsageError
+from ..core.data import Task
 
 log = logging.getLogger("lockstep.tools")
 

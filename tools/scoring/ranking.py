@@ -13,7 +13,7 @@ import numpy as np
 
 from lockstep.executor.files import write_atomically
 
-from ..errors import UsageError
+from ..core.errors import UsageError
 from .options import MEASURES
 
 log = logging.getLogger("lockstep.tools")

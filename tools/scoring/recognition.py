@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lockstep.frontend.speaker.encoder import RATE
 
-from ..errors import UsageError
+from ..core.errors import UsageError
 from .distances import edit_distance
 
 log = logging.getLogger("lockstep.tools")

@@ -15,13 +15,13 @@ from lockstep.frontend import Corpus
 from lockstep.frontend.cache import digest
 from lockstep.models.vocoders.gan import VocosGAN
 
-from ..errors import UsageError
-from ..inference.prompts import prompt_encoder
-from ..inference.trained import Trained, describe
+from ..core.errors import UsageError
+from ..core.voices import prompt_encoder
+from ..core.trained import Trained, describe
 from ..training.assembly import share_threads
 from ..training.networks import build_model
-from ..training.task import Task
-from ..training.tasks import SpeechTask
+from ..core.data import Task
+from ..core.speech_data import SpeechTask
 from .checkpoints import Checkpoint
 from .losses import Features, evaluate, full_precision
 from .options import Options

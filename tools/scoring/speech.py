@@ -23,12 +23,12 @@ from lockstep.frontend.speaker.encoder import RATE
 from lockstep.models import ModelError
 from lockstep.models.vocoders.gan import VocosGAN
 
-from ..errors import UsageError
-from ..inference.pictures import mel_picture
+from ..core.errors import UsageError
+from ..core.pictures import mel_picture
 from ..inference.synthesizer import Conditioning, Synthesizer, prompts_for, sample_of
-from ..inference.vocoders import Vocoding
-from ..training.task import Task
-from ..training.tasks import CropTask
+from ..core.vocoders import Vocoding
+from ..core.data import Task
+from ..core.speech_data import CropTask
 from .distances import mel_cepstral_distortion
 from .options import Options
 from .ranking import Score, weighted_mean

@@ -10,10 +10,10 @@ from typing import Any
 from lockstep.frontend import Corpus
 from lockstep.frontend.cache import digest
 
-from ..errors import UsageError
-from ..inference.settings import SynthesisSection
-from ..training.task import Task
-from ..training.tasks import SpeechTask
+from ..core.errors import UsageError
+from ..core.settings import SynthesisSection
+from ..core.data import Task
+from ..core.speech_data import SpeechTask
 from .options import MEASURES
 
 log = logging.getLogger("lockstep.tools")

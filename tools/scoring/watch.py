@@ -17,10 +17,10 @@ from lockstep.executor.distributed.ranks import Ranks
 from lockstep.executor.files import writing
 from lockstep.frontend.cache import digest
 
-from ..cosyvoice.run_folder import read_any_info
-from ..errors import UsageError
-from ..inference.runs import newest_run, run_of
-from ..run_state import run_state
+from ..families.cosyvoice.run_folder import read_any_info
+from ..core.errors import UsageError
+from ..core.runs import newest_run, run_of
+from ..core.run_state import run_state
 from .checkpoints import Checkpoint, stamp_of
 from .ledger import Ledger
 from .ranking import Score, ranked

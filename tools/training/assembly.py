@@ -30,17 +30,18 @@ from lockstep.executor.secrets import without_secrets
 from lockstep.frontend import Corpus
 from lockstep.frontend.loading.workers import cores_per_rank
 
-from ..errors import UsageError
-from ..inference.trained import describe, inherited, refuse_other_inputs, resolved
-from . import finetuning, plugins
+from ..core.errors import UsageError
+from ..core.trained import describe, inherited, refuse_other_inputs, resolved
+from . import finetuning
+from ..core import plugins
 from .debugging import debug_options
 from .listening import listening_hooks
 from .networks import build_for_training
 from .phases import build_phases
-from .recipe import Recipe, layered, names_code
-from .stored_recipe import ASKED_KEY, Asked
-from .task import Task
-from .tasks import SpeechTask, learnt_in, task_for
+from ..core.recipe import Recipe, layered, names_code
+from ..core.stored_recipe import ASKED_KEY, Asked
+from ..core.data import Task
+from ..core.speech_data import SpeechTask, learnt_in, task_for
 
 log = logging.getLogger("lockstep.tools")
 

@@ -12,9 +12,9 @@ from lockstep.executor.distributed.ranks import Ranks
 from lockstep.executor.metrics.text_log import keeping_text_log
 from lockstep.executor.secrets import without_secrets
 
-from ..cosyvoice.recipe import SECTIONS
-from ..cosyvoice.training import prepare_launch
-from ..errors import UsageError
+from ..families.cosyvoice.recipe import SECTIONS
+from ..families.cosyvoice.training import prepare_launch
+from ..core.errors import UsageError
 from .assembly import Launch, ask, assemble, recipe_in_force
 
 log = logging.getLogger("lockstep.tools")

@@ -11,8 +11,9 @@ import torch
 
 from lockstep.conf.loader import FOLDER
 
-from .. import score, synthesize
-from ..errors import UsageError
+from .. import score
+from .. import synthesize
+from ..core.errors import UsageError
 
 CORPUS = FOLDER / "demo_corpus"
 TEXT = "hello world"

@@ -20,9 +20,9 @@ from lockstep.models.lm.preference import add_preference
 
 from .lora import add_lora, target_layers
 from .networks import build_model
-from .recipe import OwnModel
-from .task import Task
-from .tasks import learnt_in
+from ..core.recipe import OwnModel
+from ..core.data import Task
+from ..core.speech_data import learnt_in
 
 log = logging.getLogger("lockstep.tools")
 

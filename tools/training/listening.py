@@ -19,12 +19,12 @@ from lockstep.models import ModelError
 from lockstep.models.tts.acoustic import AcousticModel
 from lockstep.models.vocoders.gan import VocosGAN
 
-from ..errors import UsageError
+from ..core.errors import UsageError
 from ..inference.synthesizer import Conditioning, Synthesizer, sample_of
-from ..inference.vocoders import Vocoding
+from ..core.vocoders import Vocoding
 from .networks import CPU, build_model
-from .task import Task
-from .tasks import CropTask
+from ..core.data import Task
+from ..core.speech_data import CropTask
 
 log = logging.getLogger("lockstep.tools")
 
@@ -96,7 +96,7 @@ class Listen(Hook):
         ]
 
     def _log(self, model: Any, executor: Executor, line: Line) -> None:
-        from ..inference.pictures import alignment_picture, mel_picture  # matplotlib is slow to import.
+        from ..core.pictures import alignment_picture, mel_picture  # matplotlib is slow to import.
 
         speaker, logger, step = self._speaker, executor.logger, executor.step
         config, pictures = speaker.task.recipe.mel, {}

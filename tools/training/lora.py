@@ -15,8 +15,8 @@ from lockstep.conf.loader import RecipeError, nearest
 from lockstep.executor.distributed.fsdp import blocks_of
 from lockstep.executor.model_parts import matching, unshipped
 
-from ..errors import UsageError
-from .recipe import LoraSection
+from ..core.errors import UsageError
+from ..core.recipe import LoraSection
 
 _GAIN, _DIRECTION = (f"parametrizations.weight.original{number}" for number in (0, 1))
 

@@ -17,10 +17,10 @@ from lockstep.executor.distributed.ranks import Ranks
 from lockstep.executor.model_parts import matching
 from lockstep.executor.seeding import seed_all
 
-from . import plugins
+from ..core import plugins
 from .model_table import MODELS
-from .recipe import OwnModel, TrainConf
-from .task import Task
+from ..core.recipe import OwnModel, TrainConf
+from ..core.data import Task
 
 log = logging.getLogger("lockstep.tools")
 

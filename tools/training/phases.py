@@ -9,9 +9,9 @@ from lockstep.conf import RecipeError
 from lockstep.executor import Phase
 from lockstep.executor.optim.build import SCHEDULES, OptimSettings, build_optimizers, build_scheduler
 
-from . import plugins
+from ..core import plugins
 from .networks import chosen_parameters
-from .recipe import TrainConf
+from ..core.recipe import TrainConf
 
 
 def build_phases(model: nn.Module, conf: TrainConf, run_steps: int | None) -> tuple[Any, Any]:

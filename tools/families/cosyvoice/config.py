@@ -15,7 +15,7 @@ from torch import nn
 from lockstep.conf.loader import RecipeError, text_of
 from lockstep.executor.seeding import seed_all
 
-from ..errors import UsageError
+from lockstep.tools.core.errors import UsageError
 
 log = logging.getLogger("lockstep.tools")
 

@@ -13,11 +13,11 @@ from lockstep.conf.validation import validate
 from lockstep.executor.checkpoint.weights_files import load_weights, read_info, read_weights
 from lockstep.executor.differences import differences
 
-from ..errors import UsageError
+from .errors import UsageError
 from ..training.networks import build_model
-from ..training.recipe import COSYVOICE, Recipe, load_recipe, names_code
-from ..training.task import Task
-from ..training.tasks import learnt_in, task_for
+from .recipe import COSYVOICE, Recipe, load_recipe, names_code
+from .data import Task
+from .speech_data import learnt_in, task_for
 from . import exported
 from .runs import best_in
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from ..arguments import Parser
+from lockstep.tools.core.arguments import Parser
 
 PARTS = ("llm", "flow", "hifigan")
 _NEED_MODEL = ("qwen_pretrain_path", "onnx_path")

@@ -14,7 +14,7 @@ from lockstep.frontend.cache import digest
 from lockstep.models.lm.preference import TokenScoring
 from lockstep.models.lm.speech_lm import TOKEN_SCORING
 
-from ..errors import UsageError
+from .errors import UsageError
 from .recipe import Recipe
 
 

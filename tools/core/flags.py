@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..arguments import Parser
+from .arguments import Parser
 
 LABELS = ("speaker", "language", "emotion")
 SETTINGS = {

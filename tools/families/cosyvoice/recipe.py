@@ -8,8 +8,8 @@ from lockstep.conf.validation import Section, validate
 from lockstep.executor.optim.build import OptimConf, SchedulerConf
 from lockstep.frontend.audio import MAX_SECONDS
 
-from ..training.recipe import COSYVOICE, Recipe
-from ..training.stored_recipe import Asked
+from lockstep.tools.core.recipe import COSYVOICE, Recipe
+from lockstep.tools.core.stored_recipe import Asked
 from .config import CosyVoiceConfig
 from .stages import Pipeline
 

@@ -29,8 +29,8 @@ from lockstep.frontend import DataConfig, MelConfig, SpeakerEncoderConfig, TextC
 from lockstep.frontend.loading.workers import default_workers
 from lockstep.models.lm.preference import DpoConfig
 
-from ..inference.settings import ListeningSection, SynthesisSection
-from .model_table import MODELS
+from .settings import ListeningSection, SynthesisSection
+from ..training.model_table import MODELS
 
 DATASETS = sorted({spec.dataset for spec in MODELS.values()})
 OWN = "file.py:Class"

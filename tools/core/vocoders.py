@@ -12,8 +12,8 @@ from lockstep.frontend import MelConfig, MelSpectrogram
 from lockstep.models import GriffinLim, ModelError
 from lockstep.models.vocoders.vocos import Vocos, check_mel
 
-from ..errors import UsageError
-from ..training.tasks import SpeechTask
+from .errors import UsageError
+from .speech_data import SpeechTask
 from . import exported
 from .trained import describe, read_tensors, resolved
 

@@ -14,9 +14,9 @@ from lockstep.frontend import Corpus, DataError, MelConfig
 from lockstep.frontend.cache import file_hash
 from lockstep.models.lm.preference import TokenScoring
 
-from ..errors import UsageError
-from ..training.recipe import Recipe
-from ..training.task import Task
+from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.recipe import Recipe
+from lockstep.tools.core.data import Task
 from . import parts
 from .config import CosyVoiceConfig
 from .descriptions import described

@@ -13,8 +13,8 @@ from lockstep.executor.checkpoint.retention import run_id_of
 from lockstep.executor.checkpoint.state_files import StoredState, list_states
 from lockstep.executor.config import LoopSettings
 
-from ..cosyvoice.run_folder import read_any_info
-from ..errors import UsageError
+from ..families.cosyvoice.run_folder import read_any_info
+from .errors import UsageError
 
 log = logging.getLogger("lockstep.tools")
 

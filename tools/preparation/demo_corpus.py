@@ -1,6 +1,6 @@
 """Make the demo corpus in conf/demo_corpus with espeak-ng: five voices say twelve short phrases.
 
-Usage: python -m lockstep.tools.data.demo_corpus [FOLDER]
+Usage: python -m lockstep.tools.preparation.demo_corpus [FOLDER]
 """
 
 import shutil

@@ -7,7 +7,7 @@ from typing import Any
 from lockstep.frontend.cache import cache_root
 from lockstep.frontend.cache_entries import Entry, list_entries, shrink
 
-from ..errors import UsageError
+from ..core.errors import UsageError
 
 _DAY = 86400
 

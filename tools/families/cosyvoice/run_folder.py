@@ -8,7 +8,7 @@ import yaml
 
 from lockstep.executor.checkpoint.weights_files import read_info
 
-from ..training.recipe import COSYVOICE
+from lockstep.tools.core.recipe import COSYVOICE
 
 
 def read_any_info(weights: Path) -> dict[str, Any]:

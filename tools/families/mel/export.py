@@ -13,14 +13,14 @@ from lockstep.frontend import DataError
 from lockstep.frontend.speaker.weights import DEFAULT_WEIGHTS, PUBLISHED, locate, read_state
 from lockstep.models.vocoders.vocos import Vocos
 
-from ..errors import UsageError
-from ..outputs import check_folder, listing_of, replace_files, scratch_for
-from ..training.recipe import names_code
-from . import exported
-from .flags import overrides_of
-from .prompts import prompt_encoder
-from .synthesizer import Synthesizer
-from .trained import MODEL_SECTIONS, Trained, describe, resolved
+from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.outputs import check_folder, listing_of, replace_files, scratch_for
+from lockstep.tools.core.recipe import names_code
+from lockstep.tools.core import exported
+from lockstep.tools.core.flags import overrides_of
+from lockstep.tools.core.voices import prompt_encoder
+from lockstep.tools.inference.synthesizer import Synthesizer
+from lockstep.tools.core.trained import MODEL_SECTIONS, Trained, describe, resolved
 
 log = logging.getLogger("lockstep.tools")
 

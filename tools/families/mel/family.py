@@ -17,13 +17,13 @@ from lockstep.frontend.speaker.encoder import RATE
 from lockstep.frontend.speaker.voices import unpack_voice
 from lockstep.frontend.text.speaking import PAUSE_SECONDS, Piece, pieces_of
 
-from ..errors import UsageError
-from ..training.task import Task
-from ..training.tasks import SpeechTask
-from .flags import LABELS
-from .prompts import prompt_encoder
-from .settings import SynthesisSection
-from .vocoders import Vocoding
+from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.data import Task
+from lockstep.tools.core.speech_data import SpeechTask
+from lockstep.tools.core.flags import LABELS
+from lockstep.tools.core.voices import prompt_encoder
+from lockstep.tools.core.settings import SynthesisSection
+from lockstep.tools.core.vocoders import Vocoding
 
 log = logging.getLogger("lockstep.tools")
 

@@ -14,7 +14,7 @@ from lockstep.executor.checkpoint.weights_files import read_weights, some_of
 from lockstep.executor.cosyvoice_llm import denominator, score, with_targets
 from lockstep.models.lm.preference import TokenScoring
 
-from ..errors import UsageError
+from lockstep.tools.core.errors import UsageError
 
 log = logging.getLogger("lockstep.tools")
 

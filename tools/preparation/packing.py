@@ -6,7 +6,7 @@ from lockstep.executor.distributed.ranks import choose_device
 from lockstep.frontend import Corpus, SpeakerEmbeddings, SpeakerEncoder, SpeakerEncoderConfig
 from lockstep.frontend.corpus.packing import pack_shards
 
-from ..training.recipe import load_recipe
+from ..core.recipe import load_recipe
 
 
 def pack(args: Any) -> None:

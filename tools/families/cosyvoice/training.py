@@ -4,8 +4,8 @@ import logging
 from functools import partial
 from typing import Any
 
-from ..training.assembly import Launch
-from ..training.stored_recipe import Asked
+from lockstep.tools.training.assembly import Launch
+from lockstep.tools.core.stored_recipe import Asked
 from .config import CosyVoiceConfig
 from .recipe import asked_of
 from .task import CosyVoiceTask

@@ -17,12 +17,12 @@ from lockstep.frontend.corpus.stamps import stamp
 from lockstep.frontend.text.speaking import Piece
 from lockstep.models import MelRegression
 
-from ..errors import UsageError
-from .flags import LABELS
-from .prompts import read_prompt
-from .settings import SynthesisSection
+from ..core.errors import UsageError
+from ..core.flags import LABELS
+from ..core.voices import read_prompt
+from ..core.settings import SynthesisSection
 from .synthesizer import Conditioning, Synthesizer
-from .trained import Trained
+from ..core.trained import Trained
 
 log = logging.getLogger("lockstep.tools")
 

@@ -16,10 +16,10 @@ from lockstep.models.tts.graphs import EncoderGraph, FlowStepGraph, RegressionGr
 from lockstep.models.vocoders.graphs import VocoderGraph
 from lockstep.models.vocoders.vocos import Vocos
 
-from ..errors import UsageError
-from .exported import GRAPHS
+from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.exported import GRAPHS
 from .onnx_voice import OnnxVoice
-from .synthesizer import Synthesizer
+from lockstep.tools.inference.synthesizer import Synthesizer
 
 log = logging.getLogger("lockstep.tools")
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from lockstep.conf.loader import nearest
-from lockstep.tools.errors import UsageError
+from lockstep.tools.core.errors import UsageError
 
 OVERRIDE = re.compile(r"[A-Za-z_]\w*(\.\w+)*=")
 _URL = re.compile(r"""(?:^|[\s\[{,'"])([A-Za-z][A-Za-z0-9+.-]+)://""")

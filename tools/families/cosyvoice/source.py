@@ -9,11 +9,11 @@ from torch import nn
 
 from lockstep.executor.distributed.ranks import Ranks
 
-from ..errors import UsageError
-from ..scoring.checkpoints import Checkpoint
-from ..scoring.options import Options
-from ..scoring.scorer import Scorer
-from ..training.task import Task
+from lockstep.tools.core.errors import UsageError
+from lockstep.tools.scoring.checkpoints import Checkpoint
+from lockstep.tools.scoring.options import Options
+from lockstep.tools.scoring.scorer import Scorer
+from lockstep.tools.core.data import Task
 from .config import CosyVoiceConfig
 from .parts import fitted
 from .recipe import recipe_of

@@ -11,8 +11,8 @@ from lockstep.frontend.audio import decode_opening, resample
 from lockstep.frontend.speaker.embeddings import stored_embedding
 from lockstep.frontend.speaker.encoder import RATE
 
-from ..errors import UsageError
-from ..training.tasks import SpeechTask
+from .errors import UsageError
+from .speech_data import SpeechTask
 
 PROMPT_SECONDS = 30  # More tells nothing new about a voice, and costs memory.
 _TRIED_CLIPS = 8

@@ -17,12 +17,12 @@ from lockstep.frontend.speaker.voices import pack_voices, usual_languages
 from lockstep.frontend.text.token_stream import TokenCodec, TokenStream
 from lockstep.models.config import VocoderConfig
 
-from ..errors import UsageError
+from .errors import UsageError
 from . import plugins
-from .model_table import MODELS
+from ..training.model_table import MODELS
 from .recipe import Recipe, names_code
-from .streams import splits_by_rank
-from .task import Task
+from ..training.streams import splits_by_rank
+from .data import Task
 
 log = logging.getLogger("lockstep.tools")
 

@@ -11,11 +11,11 @@ from lockstep.frontend import Corpus, SpeakerEmbeddings, SpeechLoader, Vocabular
 from lockstep.frontend.corpus.formats.rows import LABELS
 from lockstep.frontend.corpus.survey import describe, overlap, rows_of
 
-from ..errors import UsageError
+from ..core.errors import UsageError
 from ..inference import exported, trained
-from ..outputs import begins, check_target
-from ..training.recipe import Recipe, load_recipe
-from ..training.tasks import SpeechTask
+from ..core.outputs import begins, check_target
+from ..core.recipe import Recipe, load_recipe
+from ..core.speech_data import SpeechTask
 
 FORMAT_VERSION = 1
 _SHOWN = 20  # symbols in a line

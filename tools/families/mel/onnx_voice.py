@@ -15,8 +15,8 @@ from lockstep.frontend.speaker.voices import unpack_voice
 from lockstep.frontend.text.speaking import PAUSE_SECONDS, pieces_of
 from lockstep.frontend.text.vocabulary import Vocabulary
 
-from ..errors import UsageError
-from .exported import GRAPHS, read_settings
+from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.exported import GRAPHS, read_settings
 
 log = logging.getLogger("lockstep.tools")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from lockstep.migrations import run_metadata
 
-from ..errors import UsageError
+from .errors import UsageError
 
 FORMAT_VERSION = 1
 SETTINGS = "voice.json"
