@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lockstep.executor import Executor, ExecutorConfig, ExecutorError, Hook, Phase
     from lockstep.frontend import SpeakerEncoder
+    from lockstep.tools.core.family import Family
     from lockstep.tools.families.mel.onnx_voice import OnnxVoice
     from lockstep.tools.inference.voice import Voice
 
@@ -17,6 +18,7 @@ __all__ = [
     "Executor",
     "ExecutorConfig",
     "ExecutorError",
+    "Family",
     "Hook",
     "OnnxVoice",
     "Phase",
@@ -26,7 +28,8 @@ __all__ = [
 
 #: Where a name is defined, unless that is `executor`.
 _HOMES = {
-    "OnnxVoice": "tools.inference.onnx_voice",
+    "OnnxVoice": "tools.families.mel.onnx_voice",
+    "Family": "tools.core.family",
     "SpeakerEncoder": "frontend",
     "Voice": "tools.inference.voice",
 }

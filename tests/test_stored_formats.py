@@ -14,8 +14,8 @@ import torch
 
 from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.tools import score
-from lockstep.tools.core.trained import Trained
 from lockstep.tools.core.recipe import load_recipe
+from lockstep.tools.core.trained import Trained
 from tests.executor import toy
 from tests.launch import ROOT
 from tests.tools import runs

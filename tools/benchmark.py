@@ -8,9 +8,9 @@ from typing import Any
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from lockstep.tools.core.arguments import Parser, positive
 from lockstep.tools.benchmarks import NAMES
 from lockstep.tools.cli import run
+from lockstep.tools.core.arguments import Parser, positive
 
 
 def parse(argv: Sequence[str]) -> Any:

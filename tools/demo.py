@@ -8,8 +8,8 @@ from typing import Any
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from lockstep.tools.core.arguments import Parser
 from lockstep.tools.cli import run
+from lockstep.tools.core.arguments import Parser
 
 
 def parse(argv: Sequence[str]) -> Any:
@@ -21,7 +21,7 @@ def parse(argv: Sequence[str]) -> Any:
 
 def main(argv: Sequence[str]) -> None:
     args = parse(argv)
-    from lockstep.tools.training.demo import demo
+    from lockstep.tools.demo_run import demo
 
     demo(args)
 

@@ -9,8 +9,8 @@ from typing import Any
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from lockstep.tools.core.arguments import Parser
 from lockstep.tools.cli import run
+from lockstep.tools.core.arguments import Parser
 from lockstep.tools.core.flags import add_settings, overrides_of
 
 
@@ -39,12 +39,9 @@ def parse(argv: Sequence[str]) -> Any:
 def main(argv: Sequence[str]) -> None:
     args = parse(argv)
     logging.getLogger("lockstep.tools").info("Loading PyTorch and %s.", args.checkpoint[0])
-    if args.pretrained:
-        from lockstep.tools.families.cosyvoice.export import export
-    else:
-        from lockstep.tools.families.mel.export import export
+    from lockstep.tools.core.source import source_of
 
-    export(args)
+    source_of(args).export()
 
 
 if __name__ == "__main__":

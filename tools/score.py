@@ -9,10 +9,9 @@ from typing import Any
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from lockstep.tools.core.arguments import Parser, positive
 from lockstep.tools.cli import run
-from lockstep.tools.core.flags import add_model_flags, check_model_flags
-from lockstep.tools.core.flags import add_settings
+from lockstep.tools.core.arguments import Parser, positive
+from lockstep.tools.core.flags import add_model_flags, add_settings, check_model_flags
 from lockstep.tools.scoring.options import MEASURES
 
 

@@ -16,10 +16,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import soundfile
 import torch
+from lockstep.tools.families.cosyvoice.training import prepare_launch
 
 from lockstep.tools import train
 from lockstep.tools.benchmarks import small_cosyvoice
-from lockstep.tools.families.cosyvoice.training import prepare_launch
 from lockstep.tools.training.command import launch_of
 from tests.launch import launch
 

@@ -14,8 +14,8 @@ from lockstep.executor.checkpoint.state_files import StoredState, list_states
 from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.frontend import DataError
 from lockstep.tools.core.errors import UsageError
-from lockstep.tools.training.lora import add_lora
 from lockstep.tools.core.recipe import LoraSection
+from lockstep.tools.training.lora import add_lora
 from tests.cosyvoice.workshop import made_up_rows, write_shards
 from tests.tools import runs
 from tests.tools.test_score import scored

@@ -8,10 +8,10 @@ import random
 import numpy as np
 import pytest
 import torch
+from lockstep.tools.inference.synthesizer import Synthesizer, sample_of
 
 from lockstep.frontend import Corpus, SpeakerEncoder, read_audio
 from lockstep.tools.core.errors import UsageError
-from lockstep.tools.inference.synthesizer import Synthesizer, sample_of
 from lockstep.tools.scoring.distances import edit_distance, mel_cepstral_distortion, warped_mean
 from lockstep.tools.scoring.recognition import Recognizer
 from tests.tools.test_score import scored

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+from lockstep.tools.inference.synthesizer import PAUSE_SECONDS, Synthesizer
 
 from lockstep.conf import RecipeError
 from lockstep.models import ModelError
 from lockstep.tools import synthesize
 from lockstep.tools.core.errors import UsageError
-from lockstep.tools.inference.synthesizer import PAUSE_SECONDS, Synthesizer
 from lockstep.tools.core.trained import Trained
 from tests.models.test_vocos import save_vocos
 from tests.tools import runs

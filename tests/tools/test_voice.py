@@ -8,13 +8,13 @@ import pytest
 import soundfile
 import torch
 import yaml
+from lockstep.tools.inference.synthesizer import Synthesizer
 
 import lockstep
 from lockstep.conf import RecipeError
 from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.frontend import SpeakerEncoder
 from lockstep.tools.core.errors import UsageError
-from lockstep.tools.inference.synthesizer import Synthesizer
 from lockstep.tools.core.trained import resolved
 from tests.tools import runs
 from tests.tools.test_synthesize import speak

@@ -6,8 +6,7 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-from .. import score
-from .. import train
+from .. import score, train
 from ..scoring.losses import evaluate
 from .epochs import Setting, Timers
 from .team import Team, compare, in_turns

@@ -24,10 +24,10 @@ from lockstep.executor.optim.build import build_optimizer, build_scheduler
 from lockstep.frontend import Corpus, SpeakerEmbeddings, SpeechLoader
 
 from ..core.errors import UsageError
-from ..training.assembly import Launch, ask, assemble
-from ..training.networks import build_for_training
 from ..core.recipe import load_recipe
 from ..core.speech_data import SpeechTask
+from ..training.assembly import Launch, ask, assemble
+from ..training.networks import build_for_training
 from .plain_campplus import PlainCAMPlusPlus, kaldi_fbank
 from .team import Team, compare, in_turns
 

@@ -22,14 +22,7 @@ from lockstep.frontend import Corpus, write_audio
 
 from ..core.errors import UsageError
 from ..core.recipe import load_recipe
-from . import PARTS
-from . import cv
-from . import epochs
-from . import feed
-from . import gpu
-from . import loops
-from . import saving
-from . import speaker
+from . import PARTS, cv, epochs, feed, gpu, loops, saving, speaker
 from .team import Team
 
 FORMAT_VERSION = 1

@@ -1,32 +1,27 @@
-"""What training and scoring ask of a kind of data. `tasks.py` has the built-in kinds."""
+"""How a family's data is read, what is learnt from it, and how it becomes batches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
-from lockstep.executor.checkpoint.weights_files import grown, load_weights, read_info, read_weights
-from lockstep.frontend import Vocabulary
+from lockstep.frontend import Corpus, Vocabulary
 from lockstep.frontend.cache import digest
-from lockstep.models.lm.preference import TokenScoring
-from lockstep.models.lm.speech_lm import TOKEN_SCORING
 
+from . import plugins
 from .errors import UsageError
 from .recipe import Recipe
 
 
-class Task(ABC):
+class Data(ABC):
     """`learnt` holds what was learnt from the training data. With the recipe it rebuilds the model."""
 
     weight_unit = "examples"
-    #: Whether `load_start` takes files that the executor would refuse.
-    loads_leniently = False
     memory_advice = "Lower dataset.batch_size, and raise train_conf.batches_per_step to keep the step's size."
 
-    def __init__(self, recipe: Recipe, device: torch.device, learnt: dict[str, Any] | None = None) -> None:
+    def __init__(self, recipe: Recipe, device: torch.device, learnt: Mapping[str, Any] | None = None) -> None:
         self.recipe, self.device, self.learnt = recipe, device, dict(learnt or {})
 
     @abstractmethod
@@ -56,30 +51,18 @@ class Task(ABC):
         """The arguments of a model's `set_statistics`."""
         return {}
 
-    @property
-    def is_pretrained(self) -> bool:
-        """Whether `prepare_model` loads weights."""
-        return False
-
-    def prepare_model(self, model: Any) -> None:  # noqa: B027
-        """Load published weights into the model of a run that starts from no checkpoint."""
-
-    def construct(self) -> nn.Module | None:
-        """The model, if it is not the recipe that names it."""
+    def corpus_of(self, data: Any) -> Corpus | None:
+        """The recordings and their texts, if the data has any."""
         return None
 
-    def load_start(self, model: nn.Module, path: Path) -> list[str]:
-        """Give a whole model the weights of a file. Returns the keys of the tables that have gained rows."""
-        weights = read_weights(path)[0]
-        larger = grown(model, weights) if read_info(path) else {}
-        load_weights(model, weights | larger, path)
-        return list(larger)
+    def index(self, sources: Sequence[str], train: bool, vocabulary: Vocabulary | None) -> Corpus:
+        """For `check_data`: the corpus, however bad it is."""
+        raise UsageError(
+            f"This recipe trains on {self.recipe.dataset_name}. This tool checks speech corpora."
+        )
 
-    def token_scoring(self) -> TokenScoring:
-        """How DPO reads the model."""
-        if self.recipe.model.name != "speech_lm":
-            raise UsageError("DPO is for speech_lm and for the llm of CosyVoice 2. Leave train_conf.dpo out.")
-        return TOKEN_SCORING
+    def check(self, corpus: Corpus, vocabulary: Vocabulary) -> None:  # noqa: B027
+        """For `check_data`: fail if training would."""
 
     def without(self, train: Any, cv: Any) -> Any:
         """The training data less what the CV data has too. It is `train` itself if they share nothing."""
@@ -104,3 +87,23 @@ class Task(ABC):
         pin = loader.pin_memory and self.device.type == "cuda"
         workers, seed = self.recipe.num_workers(self.device), self.recipe.train_conf.seed
         return {"num_workers": workers, "prefetch": loader.prefetch, "pin_memory": pin, "seed": seed}
+
+
+#: By `dataset.name`. Any other name is a class of the user's.
+_KINDS = {
+    "speech": "speech_data:SpeechData",
+    "speech_tokens": "speech_data:SpeechData",
+    "crops": "speech_data:CropData",
+    "text": "other_data:TextData",
+}
+#: The keys of a checkpoint's YAML that belong to `Data.learnt`.
+_LEARNT = ("vocabulary", "codec", "labels", "languages", "mel_statistics", "speaker_encoder", "voices")
+
+
+def data_for(recipe: Recipe, device: torch.device, learnt: Mapping[str, Any]) -> Data:
+    kind = _KINDS.get(recipe.dataset_name, "other_data:OwnData")
+    return plugins.find(f"{__package__}.{kind}")(recipe, device, learnt)
+
+
+def learnt_in(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: metadata[key] for key in _LEARNT if key in metadata}

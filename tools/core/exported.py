@@ -69,3 +69,13 @@ def as_checkpoint(folder: Path) -> dict[str, Any]:
         recipe["speaker_encoder"]["weights"] = str(folder / recipe["speaker_encoder"]["weights"])
     recipe["train_conf"] = {"max_steps": 1}  # A recipe must have an end, though nothing is trained here.
     return settings
+
+
+def read_tensors(path: Path) -> dict[str, Any]:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise UsageError(f"Cannot read {path} ({error}). Copy the exported folder again, whole.") from None

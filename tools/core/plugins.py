@@ -12,6 +12,10 @@ from typing import Any
 from lockstep.conf import RecipeError
 
 
+def names_code(name: Any) -> bool:
+    return isinstance(name, str) and (":" in name or "." in name)
+
+
 def create(name: str, *given: Any, args: dict[str, Any], offered: dict[str, Any] | None = None) -> Any:
     """Call what `name` names, with `given`, `args`, and those of `offered` that it has parameters for."""
     target = find(name)

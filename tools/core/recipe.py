@@ -1,20 +1,19 @@
 """What a recipe may hold. Each section's schema belongs to the package that uses it."""
 
+import os
 from collections.abc import Sequence
-from functools import reduce
-from operator import or_
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import (
-    Discriminator,
     Field,
     FieldSerializationInfo,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    Tag,
+    create_model,
     field_serializer,
     field_validator,
     model_validator,
@@ -26,20 +25,14 @@ from lockstep.conf.validation import Section, validate
 from lockstep.executor.config import LoopSettings
 from lockstep.executor.optim.build import OptimSettings
 from lockstep.frontend import DataConfig, MelConfig, SpeakerEncoderConfig, TextConfig
-from lockstep.frontend.loading.workers import default_workers
+from lockstep.frontend.loading.workers import cores_per_rank, default_workers
 from lockstep.models.lm.preference import DpoConfig
 
+from . import table
+from .plugins import names_code
 from .settings import ListeningSection, SynthesisSection
-from ..training.model_table import MODELS
 
-DATASETS = sorted({spec.dataset for spec in MODELS.values()})
-OWN = "file.py:Class"
-#: The model's name in a recipe that was made of a CosyVoice YAML.
-COSYVOICE = "cosyvoice"
-
-
-def names_code(name: Any) -> bool:
-    return isinstance(name, str) and (":" in name or "." in name)
+DATASETS = ("crops", "speech", "speech_tokens", "text")
 
 
 class Plugin(Section):
@@ -47,24 +40,6 @@ class Plugin(Section):
 
     name: str
     args: dict[str, Any] = {}
-
-
-class OwnModel(Plugin):
-    #: Build it on the meta device; each module's `reset_parameters` must then set all its own tensors.
-    meta_init: bool = False
-    activation_checkpointing: bool = False
-
-
-def _model_kind(value: Any) -> str:
-    name = value.get("name", "flow_tts") if isinstance(value, dict) else getattr(value, "name", "flow_tts")
-    return OWN if names_code(name) else str(name)
-
-
-if TYPE_CHECKING:
-    ModelSection = Any
-else:
-    _KINDS = [Annotated[spec.config, Tag(name)] for name, spec in MODELS.items()]
-    ModelSection = Annotated[reduce(or_, _KINDS) | Annotated[OwnModel, Tag(OWN)], Discriminator(_model_kind)]
 
 
 class DatasetSection(Section):
@@ -88,7 +63,7 @@ class DatasetSection(Section):
     @classmethod
     def _check_name(cls, name: str | None) -> str | None:
         if name is not None and name not in DATASETS and not names_code(name):
-            raise ValueError(f"{name!r} is none of {', '.join(DATASETS)} or {OWN}")
+            raise ValueError(f"{name!r} is none of {', '.join(DATASETS)} or file.py:Class")
         return name
 
 
@@ -175,7 +150,10 @@ class TrainConf(LoopSettings, OptimSettings):
 
 
 class Recipe(Section):
-    model: ModelSection
+    """`schema_for` gives the class that knows a family and the keys of its `model` section."""
+
+    family: ClassVar[Any]
+    model: Any
     dataset: DatasetSection = DatasetSection()
     data: DataConfig = DataConfig()
     mel: MelConfig = MelConfig()
@@ -194,7 +172,7 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _check_dataset(self) -> "Recipe":
-        needed = MODELS[self.model.name].dataset if self.model.name in MODELS else self.dataset_name
+        needed = self.dataset_name if names_code(self.model.name) else self.family.dataset
         if self.dataset_name != needed and not names_code(self.dataset_name):
             raise ValueError(f"the model {self.model.name} needs dataset.name: {needed}")
         if self.dataset.holdout and self.dataset_name != "text":
@@ -207,20 +185,46 @@ class Recipe(Section):
             return self.loader.num_workers
         return 0 if self.dataset_name == "text" or names_code(self.dataset_name) else default_workers(device)
 
+    def share_threads(self, device: torch.device) -> None:
+        """torchrun gives each rank one thread, which leaves most of a large machine idle."""
+        threads = self.train_conf.threads
+        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if threads is None and local_ranks > 1 and os.environ.get("OMP_NUM_THREADS") == "1":
+            threads = max(1, cores_per_rank() - self.num_workers(device))
+            threads = min(threads, 4) if device.type == "cuda" else threads
+        if threads is not None:
+            torch.set_num_threads(threads)
+
     @property
     def dataset_name(self) -> str:
-        return self.dataset.name or (
-            MODELS[self.model.name].dataset if self.model.name in MODELS else "speech"
-        )
+        return self.dataset.name or self.family.dataset
+
+
+@cache
+def schema_for(family: Any) -> type[Recipe]:
+    settings = family.Settings
+    if "name" not in settings.model_fields:  # A user's settings get the name, and refuse unknown keys.
+        settings = create_model(settings.__name__, __base__=(settings, Section), name=(str, ...))
+    schema = create_model("Recipe", __base__=Recipe, model=(settings, ...))
+    schema.family = family
+    return schema
+
+
+def checked(settings: Settings) -> Recipe:
+    """This imports the code that `model.name` names, so that name must come from the user."""
+    model = settings.values.get("model")
+    name = model.get("name", table.DEFAULT) if isinstance(model, dict) else table.DEFAULT
+    return validate(settings, schema_for(table.family_named(name, settings.place_of(("model", "name")))))
 
 
 def load_recipe(config: str | Path, overrides: Sequence[str] = (), base: Settings | None = None) -> Recipe:
     """The recipe in a file or of a bundled name, over `base` and under `section.key=value` overrides."""
-    return validate(layered(config, overrides, base), Recipe)
+    return checked(layered(config, overrides, base))
 
 
-def layered(config: str | Path, overrides: Sequence[str], base: Settings | None) -> Settings:
-    settings = (base or Settings()).overlaid(read_recipe(config)).overlaid(parse_overrides(overrides))
+def layered(config: str | Path | None, overrides: Sequence[str], base: Settings | None) -> Settings:
+    files = Settings() if config is None else read_recipe(config)
+    settings = (base or Settings()).overlaid(files).overlaid(parse_overrides(overrides))
     migrated = migrations.recipe(settings.values, base.values if base else {})
     if migrated != settings.values:  # The user has not chosen these values, so a resumed run keeps its own.
         written, settings.values = leaves(settings.values), migrated

@@ -3,17 +3,22 @@
 import json
 import logging
 import math
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from lockstep.executor import ExecutorError
 from lockstep.executor.checkpoint.retention import run_id_of
+from lockstep.executor.checkpoint.start import StartPoint
 from lockstep.executor.checkpoint.state_files import StoredState, list_states
+from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.executor.config import LoopSettings
 
-from ..families.cosyvoice.run_folder import read_any_info
+from . import exported
 from .errors import UsageError
 
 log = logging.getLogger("lockstep.tools")
@@ -23,6 +28,37 @@ Infos = dict[Path, Info]
 
 #: A status.json whose time is further than this from the time written in it has been copied.
 _COPIED_SECONDS = 1.0
+
+
+def read_any_info(weights: Path) -> dict[str, Any]:
+    """As `read_info`, but CosyVoice's own YAML gives `epoch`, `step` and `loss_dict` too."""
+    if info := read_info(weights):
+        return info
+    try:
+        # This loader reads every value as text, and builds none of the objects that the file may name.
+        theirs = yaml.load(weights.with_suffix(".yaml").read_bytes(), yaml.BaseLoader)
+        # Within an epoch, CosyVoice notes the step before the one that it names the file after.
+        named = re.fullmatch(r"epoch_\d+_step_(\d+)", weights.stem)
+        return {
+            "epoch": int(theirs["epoch"]),
+            "step": int(named[1] if named else theirs["step"]),
+            "loss_dict": {name: _number(value) for name, value in theirs["loss_dict"].items()},
+        }
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError):
+        return {}  # Such as init.yaml, which has no loss.
+
+
+def _number(text: str) -> float:
+    return float(text.replace(".inf", "inf").replace(".nan", "nan"))
+
+
+def stored_run(point: StartPoint) -> tuple[Info, Info | None]:
+    """The metadata of what a launch starts from. For a state also its `run`, `progress` and model `keys`."""
+    if point.kind not in ("own_state", "state"):
+        return {} if point.kind == "fresh" else read_info(point.path), None
+    parts = StoredState(point.path)
+    state = {**parts.read("run"), "progress": parts.read("progress"), "keys": list(parts.outlines["model"])}
+    return {**state["metadata"], "identity": state["identity"], "step_size": state["step_size"]}, state
 
 
 def name_order(path: Path) -> tuple[bool, bool, str]:
@@ -128,3 +164,8 @@ def best_in(folder: Path) -> Path:
         path = max(infos, key=lambda each: (infos[each].get("step", 0), not infos[each].get("ema")))
     log.info("Taking %s, from step %s.", path, infos[path].get("step"))
     return path
+
+
+def resolved(path: Path) -> Path:
+    """A run's folder stands for the best weights of its newest run. A file or an export stands for itself."""
+    return best_in(path) if path.is_dir() and not exported.is_export(path) else path

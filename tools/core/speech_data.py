@@ -1,42 +1,36 @@
-"""The kinds of data that a recipe can train on: how each is read, what is learnt from it, and its loader."""
+"""A speech corpus as a family's data: its vocabulary, speaker embeddings, statistics and batches."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from lockstep.executor.checkpoint.weights_files import load_weights
-from lockstep.executor.seeding import seed_all
 from lockstep.frontend import Corpus, SpeakerEmbeddings, SpeakerEncoder, SpeechLoader, Vocabulary
 from lockstep.frontend.loading.crops import CropLoader
-from lockstep.frontend.loading.indexed import DealtStream, IndexedLoader
 from lockstep.frontend.speaker.voices import pack_voices, usual_languages
-from lockstep.frontend.text.token_stream import TokenCodec, TokenStream
-from lockstep.models.config import VocoderConfig
 
+from .data import Data
 from .errors import UsageError
-from . import plugins
-from ..training.model_table import MODELS
-from .recipe import Recipe, names_code
-from ..training.streams import splits_by_rank
-from .data import Task
+from .recipe import Recipe
+from .speech import Request
+from .voices import embedding_of
 
 log = logging.getLogger("lockstep.tools")
 
 
-class SpeechTask(Task):
+class SpeechData(Data):
     memory_advice = (
         "Lower data.max_frames or data.max_seconds, and raise train_conf.batches_per_step to keep the step's "
         "size; or set model.activation_checkpointing=true or train_conf.parallel=fsdp."
     )
 
-    def __init__(self, recipe: Recipe, device: torch.device, learnt: dict[str, Any] | None = None) -> None:
+    def __init__(self, recipe: Recipe, device: torch.device, learnt: Mapping[str, Any] | None = None) -> None:
         super().__init__(recipe, device, learnt)
         self.speech_tokens = recipe.dataset_name == "speech_tokens"
-        self.uses_embeddings = recipe.model.name not in MODELS or MODELS[recipe.model.name].embeddings
+        self.uses_embeddings = "embedding" in recipe.family.batch_keys
         self.weight_unit = "tokens" if self.speech_tokens else "frames"
         self._embeddings: dict[Corpus, SpeakerEmbeddings] = {}
 
@@ -74,6 +68,28 @@ class SpeechTask(Task):
         self.check_speech_tokens(corpus)
         return corpus
 
+    def corpus_of(self, data: Corpus) -> Corpus:
+        return data
+
+    def index(self, sources: Sequence[str], train: bool, vocabulary: Vocabulary | None) -> Corpus:
+        recipe = self.recipe
+        return Corpus.load(
+            sources, recipe.data, recipe.mel, vocabulary or recipe.text, check=False, train=train
+        )
+
+    def check(self, corpus: Corpus, vocabulary: Vocabulary) -> None:
+        """The loader and the stored embeddings refuse, as they are set up, a corpus that lacks what they need."""
+        corpus.check()
+        self.check_speech_tokens(corpus)
+        if self.speech_tokens:
+            SpeechLoader(corpus, vocabulary, train=False, speech_tokens=True)
+        if self.recipe.speaker_encoder.stored and self.uses_embeddings:
+            SpeakerEmbeddings(corpus, None, self.recipe.speaker_encoder)
+
+    def embedding_of(self, request: Request) -> torch.Tensor:
+        """The (D,) speaker embedding of a request's prompt, or else of the speaker that it names."""
+        return embedding_of(self, request)
+
     def without(self, train: Corpus, cv: Corpus) -> Corpus:
         return train.without(cv)
 
@@ -102,7 +118,7 @@ class SpeechTask(Task):
             labels=self.learnt["labels"],
             speech_tokens=self.speech_tokens,
             pairs=train and self.recipe.train_conf.dpo is not None,
-            wav_16k=names_code(self.recipe.model.name) and not self.speech_tokens,
+            wav_16k="wav_16k" in self.recipe.family.batch_keys and not self.speech_tokens,
             feature_cache_gb=self.recipe.loader.feature_cache_gb,
             mel_device=self.device if self._mel_on_device(data) else None,
             **self._loader_options(),
@@ -174,12 +190,12 @@ class SpeechTask(Task):
             log.info("The skipped rows are listed in %s.", folder / f"skipped_{name}.tsv")
 
 
-class CropTask(SpeechTask):
+class CropData(SpeechData):
     """For a vocoder: seeded crops of a speech corpus's samples, with their mels. It learns no text."""
 
     memory_advice = "Lower data.max_frames, and raise train_conf.batches_per_step to keep the step's size."
 
-    def __init__(self, recipe: Recipe, device: torch.device, learnt: dict[str, Any] | None = None) -> None:
+    def __init__(self, recipe: Recipe, device: torch.device, learnt: Mapping[str, Any] | None = None) -> None:
         super().__init__(recipe, device, learnt)
         self.uses_embeddings, self.weight_unit = False, "crops"
 
@@ -198,120 +214,3 @@ class CropTask(SpeechTask):
 
     def sizes(self) -> dict[str, int]:
         return self.recipe.mel.model_dump(include={"sample_rate", "n_mels", "n_fft", "hop_length", "center"})
-
-    @property
-    def is_pretrained(self) -> bool:
-        return isinstance(config := self.recipe.model, VocoderConfig) and config.pretrained is not None
-
-    def prepare_model(self, model: Any) -> None:
-        config = self.recipe.model
-        if self.is_pretrained:
-            weights = model.published_weights(self.settings()["mel"])
-            load_weights(model.generator, weights, Path(config.pretrained))
-            log.info("The generator starts from %s.", config.pretrained)
-
-
-class TextTask(Task):
-    weight_unit = "tokens"
-
-    @cached_property
-    def codec(self) -> TokenCodec:
-        if "codec" in self.learnt:
-            return TokenCodec.from_dict(self.learnt["codec"])
-        return TokenCodec.empty(self.recipe.text)
-
-    def read(self, sources: Sequence[str], *, train: bool, resuming: Any = None) -> TokenStream:
-        dataset, data = self.recipe.dataset, self.recipe.data
-        if train and resuming is None:
-            self.codec = self.codec.learnt_from(sources, dataset.dtype, dataset.vocab_size, data.encoding)
-        return TokenStream.load(sources, self.codec, dataset.dtype, data.encoding, data.cache_dir)
-
-    def identity(self, data: TokenStream) -> dict[str, Any]:
-        return data.identity
-
-    def loader(self, data: TokenStream, *, train: bool, rank: int = 0, world_size: int = 1) -> IndexedLoader:
-        dataset = self.recipe.dataset
-        block = dataset.block_size or getattr(self.recipe.model, "context", None)
-        if block is None:
-            raise UsageError("Set dataset.block_size: the number of tokens in a row of a batch.")
-        options = {"train": train, "rank": rank, "world_size": world_size, **self._loader_options()}
-        return IndexedLoader(data.windows(block, shifting=train), dataset.batch_size, **options)
-
-    def learn(self, data: TokenStream) -> None:
-        self.learnt["codec"] = self.codec.to_dict()
-
-    def settings(self) -> dict[str, Any]:
-        return self._text_settings()
-
-    def sizes(self) -> dict[str, int]:
-        return {"vocab_size": self.codec.size}
-
-    def hold_out(self, data: TokenStream) -> tuple[TokenStream, TokenStream | None]:
-        share = self.recipe.dataset.holdout
-        return data.split(share) if share else (data, None)
-
-    def report(self, data: TokenStream, name: str, folder: Path | None) -> None:
-        log.info("%s: %s tokens, from a vocabulary of %s", name, f"{len(data):,}", f"{self.codec.size:,}")
-
-
-class OwnTask(Task):
-    """A class of the user's: a dataset with a length and items, or any iterable of finished batches."""
-
-    def __init__(self, recipe: Recipe, device: torch.device, learnt: dict[str, Any] | None = None) -> None:
-        super().__init__(recipe, device, learnt)
-        #: By the id of each iterable: whether it gives every rank a share of its own.
-        self._split: dict[int, bool] = {}
-
-    def read(self, sources: Sequence[str], *, train: bool, resuming: Any = None) -> Any:
-        dataset, seed = self.recipe.dataset, self.recipe.train_conf.seed
-
-        def create() -> Any:
-            seed_all(
-                self.device, seed, "dataset"
-            )  # One that shuffles as it is built must do so alike on all ranks.
-            return plugins.create(
-                self.recipe.dataset_name, list(sources), args=dataset.args, offered={"train": train}
-            )
-
-        data = create()
-        if _is_stream(data):
-            splits = dataset.splits_by_rank
-            self._split[id(data)] = splits_by_rank(create, seed, self.device) if splits is None else splits
-        return data
-
-    def identity(self, data: Any) -> dict[str, Any]:
-        length = {"length": len(data)} if hasattr(data, "__len__") and not self._split.get(id(data)) else {}
-        own = getattr(data, "identity", {})
-        return {"class": type(data).__name__, "args": self.recipe.dataset.args, **length, **own}
-
-    def loader(self, data: Any, *, train: bool, rank: int = 0, world_size: int = 1) -> Any:
-        if _is_stream(data):
-            share = (0, 1) if self._split[id(data)] else (rank, world_size)
-            return DealtStream(data, *share, self.recipe.train_conf.seed)
-        options = {"train": train, "rank": rank, "world_size": world_size, **self._loader_options()}
-        return IndexedLoader(data, self.recipe.dataset.batch_size, **options)
-
-
-def _is_stream(data: Any) -> bool:
-    return isinstance(data, torch.utils.data.IterableDataset) or not hasattr(data, "__getitem__")
-
-
-#: By `dataset.name`. Any other name is a class of the user's.
-TASKS: dict[str, type[Task]] = {
-    "speech": SpeechTask,
-    "speech_tokens": SpeechTask,
-    "crops": CropTask,
-    "text": TextTask,
-}
-
-
-def task_for(recipe: Recipe, device: torch.device, learnt: dict[str, Any] | None = None) -> Task:
-    return TASKS.get(recipe.dataset_name, OwnTask)(recipe, device, learnt)
-
-
-#: The keys of a checkpoint's YAML that belong to `Task.learnt`.
-LEARNT_KEYS = ("vocabulary", "codec", "labels", "languages", "mel_statistics", "speaker_encoder", "voices")
-
-
-def learnt_in(metadata: dict[str, Any]) -> dict[str, Any]:
-    return {key: metadata[key] for key in LEARNT_KEYS if key in metadata}

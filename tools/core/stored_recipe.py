@@ -10,7 +10,8 @@ from lockstep.conf.validation import validate
 from lockstep.executor.differences import differences
 from lockstep.executor.secrets import HIDDEN, without_secrets
 
-from .recipe import Recipe, names_code
+from .plugins import class_name, names_code
+from .recipe import Recipe, checked
 
 log = logging.getLogger("lockstep.tools")
 
@@ -36,12 +37,14 @@ class Asked:
     #: The values in the user's files, and the keys that the command line sets.
     own: dict[Key, Any]
     overridden: set[Key]
+    #: The sections that the user can set, if not all.
+    sections: set[str] | None = None
 
     @classmethod
     def of(cls, settings: Settings, overrides: Sequence[str]) -> "Asked":
         """`settings` has all layers, `overrides` among them."""
         overridden = set(leaves(parse_overrides(overrides).values))
-        return cls(validate(settings, Recipe), settings.bundled, settings.own, overridden)
+        return cls(checked(settings), settings.bundled, settings.own, overridden)
 
     def sets(self, *key: str) -> bool:
         """Whether the user has given this key."""
@@ -59,7 +62,8 @@ class Asked:
     def resumed(self, stored: Mapping[str, Any], step: int, epoch: int) -> Recipe:
         """The recipe of the run with the metadata `stored`, which has come so far."""
         record = stored.get(ASKED_KEY)
-        if record is not None and record["bundled"] != self.bundled:
+        names = {class_name(name) for name in (stored["recipe"]["model"]["name"], self.recipe.model.name)}
+        if len(names) > 1 or (record is not None and record["bundled"] != self.bundled):
             return self.recipe  # Naming another recipe changes every key.
         before, today = leaves(stored["recipe"]), leaves(self.recipe.model_dump(mode="json"))
         changed = [*_PER_LAUNCH, *self.overridden, *self._edited(record)]
@@ -75,7 +79,7 @@ class Asked:
         values = {key: value for key, value in before.items() if not is_changed(key)}
         values |= {key: value for key, value in today.items() if is_changed(key)}
         merged, asked = nested(values), nested(today)
-        for section, kind in (("mel", "preset"), ("text", "kind"), ("model", "name")):
+        for section, kind in (("mel", "preset"), ("text", "kind")):
             if merged[section].get(kind) != stored["recipe"][section].get(kind):
                 merged[section] = asked[section]  # Another kind of thing inherits nothing.
         if unasked := sorted({*_code_in(merged)} - {*_code_in(asked)}):

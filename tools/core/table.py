@@ -1,31 +1,45 @@
-"""The models that a recipe can name. An entry in `MODELS` is all that a new one needs outside models/."""
+"""The families that a recipe can name. An entry here is all that a new one needs outside its folder."""
 
-from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel
+from lockstep.conf.loader import RecipeError, nearest
 
-from lockstep import models
-from lockstep.models.config import VocoderConfig
-from lockstep.models.vocoders.gan import VocosGAN
+from . import plugins
 
-
-@dataclass(frozen=True)
-class ModelSpec:
-    #: The schema of the recipe's `model` section. Its field `name` is the key in `MODELS`.
-    config: type[BaseModel]
-    #: Called with the config, and by keyword with the sizes from `Task.sizes` that it has parameters for.
-    model: Any
-    #: The kind of data that it trains on: a key of `tasks.TASKS`.
-    dataset: str
-    #: Whether its batches need speaker embeddings.
-    embeddings: bool = False
-
-
-MODELS = {
-    "flow_tts": ModelSpec(models.FlowConfig, models.FlowMatchingTTS, "speech", embeddings=True),
-    "mel_regression": ModelSpec(models.MelRegressionConfig, models.MelRegression, "speech"),
-    "vocoder": ModelSpec(VocoderConfig, VocosGAN, "crops"),
-    "gpt": ModelSpec(models.GPTConfig, models.GPT, "text"),
-    "speech_lm": ModelSpec(models.SpeechLMConfig, models.SpeechTokenLM, "speech_tokens", embeddings=True),
+_FOLDER = "lockstep.tools.families"
+FAMILIES = {
+    "flow_tts": "flow:Flow",
+    "mel_regression": "regression:Regression",
+    "vocoder": "vocoder:Vocoder",
+    "gpt": "gpt:Gpt",
+    "speech_lm": "speech_lm:SpeechLm",
 }
+DEFAULT = "flow_tts"
+
+
+def family_named(name: Any, place: str) -> Any:
+    """The class for `model.name`. A user's class that is no family is a model, which has a family too."""
+    if plugins.names_code(name):
+        found = plugins.find(name)
+        is_family = isinstance(found, type) and issubclass(found, plugins.find("lockstep:Family"))
+        return found if is_family else plugins.find(f"{_FOLDER}.own:OwnModel")
+    if str(name) not in FAMILIES:
+        hint = f"Did you mean {guess}? " if (guess := nearest(str(name), FAMILIES)) else ""
+        raise RecipeError(
+            f"{place}: model.name cannot be {name!r}. {hint}The choices are {', '.join(FAMILIES)}, file.py:Class."
+        )
+    return plugins.find(f"{_FOLDER}.{FAMILIES[name]}")
+
+
+def source_class(flags: Any) -> Any:
+    """`--model` and `--pretrained` bring a recipe of CosyVoice's."""
+    foreign = getattr(flags, "model", None) or getattr(flags, "pretrained", None)
+    return plugins.find(
+        f"{_FOLDER}.cosyvoice.source:CosyVoiceSource" if foreign else f"{__package__}.source:Source"
+    )
+
+
+def has_family(info: dict[str, Any]) -> bool:
+    """Whether a checkpoint's YAML names its family. Any other needs `--model` or `--pretrained`."""
+    name = info["recipe"].get("model", {}).get("name") if isinstance(info.get("recipe"), dict) else None
+    return name in FAMILIES or plugins.names_code(name)

@@ -1,4 +1,4 @@
-"""Opening a checkpoint or an export: its recipe, what was learnt from the data, and the model."""
+"""Opening a checkpoint or an export: its recipe, its family and its model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,18 +8,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from lockstep.conf.loader import Settings, parse_overrides
-from lockstep.conf.validation import validate
-from lockstep.executor.checkpoint.weights_files import load_weights, read_info, read_weights
+from lockstep.conf.loader import Settings
+from lockstep.executor.checkpoint.weights_files import read_info, read_weights
 from lockstep.executor.differences import differences
 
-from .errors import UsageError
-from ..training.networks import build_model
-from .recipe import COSYVOICE, Recipe, load_recipe, names_code
-from .data import Task
-from .speech_data import learnt_in, task_for
 from . import exported
-from .runs import best_in
+from .data import learnt_in
+from .errors import UsageError
+from .family import Family
+from .networks import build_model
+from .plugins import names_code
+from .recipe import checked, layered
+from .runs import resolved
+from .table import has_family
 
 #: The sections that say what a model is, what its inputs mean, and how it speaks best.
 MODEL_SECTIONS = ("model", "mel", "text", "speaker_encoder", "synthesis")
@@ -30,7 +31,7 @@ _COSYVOICE_FLAGS = "train and score take --config with --model, and export takes
 class Trained:
     path: Path
     info: dict[str, Any]
-    task: Task
+    family: Family
 
     @classmethod
     def open(
@@ -48,47 +49,37 @@ class Trained:
         """
         path = resolved(path)
         info = info or (exported.as_checkpoint(path) if path.is_dir() else describe(path))
-        stored = stored_settings(info, path)
-        if config is not None:
-            recipe = load_recipe(config, overrides, base=stored)
-        else:
-            recipe = validate(stored.overlaid(parse_overrides(overrides)), Recipe)
-        passed = load_recipe(config, overrides, base=inherited(info, path)) if config else None
-        for section, name in (("model", recipe.model.name), ("dataset", recipe.dataset_name)):
-            if names_code(name) and (passed is None or getattr(passed, section).name != name):
+        settings = layered(config, overrides, stored_settings(info, path))
+        passed = layered(config, overrides, inherited(info, path)).values
+        for section in ("model", "dataset"):
+            name = settings.values.get(section, {}).get("name")
+            if names_code(name) and passed.get(section, {}).get("name") != name:
                 raise UsageError(
                     f"{path} was trained with your own {section} {name}. Code that a checkpoint names "
                     "is never run: pass the recipe that names it as --config."
                 )
-        task = task_for(recipe.model_copy(update={"hooks": []}), device, learnt_in(info))
-        refuse_other_inputs(info, task, path)
-        if shard is not None and "speaker_encoder" in task.learnt:
-            task.learnt["speaker_encoder"] = task.learnt["speaker_encoder"] | {"shard": str(shard)}
-        return cls(path, info, task)
+        recipe, learnt = checked(settings).model_copy(update={"hooks": []}), learnt_in(info)
+        if shard is not None and "speaker_encoder" in learnt:
+            learnt["speaker_encoder"] = learnt["speaker_encoder"] | {"shard": str(shard)}
+        family = recipe.family(recipe, device, learnt)
+        refuse_other_inputs(info, family, path)
+        return cls(path, info, family)
 
     def model(self) -> nn.Module:
-        """In eval mode, on the task's device."""
-        model = build_model(self.task)
-        load_weights(model, self.weights(), self.path)
-        return model.to(self.task.device).eval()
-
-    def weights(self) -> dict[str, Any]:
-        return read_tensors(self.path / exported.MODEL) if self.path.is_dir() else read_weights(self.path)[0]
+        """In eval mode, on the family's device."""
+        model, path = build_model(self.family), self.path
+        weights = exported.read_tensors(path / exported.MODEL) if path.is_dir() else read_weights(path)[0]
+        self.family.load(model, weights, path)
+        return model.to(self.family.device).eval()
 
 
-def read_tensors(path: Path) -> dict[str, torch.Tensor]:
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
-
-    try:
-        return load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise UsageError(f"Cannot read {path} ({error}). Copy the exported folder again, whole.") from None
-
-
-def resolved(path: Path) -> Path:
-    """A run's folder stands for the best weights of its newest run. A file or an export stands for itself."""
-    return best_in(path) if path.is_dir() and not exported.is_export(path) else path
+def weights_file(source: Path) -> Path:
+    """What --init_from stands for."""
+    if not source.exists():
+        raise UsageError(f"--init_from needs a weights file, and there is none at {source}. Check the path.")
+    if (path := resolved(source)).is_dir():
+        raise UsageError(f"{source} is an export. Give --init_from a weights file or a run's folder.")
+    return path
 
 
 def describe(path: Path) -> dict[str, Any]:
@@ -102,7 +93,7 @@ def describe(path: Path) -> dict[str, Any]:
             "Copy it from the run's folder together with the weights. For a CosyVoice model, "
             + _COSYVOICE_FLAGS
         )
-    if info["recipe"].get("model", {}).get("name") == COSYVOICE:
+    if not has_family(info):
         raise UsageError(
             f"{path} is a part of CosyVoice, whose code only the command line may name: {_COSYVOICE_FLAGS}"
         )
@@ -125,6 +116,6 @@ def inherited(info: dict[str, Any], path: Path) -> Settings:
     return Settings(kept, stored.places)
 
 
-def refuse_other_inputs(info: dict[str, Any], task: Task, path: Path) -> None:
-    if changed := differences(info.get("identity", {}), task.settings()):
+def refuse_other_inputs(info: dict[str, Any], family: Family, path: Path) -> None:
+    if changed := differences(info.get("identity", {}), family.identity()):
         raise UsageError(f"{path} was trained on other features ({'; '.join(changed)}). Keep those settings.")

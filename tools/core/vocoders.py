@@ -1,41 +1,18 @@
 """Finding the vocoder that `synthesis.vocoder` names."""
 
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from lockstep.executor.checkpoint.weights_files import read_weights
+from lockstep.executor.checkpoint.weights_files import read_info, read_weights
 from lockstep.frontend import MelConfig, MelSpectrogram
-from lockstep.models import GriffinLim, ModelError
+from lockstep.models import GriffinLim
 from lockstep.models.vocoders.vocos import Vocos, check_mel
 
-from .errors import UsageError
-from .speech_data import SpeechTask
 from . import exported
-from .trained import describe, read_tensors, resolved
-
-
-class Vocoding:
-    """Between samples and mels, by the `mel` and the `synthesis.vocoder` of a task's recipe."""
-
-    def __init__(self, task: SpeechTask) -> None:
-        self.task, self.rate = task, task.recipe.mel.sample_rate
-        self.spectrogram = MelSpectrogram(task.recipe.mel)
-
-    @cached_property
-    def vocoder(self) -> GriffinLim | Vocos:
-        return load_vocoder(self.task.recipe.synthesis.vocoder, self.task.recipe.mel, self.task.device)
-
-    def vocode(self, mel: Tensor, vocoder: Vocos | None = None) -> Tensor:
-        """(T, n_mels) to (N,) on the CPU. What would clip is turned down instead."""
-        device = self.task.device if vocoder is None else vocoder.out.weight.device
-        wav = (vocoder or self.vocoder)(mel.to(device)).cpu()
-        if not wav.isfinite().all():
-            raise ModelError("the speech holds samples that are not numbers; check the weights")
-        return wav / (wav.abs().max() / 0.99).clamp(min=1)
+from .errors import UsageError
+from .runs import resolved
 
 
 def load_vocoder(name: str, mel: MelConfig, device: torch.device) -> GriffinLim | Vocos:
@@ -48,7 +25,7 @@ def load_vocoder(name: str, mel: MelConfig, device: torch.device) -> GriffinLim 
         recipe = exported.read_settings(folder)["recipe"]
         if recipe["synthesis"].get("vocoder") != exported.VOCODER:
             raise UsageError(f"{folder} was exported without a vocoder. Name another one, or griffin_lim.")
-        own, weights = recipe["mel"], read_tensors(folder / exported.VOCODER)
+        own, weights = recipe["mel"], exported.read_tensors(folder / exported.VOCODER)
     elif path.suffix == ".pt" or any(path.glob("*.pt")):
         own, weights = _trained(resolved(path))
     else:
@@ -64,10 +41,8 @@ def load_vocoder(name: str, mel: MelConfig, device: torch.device) -> GriffinLim 
 
 def _trained(path: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     """The mel settings and the generator's weights of a checkpoint of conf/vocoder.yaml."""
-    recipe = describe(path)["recipe"]
-    if (kind := recipe.get("model", {}).get("name")) != "vocoder":
-        raise UsageError(f"{path} is a {kind} model, not a vocoder. Train one with --config vocoder.")
-    weights = read_weights(path)[0].items()
-    return recipe["mel"], {
-        key.partition(".")[2]: value for key, value in weights if key.startswith("generator.")
-    }
+    stored, recipe = read_weights(path)[0], read_info(path).get("recipe", {})
+    weights = {key.partition(".")[2]: value for key, value in stored.items() if key.startswith("generator.")}
+    if not weights or not recipe:
+        raise UsageError(f"{path} is not a vocoder, or lacks its YAML. Train one with --config vocoder.")
+    return recipe["mel"], weights

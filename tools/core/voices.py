@@ -1,34 +1,65 @@
-"""Reading a prompt, and finding the speaker encoder that may turn it into a voice."""
+"""From a prompt or a speaker's name to the embedding that a model is given."""
 
 import os
-from pathlib import Path
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
+from lockstep.conf.loader import nearest
 from lockstep.frontend import Corpus, SpeakerEncoder
-from lockstep.frontend.audio import decode_opening, resample
 from lockstep.frontend.speaker.embeddings import stored_embedding
 from lockstep.frontend.speaker.encoder import RATE
+from lockstep.frontend.speaker.voices import unpack_voice
 
 from .errors import UsageError
-from .speech_data import SpeechTask
+from .speech import Request
 
-PROMPT_SECONDS = 30  # More tells nothing new about a voice, and costs memory.
 _TRIED_CLIPS = 8
 #: The least median cosine between a stored embedding and what its maker gives for the clip.
 _LEAST_COSINE = {"utt_embedding": 0.9, "spk_embedding": 0.6}
 
 
-def read_prompt(path: str | Path) -> torch.Tensor:
-    """The (N,) samples that are used, at the speaker encoder's rate."""
-    samples, rate = decode_opening(os.fspath(path), PROMPT_SECONDS)
-    return resample(torch.from_numpy(samples), rate, RATE)
+def embedding_of(data: Any, request: Request) -> torch.Tensor:
+    """`data` is a `SpeechData`, here and below."""
+    if (prompt := request.prompt) is None:
+        voices = data.learnt.get("voices", {})
+        return torch.from_numpy(unpack_voice(voices[speaker_of(request, list(voices))]))
+    if prompt.place is not None and data.recipe.speaker_encoder.stored:
+        (corpus, row), stored = prompt.place, data.embeddings(prompt.place[0])
+        ((_, clip),) = corpus.read(np.array([row]), [stored.stored_column])
+        return torch.from_numpy(stored_embedding(clip, stored.stored_column, stored.dim))
+    encoder = prompt_encoder(data)
+    if encoder.identity not in prompt.cache:
+        prompt.cache[encoder.identity] = encoder.embed(prompt.samples(RATE))[0]
+    return prompt.cache[encoder.identity]
 
 
-def prompt_encoder(task: SpeechTask) -> SpeakerEncoder:
+def speaker_of(request: Request, known: Sequence[str]) -> str:
+    """The one of `known` that a request without a prompt means."""
+    if not known:
+        raise UsageError("This checkpoint stores no voices, so it needs a recording of one. Give a prompt.")
+    if request.speaker is None and len(known) > 1:
+        listed = ", ".join(known[:20]) + ", ..." * (len(known) > 20)
+        raise UsageError(f"This model has several voices. Give a prompt, or name a speaker: {listed}.")
+    name = known[0] if request.speaker is None else request.speaker
+    check_name("speaker", name, known)
+    return name
+
+
+def check_name(label: str, name: str, known: Sequence[str]) -> None:
+    if name not in known:
+        guess = nearest(str(name)[:200], known)
+        listed = f"It knows {', '.join(known[:20]) or 'none'}{', ...' * (len(known) > 20)}."
+        raise UsageError(
+            f"The model has no {label} '{name!s:.80}'. {f'Did you mean {guess}?' if guess else listed}"
+        )
+
+
+def prompt_encoder(data: Any) -> SpeakerEncoder:
     """The recipe's encoder, once it is known to have made the embeddings that the model was trained on."""
-    learnt = task.learnt.get("speaker_encoder", {})
+    learnt = data.learnt.get("speaker_encoder", {})
     if learnt.get("identity") == "stored":
         if not os.path.exists(shard := learnt.get("shard", "")):
             raise UsageError(
@@ -36,22 +67,22 @@ def prompt_encoder(task: SpeechTask) -> SpeakerEncoder:
                 f"and {f'there is no {shard}' if shard else 'no shard is known'} to try it on. "
                 "Give one of the training shards as --stored_embeddings."
             )
-        _try_encoder(task, shard)
-        task.learnt["speaker_encoder"] = learnt | {"identity": task.encoder.identity}
-    return task.encoder
+        _try_encoder(data, shard)
+        data.learnt["speaker_encoder"] = learnt | {"identity": data.encoder.identity}
+    return data.encoder
 
 
-def _try_encoder(task: SpeechTask, shard: str) -> None:
-    recipe, dim = task.recipe, task.learnt["speaker_encoder"]["dim"]
-    if task.encoder.dim != dim:
-        finding = f"they have {dim} values, and it gives {task.encoder.dim}"
+def _try_encoder(data: Any, shard: str) -> None:
+    recipe, dim = data.recipe, data.learnt["speaker_encoder"]["dim"]
+    if data.encoder.dim != dim:
+        finding = f"they have {dim} values, and it gives {data.encoder.dim}"
     else:
         corpus = Corpus.load([shard], recipe.data, recipe.mel, check=False, train=False)
         column = next((name for name in _LEAST_COSINE if corpus.has(name).any()), None)
         if column is None:
             raise UsageError(f"{shard} holds no embeddings. Give a training shard as --stored_embeddings.")
         cosines = [
-            stored_embedding(clip, column, dim) @ task.encoder.embed(corpus.audio(row, RATE))[0].cpu().numpy()
+            stored_embedding(clip, column, dim) @ data.encoder.embed(corpus.audio(row, RATE))[0].cpu().numpy()
             for row, clip in corpus.read(np.flatnonzero(corpus.has(column))[:_TRIED_CLIPS], [column])
         ]
         if np.median(cosines) >= _LEAST_COSINE[column]:

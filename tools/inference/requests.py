@@ -20,11 +20,11 @@ from lockstep.frontend.progress import progress
 from lockstep.models import ModelError
 
 from ..core.errors import UsageError
+from ..core.flags import LABELS, SETTINGS
 from ..core.outputs import check_target
-from ..core.flags import LABELS, SETTINGS, overrides_of
+from ..core.source import source_of
 from .request_keys import understood
 from .speaker import ScriptWriter
-from ..core.trained import Trained
 
 log = logging.getLogger("lockstep.tools")
 
@@ -136,24 +136,20 @@ def _naming(request: SpeechRequest) -> Iterator[None]:
 
 
 def speak_requests(args: Any) -> None:
-    device, overrides = choose_device(args.device), overrides_of(args)
-    writer = ScriptWriter(
-        Trained.open(args.checkpoint, device, args.config, overrides, shard=args.stored_embeddings)
-    )
+    trained = source_of(args).open([args.checkpoint], choose_device(args.device))
+    writer = ScriptWriter(trained.family, trained.model())
     requests = [
         SpeechRequest(args.text, args.prompt, {label: getattr(args, label) for label in LABELS}, args.out)
     ]
     if args.requests is not None:
-        requests = read_requests(args.requests, args.out_dir, requests[0], bool(writer.synthesizer.speakers))
+        requests = read_requests(args.requests, args.out_dir, requests[0], bool(writer.family.speakers))
     marks, scripts = _marks(requests, args.requests), []
     with progress("Checking the requests", len(requests), "request") as advance:
         for request in requests:  # Find every fault before the long work.
             with _naming(request):
-                scripts.append(
-                    writer.write(request.text, request.where, prompt=request.prompt, **request.options)
-                )
+                scripts.append(writer.write(request.text, prompt=request.prompt, **request.options))
             advance(1)
-    seconds, count = 0.0, sum(bool(piece.ids) for script in scripts for piece in script.pieces)
+    seconds, count = 0.0, sum(len(script.pieces) for script in scripts)
     with progress("Synthesising", count, "sentence") as advance:
         for request, script, mark in zip(requests, scripts, marks, strict=True):
             with _naming(request):
@@ -161,7 +157,7 @@ def speak_requests(args: Any) -> None:
                 for sentence in script.sentences():
                     sentences.append(sentence)
                     advance(1)
-                speech = script.joined(sentences)
+                speech = script.speech(sentences)
                 write_audio(request.out, torch.from_numpy(speech.samples), speech.sample_rate, mark)
             seconds += speech.seconds
     log.info("Wrote %.1f seconds of speech to %s.", seconds, args.out or args.out_dir)

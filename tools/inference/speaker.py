@@ -1,9 +1,9 @@
-"""From a request for speech to its samples: first everything is checked, and then it is spoken."""
+"""From a request to its samples, for any family: first everything is checked, and then it is spoken."""
 
-import logging
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -12,82 +12,103 @@ import torch
 
 from lockstep.conf.loader import Settings
 from lockstep.conf.validation import validate
-from lockstep.frontend import write_audio
+from lockstep.executor.seeding import kept_random_state, seed_all
+from lockstep.frontend.audio import resample
 from lockstep.frontend.corpus.stamps import stamp
-from lockstep.frontend.text.speaking import Piece
-from lockstep.models import MelRegression
+from lockstep.frontend.text.speaking import PAUSE_SECONDS
 
 from ..core.errors import UsageError
-from ..core.flags import LABELS
-from ..core.voices import read_prompt
+from ..core.family import Family
 from ..core.settings import SynthesisSection
-from .synthesizer import Conditioning, Synthesizer
-from ..core.trained import Trained
-
-log = logging.getLogger("lockstep.tools")
-
-AnyPath = str | os.PathLike[str]
+from ..core.speech import AnyPath, Recording, Request, Speech, levelled
 
 
-@dataclass(frozen=True, eq=False)
-class Speech:
-    samples: np.ndarray  # (N,) float32, mono, within [-1, 1]
-    sample_rate: int
-    mel: np.ndarray  # (T, n_mels) the log-mel that the vocoder was given; pauses have no frames
-    text: str
+def require_speech(family: Family) -> None:
+    if not family.speaks:
+        hint = "Use `lockstep generate`, or see docs/own-model.md."
+        raise UsageError(f"The model {family.settings.name} does not turn text into speech. {hint}")
 
-    @property
-    def seconds(self) -> float:
-        return len(self.samples) / self.sample_rate
 
-    def save(self, path: AnyPath) -> None:
-        """In the format that the suffix names, such as .wav or .flac."""
-        write_audio(path, torch.from_numpy(self.samples), self.sample_rate)
+def mel_of(family: Family, samples: torch.Tensor) -> torch.Tensor:
+    """(N,) at the family's rate to the (T, n_mels) log-mel of its recipe."""
+    return family.spectrogram(resample(samples, family.sample_rate, family.recipe.mel.sample_rate))
 
 
 @dataclass(frozen=True)
 class Script:
-    """A text that has been checked, with all that it takes to say it."""
+    """A request that has been checked, with all that it takes to say it."""
 
     text: str
-    pieces: list[Piece]
-    voice: Conditioning
-    settings: SynthesisSection
-    synthesizer: Synthesizer
+    pieces: Sequence[Request]
+    family: Family
     model: Any
+
+    @classmethod
+    def of(cls, family: Family, model: Any, request: Request) -> "Script":
+        if not request.text.strip():
+            raise UsageError("The text is empty.")
+        return cls(request.text, family.prepare(request), family, model)
 
     def sentences(self) -> Iterator[Speech]:
         """Each but the last ends in the pause, which gives a player time while the next is made."""
-        synthesizer, count = self.synthesizer, sum(bool(piece.ids) for piece in self.pieces)
-        for number, (piece, mel, _) in enumerate(self._mels(), 1):
-            wav = torch.cat([synthesizer.vocode(mel), *[synthesizer.pause] * (number < count)])
-            yield Speech(wav.numpy(), synthesizer.rate, mel.cpu().numpy(), piece.text)
+        for number, piece in enumerate(self.pieces, 1):
+            speech = self._spoken(piece)
+            pause = round(PAUSE_SECONDS * speech.sample_rate) * (number < len(self.pieces))
+            yield replace(speech, samples=np.pad(speech.samples, (0, pause)))
 
-    def joined(self, sentences: Iterable[Speech]) -> Speech:
-        samples, mels = zip(*((each.samples, each.mel) for each in sentences), strict=True)
-        return Speech(np.concatenate(samples), self.synthesizer.rate, np.concatenate(mels), self.text)
+    def speech(self, sentences: Iterable[Speech] | None = None) -> Speech:
+        """The whole, of the given `sentences` or of new ones."""
+        parts = list(self.sentences() if sentences is None else sentences)
+        samples, mel = (
+            np.concatenate([getattr(part, name) for part in parts]) for name in ("samples", "mel")
+        )
+        return Speech(samples, self.family.sample_rate, mel, self.text)
 
     def mel(self) -> np.ndarray:
-        return torch.cat([mel for _, mel, _ in self._mels()]).cpu().numpy()
+        mels = []
+        for piece in self.pieces:
+            with self._seeded(piece):
+                mel = self.family.mel(self.model, piece)
+            mels.append(self._spoken(piece).mel if mel is None else mel.cpu().numpy())
+        return np.concatenate(mels)
 
-    def _mels(self) -> Iterator[tuple[Piece, torch.Tensor, torch.Tensor]]:
-        return self.synthesizer.mels(self.model, self.pieces, self.voice, self.settings)
+    def pictures(self) -> dict[str, np.ndarray]:
+        """Of the first piece."""
+        with self._seeded(self.pieces[0]):
+            return self.family.pictures(self.model, self.pieces[0])
+
+    def _spoken(self, piece: Request) -> Speech:
+        with self._seeded(piece):
+            result = self.family.speak(self.model, piece)
+        if isinstance(result, Speech):
+            return result
+        samples = levelled(result)
+        return Speech(
+            samples.numpy(), self.family.sample_rate, mel_of(self.family, samples).numpy(), piece.text
+        )
+
+    @contextmanager
+    def _seeded(self, piece: Request) -> Iterator[None]:
+        """A piece's sound depends on its seed alone, and speaking leaves the random generators as they were."""
+        with torch.no_grad(), kept_random_state(self.family.device):
+            seed_all(self.family.device, piece.settings.seed)
+            torch.manual_seed(piece.settings.seed)  # As a model's own examples set it.
+            yield
 
 
 class ScriptWriter:
-    """Turns requests into scripts for one model. What can be wrong with a request is found here."""
+    """Turns what users ask for into scripts for one model. What can be wrong with that is found here."""
 
-    def __init__(self, trained: Trained) -> None:
-        self._model = trained.model()
-        self.synthesizer = Synthesizer(trained.task, self._model)
-        self._cached_voice = lru_cache(maxsize=256)(self._voice)
-        _ = self.synthesizer.vocoder  # One that does not fit should fail now.
+    def __init__(self, family: Family, model: Any) -> None:
+        require_speech(family)
+        self.family, self._model = family, model
+        # The file's stamp is part of the key, so that a prompt that has changed is read again.
+        self._recording = lru_cache(maxsize=64)(lambda path, _stamp: Recording.of_file(path))
+        _ = family.vocoder  # One that does not fit should fail now.
 
     def write(
         self,
         text: str,
-        where: str = "",
-        /,
         *,
         prompt: AnyPath | None = None,
         speaker: str | None = None,
@@ -95,63 +116,19 @@ class ScriptWriter:
         emotion: str | None = None,
         **settings: Any,
     ) -> Script:
-        """`where` starts a warning about this request."""
-        synthesizer, chosen = self.synthesizer, self._settings(settings)
-        pieces = synthesizer.pieces(
-            text, language or synthesizer.usual_language(speaker), chosen.max_characters
-        )
+        family, speaker = self.family, None if speaker is None else str(speaker)
+        chosen, usual = self._settings(settings), family.data.learnt.get("languages", {})
         path = None if prompt is None else os.path.expanduser(prompt)
-        voice = self._cached_voice(path, path and stamp(path), speaker, language, emotion)
-        if unknown := list(dict.fromkeys(symbol for piece in pieces for symbol in piece.unknown)):
-            listed = ", ".join(map(repr, unknown[:20])) + ", ..." * (len(unknown) > 20)
-            log.warning("%sLeaving out what is unknown to the model: %s", where, listed)
-        return Script(text, pieces, voice, chosen, synthesizer, self._model)
+        recording = None if path is None else self._recording(path, stamp(path))
+        language = language or usual.get(speaker, usual.get("", ""))
+        return Script.of(family, self._model, Request(text, chosen, recording, speaker, language, emotion))
 
     def _settings(self, given: dict[str, Any]) -> SynthesisSection:
         given = {name: value for name, value in given.items() if value is not None}
         if "vocoder" in given:
             raise UsageError("The vocoder is chosen once for all texts, with --vocoder or in Voice.load.")
-        values = self.synthesizer.task.recipe.synthesis.model_dump() | given
+        values = self.family.recipe.synthesis.model_dump() | given
         settings = validate(Settings(values, {(): "Cannot speak"}), SynthesisSection)
-        # A regression draws no random numbers, so every seed is as good as applied.
-        applied = {
-            *self.synthesizer.accepted,
-            "max_characters",
-            *["seed"] * isinstance(self._model, MelRegression),
-        }
-        if ignored := sorted(given.keys() - applied):
+        if ignored := sorted(given.keys() - {*self.family.request_keys}):
             raise UsageError(f"This model has no setting {ignored[0]}. Leave it out.")
         return settings
-
-    def _voice(self, prompt: str | None, _stamp: int | None, *labels: str | None) -> Conditioning:
-        """The file's stamp is part of the cache's key, so that a prompt that has changed is read again."""
-        names = dict(zip(LABELS, labels, strict=True))
-        if not self.synthesizer.takes_embedding:
-            return self._by_labels(prompt, names)
-        if prompt is None:
-            return self._by_name(names["speaker"])
-        return self.synthesizer.voice_of(read_prompt(prompt))
-
-    def _by_name(self, speaker: str | None) -> Conditioning:
-        known = self.synthesizer.speakers
-        if not known:
-            raise UsageError(
-                "This checkpoint stores no voices, so it needs a recording of one. Give a prompt."
-            )
-        if speaker is None and len(known) > 1:
-            listed = ", ".join(known[:20]) + ", ..." * (len(known) > 20)
-            raise UsageError(f"This model has several voices. Give a prompt, or name a speaker: {listed}.")
-        return self.synthesizer.stored_voice(known[0] if speaker is None else str(speaker))
-
-    def _by_labels(self, prompt: str | None, names: dict[str, str | None]) -> Conditioning:
-        synthesizer = self.synthesizer
-        if not synthesizer.task.learnt["labels"].get("language"):
-            names["language"] = None  # It only says how the text is read.
-        voice = synthesizer.voice_named(names)
-        listed = ", ".join(synthesizer.speakers[:20])
-        if prompt is not None and not names["speaker"]:
-            way_out = f", and name a speaker: {listed}" if listed else ""
-            raise UsageError(f"This model cannot copy a voice. Leave the prompt out{way_out}.")
-        if listed and not voice["speaker"]:
-            raise UsageError(f"Name a speaker: {listed}.")
-        return voice

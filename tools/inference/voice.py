@@ -10,8 +10,9 @@ import torch
 
 from lockstep.executor.distributed.ranks import choose_device
 
-from .speaker import AnyPath, ScriptWriter, Speech
+from ..core.speech import AnyPath, Speech
 from ..core.trained import Trained
+from .speaker import ScriptWriter
 
 
 class Voice:
@@ -22,7 +23,7 @@ class Voice:
     """
 
     def __init__(self, trained: Trained) -> None:
-        self._writer = ScriptWriter(trained)
+        self._writer = ScriptWriter(trained.family, trained.model())
 
     @classmethod
     def load(
@@ -51,18 +52,18 @@ class Voice:
     @property
     def speakers(self) -> list[str]:
         """The names that `speaker` takes."""
-        return self._writer.synthesizer.speakers
+        return self._writer.family.speakers
 
     @property
     def sample_rate(self) -> int:
-        return self._writer.synthesizer.rate
+        return self._writer.family.sample_rate
 
     def speak(
         self, text: str, *, prompt: AnyPath | None = None, speaker: str | None = None, **options: Any
     ) -> Speech:
         """`text` in the voice of a recording or of a named speaker. With one speaker, give neither."""
         script = self._writer.write(text, prompt=prompt, speaker=speaker, **options)
-        return script.joined(script.sentences())
+        return script.speech()
 
     def stream(self, text: str, **options: Any) -> Iterator[Speech]:
         """One sentence at a time, each as soon as it is made. Joined, their samples are those of `speak`."""

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from lockstep.executor.files import write_atomically
-from lockstep.frontend import Corpus, SpeakerEmbeddings, SpeechLoader, Vocabulary
+from lockstep.frontend import Corpus, Vocabulary
 from lockstep.frontend.corpus.formats.rows import LABELS
 from lockstep.frontend.corpus.survey import describe, overlap, rows_of
 
 from ..core.errors import UsageError
-from ..inference import exported, trained
 from ..core.outputs import begins, check_target
-from ..core.recipe import Recipe, load_recipe
-from ..core.speech_data import SpeechTask
+from ..core.runs import resolved
+from ..core.source import source_of
+from ..inference import exported, trained
 
 FORMAT_VERSION = 1
 _SHOWN = 20  # symbols in a line
@@ -23,9 +23,9 @@ _FLAGGED = 5  # utterances that are named for each kind of doubt
 
 
 def check_data(args: Any) -> None:
-    recipe = load_recipe(args.config, args.overrides)
-    if recipe.dataset_name not in ("speech", "speech_tokens"):
-        raise UsageError(f"{args.config} trains on {recipe.dataset_name}. This tool checks speech corpora.")
+    thorough = ["data.trust_durations_above=null"] * (not args.quick)
+    recipe = source_of(args, [*args.overrides, *thorough]).ask({}).recipe
+    data = recipe.family(recipe, torch.device("cpu"), {}).data
     inputs = [*args.data, *(args.cv_data or ()), *filter(None, [recipe.data.exclude])]
     check_target(args.rows, "--rows", begins(r'\{"utt": .*"audio": .*"seconds": '), inputs)
     check_target(args.report, "--report", begins("file\tline\t"), inputs)
@@ -33,15 +33,14 @@ def check_data(args: Any) -> None:
         raise UsageError("--rows and --report need a file each.")
     vocabulary = None
     if args.checkpoint:
-        path = trained.resolved(args.checkpoint)
+        path = resolved(args.checkpoint)
         stored = (exported.read_settings(path) if path.is_dir() else trained.describe(path)).get("vocabulary")
         if stored is None:
             raise UsageError(f"{args.checkpoint} is not a speech model, so it has no vocabulary.")
         vocabulary = Vocabulary.from_dict(stored)
 
-    data = recipe.data if args.quick else recipe.data.model_copy(update={"trust_durations_above": None})
     corpora = [
-        Corpus.load(sources, data, recipe.mel, vocabulary or recipe.text, check=False, train=train)
+        data.index(sources, train, vocabulary)
         for sources, train in ((args.data, True), (args.cv_data, False))
         if sources
     ]
@@ -61,18 +60,7 @@ def check_data(args: Any) -> None:
         result |= {"cv": figures[1], "overlap": shared}
     print(json.dumps(result, indent=2) if args.json else "\n".join(_text(result, corpora)))
     for corpus in corpora:
-        _check_as_training_does(corpus, recipe, vocabulary)
-
-
-def _check_as_training_does(corpus: Corpus, recipe: Recipe, vocabulary: Vocabulary) -> None:
-    """The loader and the stored embeddings refuse, as they are set up, a corpus that lacks what they need."""
-    corpus.check()
-    task = SpeechTask(recipe, torch.device("cpu"))
-    task.check_speech_tokens(corpus)
-    if recipe.dataset_name == "speech_tokens":
-        SpeechLoader(corpus, vocabulary, train=False, speech_tokens=True)
-    if recipe.speaker_encoder.stored and task.uses_embeddings:
-        SpeakerEmbeddings(corpus, None, recipe.speaker_encoder)
+        data.check(corpus, vocabulary)
 
 
 def _text(result: dict[str, Any], corpora: list[Corpus]) -> Iterator[str]:

@@ -17,10 +17,10 @@ from lockstep.executor.checkpoint.weights_files import (
     write_weights,
 )
 
-from ..families.cosyvoice.run_folder import is_cosyvoice
 from ..core.errors import UsageError
-from ..core.runs import Infos, cv_scores, name_order, newest_run, run_of
 from ..core.outputs import check_target
+from ..core.runs import Infos, cv_scores, name_order, newest_run, run_of
+from ..core.table import has_family
 from .checkpoints import fingerprint
 from .ranking import FORMAT_VERSION
 
@@ -130,5 +130,5 @@ def write_average(args: Any) -> None:
     info = {key: value for key, value in last.items() if not key.endswith("run_id")}
     sources = [{"checkpoint": path.name, "step": infos[path]["step"], "run": run_of(last)} for path in paths]
     info |= {"tag": "AVERAGE", "loss_dict": {}, "averaged": sources, "fingerprint": fingerprint(weights)}
-    write_weights(args.dst_model, weights, info, unlisted=is_cosyvoice(info))
+    write_weights(args.dst_model, weights, info, unlisted=not has_family(info))
     log.info("Wrote the average of %s to %s.", ", ".join(path.name for path in paths), args.dst_model)

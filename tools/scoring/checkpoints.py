@@ -14,9 +14,8 @@ from lockstep.executor.checkpoint.weights_files import info_path, read_weights
 from lockstep.executor.errors import DamagedFile
 from lockstep.executor.files import PARTIAL
 
-from ..families.cosyvoice.run_folder import read_any_info
 from ..core.errors import UsageError
-from ..core.runs import name_order, newest_run, run_of
+from ..core.runs import name_order, newest_run, read_any_info, run_of
 from ..core.trained import describe
 
 log = logging.getLogger("lockstep.tools")

@@ -10,10 +10,10 @@ from lockstep.executor import ExecutorError
 from lockstep.executor.distributed.ranks import Ranks
 from lockstep.frontend.progress import progress
 
-from ..families.cosyvoice.scoring import CosyVoiceScorer
 from ..core.errors import UsageError
 from ..core.flags import overrides_of
 from ..core.outputs import begins, check_target
+from ..core.source import source_of
 from .checkpoints import expand
 from .options import Options
 from .page import write_page
@@ -65,10 +65,9 @@ def score(args: Any) -> None:
         *(args.cv_data, args.held_out, args.config, overrides_of(args)),
         *(args.measures, args.max_utts, args.asr_model, args.asr_language),
         samples=args.samples if args.html else 0,
-        stored_embeddings=args.stored_embeddings and str(args.stored_embeddings),
     )
     ranks = Ranks(args.device, "gloo")  # Only results travel, so ranks may also share a GPU.
-    scorer = CosyVoiceScorer(options, ranks, args) if args.model else Scorer(options, ranks, args.rank_by)
+    scorer = Scorer(source_of(args), options, ranks, args.rank_by)
     with ranks.watchdog.watching(None):
         if args.watch:
             watcher = Watcher(args.checkpoint[0], scorer, ranks, args.rank_by, args.tensorboard_dir)

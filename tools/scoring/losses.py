@@ -20,8 +20,8 @@ from lockstep.executor.distributed.strategy import Strategy
 from lockstep.executor.evaluation import EvaluatedBatch
 from lockstep.executor.forward import ForwardRunner, tf32
 
+from ..core.data import Data
 from ..core.errors import UsageError
-from ..core.data import Task
 
 log = logging.getLogger("lockstep.tools")
 
@@ -35,8 +35,8 @@ Examples = dict[str, dict[str, Any]]
 class Features:
     """This rank's batches. They are computed once, if they fit into memory."""
 
-    def __init__(self, task: Task, data: Any, ranks: Ranks) -> None:
-        self._task, self._data, self._ranks = task, data, ranks
+    def __init__(self, data: Data, cv: Any, ranks: Ranks) -> None:
+        self._data, self._cv, self._ranks = data, cv, ranks
         self._kept: list[Any] | None = None
         machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self._budget = MEMORY_SHARE * machine / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -48,8 +48,8 @@ class Features:
 
     def _compute(self) -> Iterator[Any]:
         rank, world_size = self._ranks.rank, self._ranks.world_size
-        loader = self._task.loader(self._data, train=False, rank=rank, world_size=world_size)
-        numbers = range(rank, self._task.recipe.train_conf.max_cv_batches or 2**62, world_size)
+        loader = self._data.loader(self._cv, train=False, rank=rank, world_size=world_size)
+        numbers = range(rank, self._data.recipe.train_conf.max_cv_batches or 2**62, world_size)
         kept, size = [], 0
         try:
             for _, batch in zip(numbers, loader, strict=False):
@@ -75,11 +75,11 @@ def full_precision() -> AbstractContextManager[None]:
 
 
 def evaluate(
-    model: nn.Module, features: Features, task: Task, ranks: Ranks
+    model: nn.Module, features: Features, data: Data, ranks: Ranks
 ) -> tuple[dict[str, float], Examples]:
     """The weighted means and each example's loss. All ranks take part, and all get the result."""
-    conf = task.recipe.train_conf
-    config = ExecutorConfig(seed=conf.seed, loss_weight=conf.loss_weight, memory_advice=task.memory_advice)
+    conf = data.recipe.train_conf
+    config = ExecutorConfig(seed=conf.seed, loss_weight=conf.loss_weight, memory_advice=data.memory_advice)
     runner = ForwardRunner(Strategy(model, ranks), config, cv_turn=conf.cv_turn)
     means, batches = evaluation.evaluate(runner, features, keep=_per_example)
     if not means:

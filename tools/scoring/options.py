@@ -20,4 +20,3 @@ class Options:
     asr_language: str | None = None
     #: Utterances whose audio is kept for the page.
     samples: int = 0
-    stored_embeddings: str | None = None

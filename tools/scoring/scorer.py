@@ -9,19 +9,16 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from lockstep.executor import ExecutorError
-from lockstep.executor.checkpoint.weights_files import load_weights
 from lockstep.executor.distributed.ranks import Ranks
 from lockstep.frontend import Corpus
 from lockstep.frontend.cache import digest
-from lockstep.models.vocoders.gan import VocosGAN
 
 from ..core.errors import UsageError
+from ..core.family import Family
+from ..core.networks import build_model
+from ..core.source import Source
 from ..core.voices import prompt_encoder
-from ..core.trained import Trained, describe
-from ..training.assembly import share_threads
-from ..training.networks import build_model
-from ..core.data import Task
-from ..core.speech_data import SpeechTask
+from ..inference.speaker import require_speech
 from .checkpoints import Checkpoint
 from .losses import Features, evaluate, full_precision
 from .options import Options
@@ -38,7 +35,6 @@ log = logging.getLogger("lockstep.tools")
 @dataclass
 class _Inputs:
     key: str
-    task: Task
     data: Any
     features: Features
     benches: "dict[str, SpeechBench]" = field(default_factory=dict)
@@ -47,11 +43,9 @@ class _Inputs:
 class Scorer:
     """All ranks take part in every method, and get the same result."""
 
-    #: Gives a checkpoint's YAML, or says why the file cannot be scored.
-    describe = staticmethod(describe)
-
-    def __init__(self, options: Options, ranks: Ranks, rank_by: str = "loss") -> None:
-        self.options, self._ranks, self._rank_by = options, ranks, rank_by
+    def __init__(self, source: Source, options: Options, ranks: Ranks, rank_by: str = "loss") -> None:
+        self.options, self._source, self._ranks, self._rank_by = options, source, ranks, rank_by
+        self.describe = source.describe
         self.terms = Terms()
         self._best: Score | None = None
         self._inputs: _Inputs | None = None
@@ -75,28 +69,28 @@ class Scorer:
     def agree_on_terms(self, infos: Mapping[Path, dict[str, Any]]) -> None:
         """Find one set of utterances and one of synthesis settings for the checkpoints with these YAMLs."""
         speaking = bool(self.options.measures or self.options.samples)
-        tasks = [self._task_of(path, info) for path, info in infos.items()]
-        refuse_other_scales(dict(zip(infos, tasks, strict=True)), self._rank_by)
-        self.terms = common_terms(tasks, self.options.cv_data, speaking)
+        families = [self._family_of(path, info) for path, info in infos.items()]
+        refuse_other_scales(dict(zip(infos, families, strict=True)), self._rank_by)
+        self.terms = common_terms(families, self.options.cv_data, speaking)
         if self.terms.utts is not None and not self.terms.utts:
             raise UsageError("These checkpoints keep no utterance in common. Set data.max_seconds for all.")
 
     def score(self, checkpoint: Checkpoint) -> Score:
         options, info = self.options, checkpoint.info
-        task = self._task_of(checkpoint.path, info)
-        share_threads(task.recipe, self._ranks.device)
-        model = self._model_of(task)
-        load_weights(model, checkpoint.weights, checkpoint.path)
+        family = self._family_of(checkpoint.path, info)
+        family.recipe.share_threads(self._ranks.device)
+        model = self._model_of(family)
+        family.load(model, checkpoint.weights, checkpoint.path)
         with full_precision():
-            inputs = self._inputs_of(task)
-            bench = self._bench_of(task, inputs, model) if options.measures or options.samples else None
-            losses, examples = evaluate(model, inputs.features, task, self._ranks)
-            meaning = digest(scale_of(task, "loss"))
+            inputs = self._inputs_of(family)
+            bench = self._bench_of(family, inputs) if options.measures or options.samples else None
+            losses, examples = evaluate(model, inputs.features, family.data, self._ranks)
+            meaning = digest(scale_of(family, "loss"))
             score = Score(str(checkpoint.path), info.get("step"), info.get("epoch"), bool(info.get("ema")))
             score = replace(score, loss_dict=losses, examples=examples, loss_scale=meaning)
-            _add_texts(score, inputs.data)
+            _add_texts(score, family.data.corpus_of(inputs.data))
             if bench is not None:
-                score.synthesis = task.recipe.synthesis.model_dump()
+                score.synthesis = family.recipe.synthesis.model_dump()
                 bench.add_to(score, model)
                 self._best = ranked([self._best or score, score], self._rank_by)[0]
                 if options.samples and self._best is score:  # The page shows the worst of the best alone.
@@ -107,26 +101,25 @@ class Scorer:
 
     def data_identity(self, path: Path, info: dict[str, Any]) -> str:
         """Changes when the CV data does, as this checkpoint reads it. One rank may ask alone."""
-        task = self._task_of(path, info)
-        return digest(task.identity(task.read(self.options.cv_data, train=False)))
+        data = self._family_of(path, info).data
+        return digest(data.identity(data.read(self.options.cv_data, train=False)))
 
-    def _task_of(self, path: Path, info: dict[str, Any]) -> Task:
+    def _family_of(self, path: Path, info: dict[str, Any]) -> Family:
         # That cap saves time in training. Here it holds only if it is asked for again.
-        overrides = ["train_conf.max_cv_batches=null", *self.terms.overrides, *self.options.overrides]
-        options = self.options
-        return Trained.open(
-            path, self._ranks.device, options.config, overrides, info, options.stored_embeddings
-        ).task
+        terms = ["train_conf.max_cv_batches=null", *self.terms.overrides]
+        return self._source.open_file(path, info, self._ranks.device, terms).family
 
-    def _model_of(self, task: Task) -> nn.Module:
-        key = digest(task.recipe.model.model_dump(mode="json"), task.sizes(), task.recipe.dataset.vocab_size)
+    def _model_of(self, family: Family) -> nn.Module:
+        key = digest(
+            family.recipe.model.model_dump(mode="json"), family.data.sizes(), family.recipe.dataset.vocab_size
+        )
         if self._model is None or self._model[0] != key:
             self._model = None  # Free the old one first.
-            self._model = key, build_model(task).to(task.device).eval()
+            self._model = key, build_model(family).to(family.device).eval()
         return self._model[1]
 
-    def _inputs_of(self, task: Task) -> _Inputs:
-        recipe, learnt = task.recipe, task.learnt
+    def _inputs_of(self, family: Family) -> _Inputs:
+        recipe, learnt = family.recipe, family.data.learnt
         key = digest(
             recipe.model_dump(mode="json", include={"dataset", "data", "mel", "text", "speaker_encoder"}),
             (recipe.model.name, getattr(recipe.model, "context", None)),
@@ -136,38 +129,39 @@ class Scorer:
         )
         if self._inputs is None or self._inputs.key != key:
             self._inputs = None
-            if isinstance(task, SpeechTask) and task.uses_embeddings and not recipe.speaker_encoder.stored:
-                prompt_encoder(task)
-            data = task.read(self.options.cv_data, train=False)
-            if self.options.held_out and (data := task.hold_out(data)[1]) is None:
+            if "speaker_encoder" in learnt and not recipe.speaker_encoder.stored:
+                prompt_encoder(family.data)
+            data = family.data.read(self.options.cv_data, train=False)
+            if self.options.held_out and (data := family.data.hold_out(data)[1]) is None:
                 raise UsageError("--held_out needs a recipe with dataset.holdout. Leave the flag out.")
             if self.terms.utts is not None and isinstance(data, Corpus):
                 data = data.only(self.terms.utts)
-            task.report(data, "cv", None)
-            self._inputs = _Inputs(key, task, data, Features(task, data, self._ranks))
+            family.data.report(data, "cv", None)
+            self._inputs = _Inputs(key, data, Features(family.data, data, self._ranks))
         return self._inputs
 
-    def _bench_of(self, task: Task, inputs: _Inputs, model: nn.Module) -> "SpeechBench | None":
+    def _bench_of(self, family: Family, inputs: _Inputs) -> "SpeechBench | None":
         from .recognition import Recognizer
         from .speech import SpeechBench
 
         options = self.options
-        if not options.measures and not hasattr(model, "synthesize") and not isinstance(model, VocosGAN):
+        if not options.measures and not family.speaks:
             return None  # Its page has no audio.
+        require_speech(family)
         if self._recognizer is None and {"wer", "cer"} & set(options.measures):
             log.info("Loading %s.", options.asr_model)
-            self._recognizer = Recognizer(options.asr_model, options.asr_language, task.device)
-        key = digest(task.recipe.synthesis.model_dump(), task.recipe.model.model_dump(mode="json"))
+            self._recognizer = Recognizer(options.asr_model, options.asr_language, family.device)
+        key = digest(family.recipe.synthesis.model_dump(), family.recipe.model.model_dump(mode="json"))
         if key not in inputs.benches:
             inputs.benches[key] = SpeechBench(
-                task, inputs.data, model, options, self._recognizer, self._ranks
+                family, family.data.corpus_of(inputs.data), options, self._recognizer, self._ranks
             )
         return inputs.benches[key]
 
 
-def _add_texts(score: Score, data: Any) -> None:
+def _add_texts(score: Score, data: Corpus | None) -> None:
     """With its transcript beside it, a high loss can be checked without looking the utterance up."""
-    if isinstance(data, Corpus):
+    if data is not None:
         for utt, text in zip(data.table["utt"].to_pylist(), data.table["text"].to_pylist(), strict=True):
             if utt in score.examples:
                 score.examples[utt]["text"] = text

@@ -11,24 +11,23 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 import soundfile
+import torch
 from matplotlib.image import imsave
 from torch import Tensor, nn
 
 from lockstep.executor.distributed.ranks import Ranks
 from lockstep.frontend import Corpus
 from lockstep.frontend.audio import resample
-from lockstep.frontend.corpus.corpus import Utterance
 from lockstep.frontend.progress import progress
 from lockstep.frontend.speaker.encoder import RATE
 from lockstep.models import ModelError
-from lockstep.models.vocoders.gan import VocosGAN
 
 from ..core.errors import UsageError
+from ..core.family import Family
 from ..core.pictures import mel_picture
-from ..inference.synthesizer import Conditioning, Synthesizer, prompts_for, sample_of
-from ..core.vocoders import Vocoding
-from ..core.data import Task
-from ..core.speech_data import CropTask
+from ..core.speech import Request, levelled
+from ..inference.samples import prompts_for, request_for, sample_of
+from ..inference.speaker import Script, mel_of
 from .distances import mel_cepstral_distortion
 from .options import Options
 from .ranking import Score, weighted_mean
@@ -43,10 +42,8 @@ _MEL_INCHES = (3.2, 1.4)
 
 @dataclass
 class _Item:
-    utterance: Utterance
-    language: str
-    prompt: str
-    voice: Conditioning
+    utt: str
+    request: Request
     mel: Tensor  # (T, n_mels), of the recording
     embedding: Tensor | None  # (D,), of the prompt, if that is another utterance
     audio: dict[str, str]  # empty unless the page plays this one
@@ -57,17 +54,13 @@ class SpeechBench:
 
     def __init__(
         self,
-        task: Task,
+        family: Family,
         corpus: Corpus,
-        model: nn.Module,
         options: Options,
         recognizer: Recognizer | None,
         ranks: Ranks,
     ) -> None:
-        # A vocoder is measured by what it makes of each recording's own mel.
-        vocoding = isinstance(task, CropTask) and isinstance(model, VocosGAN)
-        self._synthesizer = Vocoding(task) if vocoding else Synthesizer(task, model)  # type: ignore[arg-type]
-        self._corpus = corpus
+        self._family, self._corpus, self._rate = family, corpus, family.sample_rate
         self._measures, self._recognizer, self._ranks = options.measures, recognizer, ranks
         self._pairs = pairs = sample_of(corpus, options.max_utts if options.measures else options.samples)
         if "similarity" in self._measures and all(row == prompt for row, prompt in pairs):
@@ -89,9 +82,10 @@ class SpeechBench:
         with progress("Synthesising", len(self._items)) as advance:
             for item in self._items:
                 wav = self._speak(model, item, score.checkpoint)
-                text = {"speaker": item.utterance.speaker, "text": item.utterance.text, "prompt": item.prompt}
+                asked: Any = item.request
+                text = {"speaker": asked.speaker, "text": asked.text, "prompt": asked.prompt.name}
                 audio = item.audio and item.audio | self._media(synthesised=wav)
-                results.append((item.utterance.utt, text | self._measure(item, wav), audio))
+                results.append((item.utt, text | self._measure(item, wav), audio))
                 advance(1)
         results = self._gathered(results)
         for utt, values, audio in results:
@@ -109,55 +103,46 @@ class SpeechBench:
         for row in rows[self._ranks.rank :: self._ranks.world_size]:
             item, real = self._item(row, prompts[row])
             wav = self._speak(model, item, score.checkpoint)
-            own[item.utterance.utt] = self._media(real=real, synthesised=wav)
+            own[item.utt] = self._media(real=real, synthesised=wav)
         score.worst_audio = {
             utt: media for part in self._ranks.all_gather(own) for utt, media in part.items()
         }
 
     def _item(self, row: int, prompt: int) -> tuple[_Item, Tensor]:
         """Also returns the recording."""
-        synthesizer, corpus = self._synthesizer, self._corpus
-        real, language = corpus.audio(row, synthesizer.rate), corpus.table["language"][row].as_py()
-        voice = synthesizer.voice_in(corpus, row, prompt) if isinstance(synthesizer, Synthesizer) else {}
-        mel, prompt_id = synthesizer.spectrogram(real), corpus.utterance(prompt).utt
-        return _Item(corpus.utterance(row), language, prompt_id, voice, mel, None, {}), real
+        request = request_for(self._corpus, row, prompt, self._family.recipe.synthesis)
+        real = self._corpus.audio(row, self._rate)
+        return _Item(self._corpus.utterance(row).utt, request, mel_of(self._family, real), None, {}), real
 
     def _prepare(self, row: int, prompt: int, played: bool) -> tuple[_Item, Tensor]:
         """Also returns the recording through the vocoder."""
-        synthesizer, corpus = self._synthesizer, self._corpus
+        corpus = self._corpus
         item, real = self._item(row, prompt)
-        vocoded = synthesizer.vocode(item.mel)
+        with torch.no_grad():
+            vocoded = levelled(self._family.resynthesize(real))
         if "similarity" in self._measures and prompt != row:
-            item.embedding = synthesizer.task.encoder.embed(corpus.audio(prompt, RATE))[0]
+            item.embedding = self._family.data.encoder.embed(corpus.audio(prompt, RATE))[0]
         if played:
-            item.audio = self._media(
-                prompt=corpus.audio(prompt, synthesizer.rate), real=real, vocoded=vocoded
-            )
+            item.audio = self._media(prompt=corpus.audio(prompt, self._rate), real=real, vocoded=vocoded)
         return item, vocoded
 
     def _speak(self, model: Any, item: _Item, checkpoint: str) -> Tensor:
-        synthesizer = self._synthesizer
         try:
-            if not isinstance(synthesizer, Synthesizer):
-                return synthesizer.vocode(item.mel, model.generator)
-            return synthesizer.speak(model, item.utterance.text, item.voice, item.language, whole=True).wav
+            return torch.from_numpy(Script.of(self._family, model, item.request).speech().samples)
         except (ModelError, UsageError) as error:  # A diverged checkpoint should rank last, not end the job.
-            log.warning(
-                "%s cannot speak %s, which counts as silence: %s", checkpoint, item.utterance.utt, error
-            )
-            return item.mel.new_zeros(round(SILENCE_SECONDS * self._synthesizer.rate))
+            log.warning("%s cannot speak %s, which counts as silence: %s", checkpoint, item.utt, error)
+            return item.mel.new_zeros(round(SILENCE_SECONDS * self._rate))
 
     def _measure(self, item: _Item, wav: Tensor) -> dict[str, Any]:
-        synthesizer = self._synthesizer
         values: dict[str, Any] = {}
-        wav_16k = resample(wav, synthesizer.rate, RATE)
+        wav_16k = resample(wav, self._rate, RATE)
         if item.embedding is not None:
-            values["similarity"] = float(synthesizer.task.encoder.embed(wav_16k)[0] @ item.embedding), 1
+            values["similarity"] = float(self._family.data.encoder.embed(wav_16k)[0] @ item.embedding), 1
         if "mcd" in self._measures:
-            values["mcd"] = mel_cepstral_distortion(synthesizer.spectrogram(wav), item.mel), 1
+            values["mcd"] = mel_cepstral_distortion(mel_of(self._family, wav), item.mel), 1
         if self._recognizer is not None:
-            text, config = item.utterance.text, synthesizer.task.recipe.text
-            language = config.languages.get(item.language, item.language)
+            text, config = item.request.text, self._family.recipe.text
+            language = config.languages.get(item.request.language, item.request.language)
             heard = self._recognizer.transcribe(wav_16k, text, language)
             rates = self._recognizer.error_rates(text, heard, language)
             values |= {name: rate for name, rate in rates.items() if name in self._measures}
@@ -176,10 +161,9 @@ class SpeechBench:
 
     def _media(self, **wavs: Tensor) -> dict[str, str]:
         """In base64: each as FLAC under its name, and a picture of its mel as JPEG under `NAME_mel`."""
-        synthesizer = self._synthesizer
         files: dict[str, io.BytesIO] = defaultdict(io.BytesIO)
         for name, wav in wavs.items():
-            soundfile.write(files[name], wav.clamp(-1, 1).numpy(), synthesizer.rate, format="FLAC")
-            picture = mel_picture(synthesizer.spectrogram(wav), synthesizer.task.recipe.mel, _MEL_INCHES)
+            soundfile.write(files[name], wav.clamp(-1, 1).numpy(), self._rate, format="FLAC")
+            picture = mel_picture(mel_of(self._family, wav), self._family.recipe.mel, _MEL_INCHES)
             imsave(files[f"{name}_mel"], picture, format="jpeg", pil_kwargs={"quality": 85})
         return {name: base64.b64encode(file.getvalue()).decode() for name, file in files.items()}

@@ -11,15 +11,12 @@ from lockstep.frontend import Corpus
 from lockstep.frontend.cache import digest
 
 from ..core.errors import UsageError
+from ..core.family import Family
 from ..core.settings import SynthesisSection
-from ..core.data import Task
-from ..core.speech_data import SpeechTask
+from ..core.speech_data import SpeechData
 from .options import MEASURES
 
 log = logging.getLogger("lockstep.tools")
-
-#: These change the loss of given weights, and nothing else about them.
-_LOSS_SETTINGS = ("model.prior_weight", "model.duration_weight", "model.time_power", "model.cv_draws")
 
 
 @dataclass
@@ -38,11 +35,11 @@ class Terms:
         return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in self.values.items()]
 
 
-def scale_of(task: Task, measure: str) -> dict[str, Any]:
+def scale_of(family: Family, measure: str) -> dict[str, Any]:
     """What gives a measure its scale, by the name that a message calls it."""
-    recipe, learnt = task.recipe, task.learnt
+    recipe, learnt = family.recipe, family.data.learnt
     if measure == "mcd":
-        return {"mel settings": task.settings().get("mel")}
+        return {"mel settings": family.identity().get("mel")}
     if measure == "similarity":
         known = learnt.get("speaker_encoder", {}).get("identity", "stored")
         return {"speaker encoder": recipe.speaker_encoder.weights if known == "stored" else known}
@@ -50,19 +47,19 @@ def scale_of(task: Task, measure: str) -> dict[str, Any]:
         return {}
     return {
         "kind of model": recipe.model.name,
-        "mel settings": task.settings().get("mel"),
+        "mel settings": family.identity().get("mel"),
         "mel statistics": learnt.get("mel_statistics"),
         "kind of text": (recipe.text.kind, learnt.get("codec", {}).get("tokenizer")),
         "speech tokens": getattr(recipe.model, "speech_vocab_size", None),
     }
 
 
-def refuse_other_scales(tasks: Mapping[Path, Task], measure: str) -> None:
-    (first, scale), *others = ((path, scale_of(task, measure)) for path, task in tasks.items())
+def refuse_other_scales(families: Mapping[Path, Family], measure: str) -> None:
+    (first, scale), *others = ((path, scale_of(family, measure)) for path, family in families.items())
     for path, other in others:
         if differing := [name for name in scale if scale[name] != other[name]]:
-            choices = [m for m in MEASURES if len({digest(scale_of(t, m)) for t in tasks.values()}) == 1]
-            speak = all("mel" in task.settings() for task in tasks.values())
+            choices = [m for m in MEASURES if len({digest(scale_of(t, m)) for t in families.values()}) == 1]
+            speak = all(family.speaks for family in families.values())
             raise UsageError(
                 f"{first} and {path} differ in their {differing[0]}, so their {measure} cannot be compared. "
                 + f"Give --rank_by one of {', '.join(choices)}. Or: " * speak
@@ -70,26 +67,24 @@ def refuse_other_scales(tasks: Mapping[Path, Task], measure: str) -> None:
             )
 
 
-def common_terms(tasks: Sequence[Task], sources: Sequence[str], speaking: bool) -> Terms:
-    """They do not depend on the order of `tasks`."""
-    terms = Terms.of_synthesis(_common_synthesis(tasks) if speaking else {})
-    if len(holdouts := {task.recipe.dataset.holdout for task in tasks} - {0.0}) > 1:
+def common_terms(families: Sequence[Family], sources: Sequence[str], speaking: bool) -> Terms:
+    """They do not depend on the order of `families`."""
+    terms = Terms.of_synthesis(_common_synthesis(families) if speaking else {})
+    if len(holdouts := {family.recipe.dataset.holdout for family in families} - {0.0}) > 1:
         terms.values["dataset.holdout"] = min(holdouts)  # The tail that none of them was trained on.
-    for key in _LOSS_SETTINGS:
-        section, name = key.split(".")
-        values = {getattr(getattr(task.recipe, section), name, None) for task in tasks}
-        if len(values) > 1 and None not in values:
-            terms.values[key] = max(values)  # type: ignore[type-var]
+    for name in set.intersection(*({*family.loss_settings} for family in families)):
+        if len(values := {getattr(family.settings, name) for family in families}) > 1:
+            terms.values[key := f"model.{name}"] = max(values)
             log.warning("These checkpoints differ in %s. All are scored with %s.", key, terms.values[key])
     # What decides which rows are kept: limits on duration, and whether a text's symbols fit its frames.
     sections = {"data", "mel", "text"}
     distinct = {
-        digest(task.recipe.model_dump(mode="json", include=sections)): task
-        for task in tasks
-        if isinstance(task, SpeechTask)
+        digest(family.recipe.model_dump(mode="json", include=sections)): family
+        for family in families
+        if isinstance(family.data, SpeechData)
     }
     if len(distinct) > 1:
-        corpora: list[Corpus] = [task.read(sources, train=False) for task in distinct.values()]
+        corpora: list[Corpus] = [family.data.read(sources, train=False) for family in distinct.values()]
         kept = [frozenset(corpus.table["utt"].to_pylist()) for corpus in corpora]
         if len(shared := frozenset.intersection(*kept)) < len(every := frozenset.union(*kept)):
             log.warning(
@@ -101,9 +96,9 @@ def common_terms(tasks: Sequence[Task], sources: Sequence[str], speaking: bool) 
     return terms
 
 
-def _common_synthesis(tasks: Sequence[Task]) -> dict[str, Any]:
+def _common_synthesis(families: Sequence[Family]) -> dict[str, Any]:
     """The default of each setting that the checkpoints disagree on."""
-    stored = [task.recipe.synthesis.model_dump() for task in tasks]
+    stored = [family.recipe.synthesis.model_dump() for family in families]
     defaults = SynthesisSection().model_dump()
     chosen = {key: value for key, value in defaults.items() if len({each[key] for each in stored}) > 1}
     for key, value in chosen.items():

@@ -17,10 +17,9 @@ from lockstep.executor.distributed.ranks import Ranks
 from lockstep.executor.files import writing
 from lockstep.frontend.cache import digest
 
-from ..families.cosyvoice.run_folder import read_any_info
 from ..core.errors import UsageError
-from ..core.runs import newest_run, run_of
 from ..core.run_state import run_state
+from ..core.runs import newest_run, read_any_info, run_of
 from .checkpoints import Checkpoint, stamp_of
 from .ledger import Ledger
 from .ranking import Score, ranked
@@ -37,7 +36,6 @@ class Watcher:
         self._run, self._scorer, self._ranks, self._rank_by = run, scorer, ranks, rank_by
         self._events = events or run / "tensorboard" / "score"
         settings = asdict(scorer.options) | {"cv_data": sorted(map(os.path.realpath, scorer.options.cv_data))}
-        del settings["stored_embeddings"]  # It allows a score, but changes none.
         self._ledger = Ledger(run / "scores" / digest(settings, rank_by)[:8], run)
         self._unreadable: dict[Path, str | None] = {}
         self._infos: dict[Path, tuple[str | None, dict[str, Any]]] = {}

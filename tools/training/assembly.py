@@ -1,50 +1,44 @@
 """The one place where a recipe becomes a run: data, model, optimizer and executor."""
 
 import logging
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from lockstep.conf import RecipeError
-from lockstep.conf.loader import parse_overrides
-from lockstep.conf.validation import InvalidRecipe
 from lockstep.executor import Executor, ExecutorConfig, Hook
 from lockstep.executor.checkpoint.manager import claim_model_dir
 from lockstep.executor.checkpoint.resume import refuse_changed_identity
 from lockstep.executor.checkpoint.start import StartPoint, find_start
-from lockstep.executor.checkpoint.state_files import StoredState, list_states
-from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.executor.config import LoopSettings
 from lockstep.executor.differences import differences
 from lockstep.executor.distributed.consistency import require_same
 from lockstep.executor.distributed.ranks import Ranks
 from lockstep.executor.errors import ChangedRun
 from lockstep.executor.loaders import indices_of
-from lockstep.executor.optim.build import OPTIMIZERS, OptimConf
 from lockstep.executor.secrets import without_secrets
 from lockstep.frontend import Corpus
-from lockstep.frontend.loading.workers import cores_per_rank
 
-from ..core.errors import UsageError
-from ..core.trained import describe, inherited, refuse_other_inputs, resolved
-from . import finetuning
 from ..core import plugins
+from ..core.data import learnt_in
+from ..core.errors import UsageError
+from ..core.family import Family
+from ..core.recipe import Recipe
+from ..core.runs import stored_run
+from ..core.stored_recipe import ASKED_KEY, Asked
+from ..core.trained import refuse_other_inputs, weights_file
+from . import finetuning
 from .debugging import debug_options
 from .listening import listening_hooks
 from .networks import build_for_training
 from .phases import build_phases
-from ..core.recipe import Recipe, layered, names_code
-from ..core.stored_recipe import ASKED_KEY, Asked
-from ..core.data import Task
-from ..core.speech_data import SpeechTask, learnt_in, task_for
 
 log = logging.getLogger("lockstep.tools")
 
+#: Settings of any family that change how a result is computed, but not the result.
+_NO_PART_OF_A_MODEL = {"activation_checkpointing", "meta_init", "run_all_stages"}
 ESTIMATE_BATCHES = 20  # Of training data, where there is no CV data to take the count from.
 
 
@@ -52,20 +46,17 @@ ESTIMATE_BATCHES = 20  # Of training data, where there is no CV data to take the
 class Launch:
     """What the command line says."""
 
-    config: str
     train_data: Sequence[str]
     cv_data: Sequence[str] | None
-    overrides: Sequence[str] = ()
     debug_steps: int | None = None
     #: Fields of ExecutorConfig that no recipe holds: paths, device, backend.
     options: dict[str, Any] = field(default_factory=dict)
-    make_task: Callable[[Recipe, torch.device, dict[str, Any]], Task] = task_for
 
 
 @dataclass
 class Run:
     executor: Executor
-    task: Task
+    family: Family
     loaders: list[Any]
 
     def fit(self) -> None:
@@ -77,73 +68,10 @@ class Run:
                     loader.close()
 
 
-def ask(launch: Launch) -> Asked:
-    """With --init_from, sections that the recipe leaves out come from that checkpoint."""
-    source, folder = launch.options.get("init_from"), launch.options.get("model_dir")
-    resumes = folder is not None and bool(list_states(folder))
-    if source is not None and not (resumes and not source.exists()):
-        if not source.exists():
-            raise UsageError(
-                f"--init_from needs a weights file, and there is none at {source}. Check the path."
-            )
-        return _asked_over(
-            launch, path := _weights_file(source), describe(path) if "recipe" in read_info(path) else {}
-        )
-    try:
-        return _asked_over(launch, Path(), {})
-    except InvalidRecipe as error:
-        if ("model",) not in error.missing:
-            raise
-        other = launch.options.get("checkpoint")
-        if not resumes and other is None:
-            raise RecipeError(f"{error}\nTo take it from a checkpoint, give that as --init_from.") from None
-    point = find_start(ExecutorConfig(model_dir=folder if resumes else None, checkpoint=other))
-    return _asked_over(
-        launch, point.path, _Start.at(point, {}).stored
-    )  # A fine-tune goes on without its source.
-
-
-def _weights_file(source: Path) -> Path:
-    if (path := resolved(source)).is_dir():
-        raise UsageError(f"{source} is an export. Give --init_from a weights file or a run's folder.")
-    return path
-
-
-def _asked_over(launch: Launch, path: Path, info: dict[str, Any]) -> Asked:
-    base = inherited(info, path) if "recipe" in info else None
-    settings = layered(launch.config, launch.overrides, base)
-    asked = Asked.of(settings, launch.overrides)
-    share, source = asked.recipe.train_conf.source_lr_share, info.get("recipe", {}).get("train_conf", {})
-    if (
-        share
-        and source.get("optim") in (*OPTIMIZERS, "muon")
-        and not asked.sets("train_conf", "optim_conf", "lr")
-    ):
-        # A fine-tune passes its rate on as it is, or each one would learn less than the last.
-        rate = source["optim_conf"].get("lr", OptimConf().lr) * (
-            1 if source.get("source_lr_share") else share
-        )
-        asked = Asked.of(
-            settings.overlaid(parse_overrides([f"train_conf.optim_conf.lr={rate:.2g}"])), launch.overrides
-        )
-    return asked
-
-
 def recipe_in_force(launch: Launch, asked: Asked) -> Recipe:
     """What the launch would train by. This changes nothing."""
     config = ExecutorConfig(**_settings(launch, asked.recipe))
-    return _Start.at(find_start(config), {}).recipe(asked)
-
-
-def share_threads(recipe: Recipe, device: torch.device) -> None:
-    """torchrun gives each rank one thread, which leaves most of a large machine idle."""
-    threads = recipe.train_conf.threads
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if threads is None and local_ranks > 1 and os.environ.get("OMP_NUM_THREADS") == "1":
-        threads = max(1, cores_per_rank() - recipe.num_workers(device))
-        threads = min(threads, 4) if device.type == "cuda" else threads
-    if threads is not None:
-        torch.set_num_threads(threads)
+    return _Start.at(find_start(config)).recipe(asked)
 
 
 @dataclass
@@ -159,17 +87,9 @@ class _Start:
     settings: dict[str, Any]
 
     @classmethod
-    def at(cls, point: StartPoint, settings: dict[str, Any]) -> "_Start":
-        if point.kind not in ("own_state", "state"):
-            return cls(point, None, {} if point.kind == "fresh" else read_info(point.path), settings)
-        parts = StoredState(point.path)
-        state = {
-            **parts.read("run"),
-            "progress": parts.read("progress"),
-            "keys": list(parts.outlines["model"]),
-        }
-        stored = {**state["metadata"], "identity": state["identity"], "step_size": state["step_size"]}
-        return cls(point, state, stored, settings)
+    def at(cls, point: StartPoint) -> "_Start":
+        stored, state = stored_run(point)
+        return cls(point, state, stored, {})
 
     def recipe(self, asked: Asked) -> Recipe:
         if not self.continues:
@@ -187,12 +107,12 @@ def assemble(launch: Launch, asked: Asked, ranks: Ranks) -> Run:
     hooks = [_own_hook(plugin.name, plugin.args) for plugin in asked.recipe.hooks]
     start, recipe = _find_start(launch, asked, ranks)
     conf = recipe.train_conf
-    share_threads(recipe, ranks.device)
-    task = launch.make_task(recipe, ranks.device, learnt_in(start.stored))
+    recipe.share_threads(ranks.device)
+    family = recipe.family(recipe, ranks.device, learnt_in(start.stored))
     if conf.dpo:
-        task.token_scoring()  # It refuses other models, ahead of any slow work.
-    train, cv, identity = _read_data(launch, task, start, ranks)
-    loaders = _loaders(task, train, cv, ranks)
+        family.token_scoring()  # It refuses other models, ahead of any slow work.
+    train, cv, identity = _read_data(launch, family, start, ranks)
+    loaders = _loaders(family, train, cv, ranks)
     step_size = conf.kept_step_size(
         start.stored.get("step_size") if start.continues else None, ranks.world_size
     )
@@ -202,35 +122,34 @@ def assemble(launch: Launch, asked: Asked, ranks: Ranks) -> Run:
         "recipe": without_secrets(recipe.model_dump(mode="json")),
         ASKED_KEY: asked.record(start.stored if start.continues else {}),
         "run_steps": run_steps,
-        **task.learnt,
+        **family.data.learnt,
     }
     adapt = None
-    if finetuning.is_adapted(task):
+    if finetuning.is_adapted(family):
         sources = ranks.on_rank_zero(
-            partial(finetuning.find_sources, task, start.point, start.stored, launch.options)
+            partial(finetuning.find_sources, family, start.point, start.stored, launch.options)
         )
         sources.trained = start.state and start.state["keys"]
-        adapt = partial(finetuning.adapt, task=task, sources=sources)
+        adapt = partial(finetuning.adapt, family=family, sources=sources)
         metadata[finetuning.FROZEN_KEY], start.point = sources.frozen, replace(start.point, loaded=True)
-    model = build_for_training(task, ranks, adapt)
-    if start.point.kind == "fresh" and adapt is None:
-        task.prepare_model(model)
-    if conf.cv_at_start is None and (task.is_pretrained or conf.lora):
+    model = build_for_training(family, ranks, adapt)
+    pretrained = start.point.kind == "fresh" and adapt is None and family.load_pretrained(model)
+    if conf.cv_at_start is None and (pretrained or conf.lora):
         start.settings["cv_at_start"] = True
     config = ExecutorConfig(
         **start.settings,
-        memory_advice=task.memory_advice,
-        weight_unit=task.weight_unit,
+        memory_advice=family.data.memory_advice,
+        weight_unit=family.data.weight_unit,
         metadata=metadata,
         identity=identity,
     )
-    hooks += listening_hooks(task, cv, model)
+    hooks += listening_hooks(family, cv)
     executor = Executor(model, *build_phases(model, conf, run_steps), config, hooks=hooks)
     executor.resume(start=start.point)
     if start.continues and ranks.rank == 0:
         _log_changes(start.stored, config.metadata)
     log.info("Training on %d x %s. Batches per step: %d.", ranks.world_size, ranks.device.type, step_size)
-    return Run(executor, task, loaders)
+    return Run(executor, family, loaders)
 
 
 def _settings(launch: Launch, recipe: Recipe) -> dict[str, Any]:
@@ -243,8 +162,8 @@ def _find_start(launch: Launch, asked: Asked, ranks: Ranks) -> tuple[_Start, Rec
         claim_model_dir(config, ranks)
     point = ranks.on_rank_zero(lambda: find_start(config))
     if point.kind == "init":
-        point = replace(point, path=ranks.on_rank_zero(lambda: _weights_file(point.path)))
-    start = _Start.at(point, {})
+        point = replace(point, path=ranks.on_rank_zero(lambda: weights_file(point.path)))
+    start = _Start.at(point)
     recipe = start.recipe(asked)
     start.settings = _settings(launch, recipe)
     if launch.debug_steps is not None:
@@ -253,45 +172,47 @@ def _find_start(launch: Launch, asked: Asked, ranks: Ranks) -> tuple[_Start, Rec
     return start, recipe
 
 
-def _read_data(launch: Launch, task: Task, start: _Start, ranks: Ranks) -> tuple[Any, Any, dict[str, Any]]:
+def _read_data(
+    launch: Launch, family: Family, start: _Start, ranks: Ranks
+) -> tuple[Any, Any, dict[str, Any]]:
     """The training data, the CV data or None, and the run's identity."""
-    identity = {"model": _model_identity(task.recipe), **task.settings(), **finetuning.identity(task)}
+    identity = {"model": _model_identity(family.recipe), **family.identity(), **finetuning.identity(family)}
     before, source = start.stored["identity"] if start.continues else {}, start.point.path
     refuse_changed_identity(before, identity, source)  # Ahead of any slow work.
     if start.point.kind == "init":
-        refuse_other_inputs(start.stored, task, source)
+        refuse_other_inputs(start.stored, family, source)
     log.info("Reading %s.", ", ".join(map(str, launch.train_data)))
-    train = task.read(launch.train_data, train=True, resuming=before.get("train_data"))
+    train = family.data.read(launch.train_data, train=True, resuming=before.get("train_data"))
     if launch.cv_data:
-        cv = task.read(launch.cv_data, train=False, resuming=before.get("cv_data"))
-        train = _apart(task, train, cv, before)
+        cv = family.data.read(launch.cv_data, train=False, resuming=before.get("cv_data"))
+        train = _apart(family, train, cv, before)
     else:
-        train, cv = task.hold_out(train)
+        train, cv = family.data.hold_out(train)
     data = {key: each for key, each in (("train_data", train), ("cv_data", cv)) if each is not None}
     for key, each in data.items():
-        identity[key] = task.identity(each)
+        identity[key] = family.data.identity(each)
         if ranks.rank == 0:
-            task.report(each, key.removesuffix("_data"), start.settings["model_dir"])
+            family.data.report(each, key.removesuffix("_data"), start.settings["model_dir"])
     require_same(ranks, identity)
-    _compare_data(task, data, before, identity, source)
+    _compare_data(family, data, before, identity, source)
     if not start.continues:
-        task.learn(train)
+        family.data.learn(train)
     if start.point.kind in ("init", "checkpoint") and "recipe" not in start.stored:
-        _refuse_relearning(task, source)
+        _refuse_relearning(family, source)
     return train, cv, identity
 
 
-def _apart(task: Task, train: Any, cv: Any, before: dict[str, Any]) -> Any:
+def _apart(family: Family, train: Any, cv: Any, before: dict[str, Any]) -> Any:
     """The training data without the CV's utterances. A run that has trained on those keeps its data."""
-    apart = task.without(train, cv)
-    if apart is not train and before.get("train_data") == task.identity(train):
+    apart = family.data.without(train, cv)
+    if apart is not train and before.get("train_data") == family.data.identity(train):
         log.warning("This run has trained on utterances of its CV data, so its CV loss is too good.")
         return train
     return apart
 
 
 def _compare_data(
-    task: Task, data: dict[str, Any], before: dict[str, Any], now: dict[str, Any], source: Path
+    family: Family, data: dict[str, Any], before: dict[str, Any], now: dict[str, Any], source: Path
 ) -> None:
     """Say which utterances have changed since the run began, and refuse that unless it is allowed."""
     changed = {key: each for key, each in data.items() if differences(before.get(key, now[key]), now[key])}
@@ -302,21 +223,23 @@ def _compare_data(
         + differences(before[key], now[key], f".{key}")
         for key, each in changed.items()
     }
-    if refused := {key: own for key, own in lines.items() if key not in task.recipe.train_conf.allow_changed}:
+    if refused := {
+        key: own for key, own in lines.items() if key not in family.recipe.train_conf.allow_changed
+    }:
         raise ChangedRun(source, refused)
     for key, each in changed.items():
         log.warning("Going on with changed data. %s", lines[key][0])
-        if isinstance(each, Corpus) and isinstance(task, SpeechTask) and "vocabulary" in task.learnt:
-            new = sorted(set(each.vocabulary().symbols) - set(task.vocabulary.symbols))
+        if isinstance(each, Corpus) and "vocabulary" in family.data.learnt:
+            new = sorted(set(each.vocabulary().symbols) - set(family.data.vocabulary.symbols))
             if new:
                 log.warning("The vocabulary stays as it was, so these count as unknown: %s", new)
 
 
-def _refuse_relearning(task: Task, source: Path) -> None:
+def _refuse_relearning(family: Family, source: Path) -> None:
     """Ids that are learnt anew would give the rows of the weights' tables to other symbols."""
-    learnt = task.learnt
+    learnt = family.data.learnt
     symbols = learnt.get("vocabulary", {}).get("symbols") or learnt.get("codec", {}).get("characters")
-    if symbols or (task.recipe.model.name == "mel_regression" and any(learnt["labels"].values())):
+    if symbols or ("embedding" not in family.batch_keys and any(learnt.get("labels", {}).values())):
         raise UsageError(
             f"{source.with_suffix('.yaml')} is missing or holds no recipe, so nothing says which symbol each "
             f"row of {source.name} stands for. Copy that file from the run's folder. A model of your own "
@@ -324,11 +247,11 @@ def _refuse_relearning(task: Task, source: Path) -> None:
         )
 
 
-def _loaders(task: Task, train: Any, cv: Any, ranks: Ranks) -> list[Any]:
+def _loaders(family: Family, train: Any, cv: Any, ranks: Ranks) -> list[Any]:
     """The arguments of `Executor.fit`."""
-    loader = partial(task.loader, rank=ranks.rank, world_size=ranks.world_size)
+    loader = partial(family.data.loader, rank=ranks.rank, world_size=ranks.world_size)
     loaders = [loader(train, train=True), None if cv is None else loader(cv, train=False)]
-    if task.recipe.train_conf.estimate_train_loss:
+    if family.recipe.train_conf.estimate_train_loss:
         if cv is None:
             raise UsageError("train_conf.estimate_train_loss scores beside the CV. Give --cv_data.")
         count = getattr(loaders[1], "total_batches", ESTIMATE_BATCHES)
@@ -344,10 +267,8 @@ def _own_hook(name: str, args: dict[str, Any]) -> Hook:
 
 
 def _model_identity(recipe: Recipe) -> dict[str, Any]:
-    model = recipe.model.model_dump(
-        mode="json", exclude={"activation_checkpointing", "meta_init", "run_all_stages"}
-    )
-    model["name"] = plugins.class_name(model["name"]) if names_code(model["name"]) else model["name"]
+    model = recipe.model.model_dump(mode="json", exclude=_NO_PART_OF_A_MODEL)
+    model["name"] = plugins.class_name(model["name"]) if plugins.names_code(model["name"]) else model["name"]
     return model | {"embedding": recipe.speaker_encoder.model_dump(exclude={"weights"})}
 
 

@@ -12,10 +12,10 @@ from lockstep.executor.distributed.ranks import Ranks
 from lockstep.executor.metrics.text_log import keeping_text_log
 from lockstep.executor.secrets import without_secrets
 
-from ..families.cosyvoice.recipe import SECTIONS
-from ..families.cosyvoice.training import prepare_launch
 from ..core.errors import UsageError
-from .assembly import Launch, ask, assemble, recipe_in_force
+from ..core.source import source_of
+from ..core.stored_recipe import Asked
+from .assembly import Launch, assemble, recipe_in_force
 
 log = logging.getLogger("lockstep.tools")
 
@@ -36,7 +36,7 @@ FLAGS_FOR_KEYS = {
 }
 
 
-def launch_of(args: Any) -> Launch:
+def overrides_in(args: Any) -> list[str]:
     overrides = [
         f"{key}={getattr(args, flag)}"
         for flag, key in FLAGS_FOR_KEYS.items()
@@ -55,21 +55,26 @@ def launch_of(args: Any) -> Launch:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise UsageError("--debug runs in one process. Start it with python instead of torchrun.")
         overrides += ["loader.num_workers=0", "train_conf.compile=false"]
-    options = {name: getattr(args, name) for name in OPTIONS}
-    steps = args.debug_steps if args.debug else None
-    return Launch(args.config, args.train_data, args.cv_data, overrides, steps, options)
+    return overrides
+
+
+def launch_of(args: Any) -> tuple[Launch, Asked]:
+    source, options = source_of(args, overrides_in(args)), {name: getattr(args, name) for name in OPTIONS}
+    asked = source.ask(options)
+    if args.use_amp and not source.takes_amp and asked.recipe.train_conf.precision == "fp32":
+        source.overrides.append("train_conf.precision=fp16")
+        asked = source.ask(options)
+    options["yaml_for_epochs_only"] = source.yaml_for_epochs_only
+    return Launch(args.train_data, args.cv_data, args.debug_steps if args.debug else None, options), asked
 
 
 def train(args: Any) -> None:
-    launch = launch_of(args)
-    asked = prepare_launch(args, launch) if args.model else ask(launch)
-    if args.use_amp and not args.model and asked.recipe.train_conf.precision == "fp32":
-        launch.overrides = [*launch.overrides, "train_conf.precision=fp16"]
-        asked = ask(launch)
+    launch, asked = launch_of(args)
     recipe = asked.recipe
     if args.print_config:
-        sections = set(SECTIONS) if args.model else None
-        shown = without_secrets(recipe_in_force(launch, asked).model_dump(mode="json", include=sections))
+        shown = without_secrets(
+            recipe_in_force(launch, asked).model_dump(mode="json", include=asked.sections)
+        )
         return print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
     ranks = Ranks(args.device, args.dist_backend, recipe.train_conf.timeout)
     # In fp16, overflows are how the loss scale is found.

@@ -1,4 +1,4 @@
-"""Runs whose model takes its starting weights before it is complete: LoRA, DPO and CosyVoice's models."""
+"""Runs whose model takes its starting weights before it is complete: LoRA, DPO, and families that load."""
 
 import copy
 import logging
@@ -12,17 +12,17 @@ from torch import nn
 
 from lockstep.executor import ExecutorError
 from lockstep.executor.checkpoint.start import StartPoint
-from lockstep.executor.checkpoint.weights_files import read_info
+from lockstep.executor.checkpoint.weights_files import grown, read_info, read_weights
 from lockstep.executor.model_parts import matching
 from lockstep.executor.seeding import seed_all
 from lockstep.frontend.cache import file_hash
 from lockstep.models.lm.preference import add_preference
 
+from ..core.data import learnt_in
+from ..core.family import Family
+from ..core.networks import build_model
+from ..core.plugins import names_code
 from .lora import add_lora, target_layers
-from .networks import build_model
-from ..core.recipe import OwnModel
-from ..core.data import Task
-from ..core.speech_data import learnt_in
 
 log = logging.getLogger("lockstep.tools")
 
@@ -41,20 +41,22 @@ class Sources:
     trained: list[str] | None = None
 
 
-def is_adapted(task: Task) -> bool:
-    conf = task.recipe.train_conf
-    return bool(conf.lora or conf.dpo or task.loads_leniently)
+def is_adapted(family: Family) -> bool:
+    conf = family.recipe.train_conf
+    return bool(conf.lora or conf.dpo or type(family).load is not Family.load)
 
 
-def identity(task: Task) -> dict[str, Any]:
+def identity(family: Family) -> dict[str, Any]:
     """What a resumed run cannot change."""
-    lora, dpo = task.recipe.train_conf.lora, task.recipe.train_conf.dpo
+    lora, dpo = family.recipe.train_conf.lora, family.recipe.train_conf.dpo
     return {"lora": lora and lora.model_dump(), "dpo": dpo is not None}
 
 
-def find_sources(task: Task, point: StartPoint, stored: dict[str, Any], options: dict[str, Any]) -> Sources:
+def find_sources(
+    family: Family, point: StartPoint, stored: dict[str, Any], options: dict[str, Any]
+) -> Sources:
     """A run that goes on must find the very files that it began with, where they were or in `options`."""
-    conf, resumes = task.recipe.train_conf, point.kind in ("own_state", "state")
+    conf, resumes = family.recipe.train_conf, point.kind in ("own_state", "state")
     given = options.get("init_from") or options.get("checkpoint")
     known = {} if point.kind == "init" else stored.get(FROZEN_KEY, {})
     sources = Sources(None if resumes or point.kind == "fresh" else point.path)
@@ -103,30 +105,42 @@ def _found_again(role: str, known: dict[str, str], places: Sequence[Path | None]
     )
 
 
-def adapt(model: nn.Module, task: Task, sources: Sources) -> None:
+def adapt(model: nn.Module, family: Family, sources: Sources) -> None:
     """Load the starting weights into a whole model on the CPU, then add what the recipe asks for."""
-    conf, grown = task.recipe.train_conf, []
+    conf, in_full = family.recipe.train_conf, []
     if sources.start is not None:
-        grown = task.load_start(model, sources.start) or _tables_with_new_symbols(model, task, sources.start)
+        in_full = _load_start(model, family, sources.start) or _tables_with_new_symbols(
+            model, family, sources.start
+        )
         log.info("%s the weights in %s.", "LoRA adapts" if conf.lora else "Starting from", sources.start)
-    elif conf.lora and task.is_pretrained:
-        task.prepare_model(model)
-    elif conf.lora and sources.trained is None:
-        grown = _drawn_at_random(model, task)
+    elif not family.load_pretrained(model) and conf.lora and sources.trained is None:
+        in_full = _drawn_at_random(model, family)
     if sources.trained is not None:
-        grown = [key.replace(".base_layer.", ".") for key in sources.trained]
-    reference = _reference(model, task, Path(sources.frozen["reference"]["path"])) if conf.dpo else None
+        in_full = [key.replace(".base_layer.", ".") for key in sources.trained]
+    reference = _reference(model, family, Path(sources.frozen["reference"]["path"])) if conf.dpo else None
     if conf.lora:
         seed_all(torch.device("cpu"), conf.seed, "lora")
-        add_lora(model, conf.lora, also_trained=grown)
+        add_lora(model, conf.lora, also_trained=in_full)
     if conf.dpo and reference is not None:
-        add_preference(model, reference, task.token_scoring(), conf.dpo)
+        add_preference(model, reference, family.token_scoring(), conf.dpo)
 
 
-def _tables_with_new_symbols(model: nn.Module, task: Task, source: Path) -> list[str]:
+def _load_start(model: nn.Module, family: Family, path: Path) -> list[str]:
+    """Returns the keys of the tables that have gained rows. Without a YAML, nothing says what a row is for."""
+    weights = read_weights(path)[0]
+    larger = grown(model, weights) if read_info(path) else {}
+    family.load(model, weights | larger, path, start=True)
+    return list(larger)
+
+
+def _tables_with_new_symbols(model: nn.Module, family: Family, source: Path) -> list[str]:
     """A table of the user's may have rows to spare, and then takes new symbols without growing."""
     before = learnt_in(read_info(source))
-    if not isinstance(task.recipe.model, OwnModel) or not before or _symbols(before) == _symbols(task.learnt):
+    if (
+        not names_code(family.recipe.model.name)
+        or not before
+        or _symbols(before) == _symbols(family.data.learnt)
+    ):
         return []
     return [f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Embedding)]
 
@@ -136,33 +150,32 @@ def _symbols(learnt: dict[str, Any]) -> list[Any]:
     return [learnt.get("labels"), *(learnt.get(part, {}).get(key) for part, key in parts)]
 
 
-def _drawn_at_random(model: nn.Module, task: Task) -> list[str]:
+def _drawn_at_random(model: nn.Module, family: Family) -> list[str]:
     """The parameters that a user's constructor has not loaded, such as rows for new tokens or a new head.
 
     They come out otherwise from another seed. If most of LoRA's layers are among them, it is refused.
     """
-    recipe, drawn = task.recipe, dict(model.named_parameters())
+    recipe, drawn = family.recipe, dict(model.named_parameters())
     assert recipe.train_conf.lora is not None
-    if isinstance(recipe.model, OwnModel):
-        other = build_model(task, seed=recipe.train_conf.seed + 1).state_dict()
+    if names_code(recipe.model.name):
+        other = build_model(family, seed=recipe.train_conf.seed + 1).state_dict()
         drawn = {name: value for name, value in drawn.items() if not torch.equal(value, other[name])}
     layers = target_layers(model, recipe.train_conf.lora.targets)
     if 2 * sum(bool(matching(drawn, [layer])) for layer in layers) > len(layers):
-        flag = "--checkpoint" if task.loads_leniently else "--init_from"
         raise ExecutorError(
-            f"LoRA would freeze random weights. Give trained ones as {flag}, or leave train_conf.lora out."
+            "LoRA would freeze random weights. Give trained ones as --init_from, or leave train_conf.lora out."
         )
     return list(drawn)
 
 
-def _reference(model: nn.Module, task: Task, path: Path) -> nn.Module:
+def _reference(model: nn.Module, family: Family, path: Path) -> nn.Module:
     theirs, ours = (
-        each.get("vocabulary", {}).get("symbols") or [] for each in (read_info(path), task.learnt)
+        each.get("vocabulary", {}).get("symbols") or [] for each in (read_info(path), family.data.learnt)
     )
     if theirs != ours[: len(theirs)]:
         raise ExecutorError(
             f"The reference {path} has another vocabulary than this run. Start from it with --init_from."
         )
     reference = copy.deepcopy(model)
-    task.load_start(reference, path)
+    _load_start(reference, family, path)
     return reference

@@ -1,138 +1,110 @@
-"""The hook that sends audio, mel pictures and alignments of a few fixed sentences to the run's loggers."""
+"""The hook that sends audio and pictures of a few fixed sentences to the run's loggers."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from lockstep.executor import Executor, Hook
 from lockstep.executor.distributed.fsdp import is_sharded
 from lockstep.executor.model_parts import evaluating
 from lockstep.executor.seeding import kept_random_state
-from lockstep.frontend import Corpus, DataError
-from lockstep.models import ModelError
-from lockstep.models.tts.acoustic import AcousticModel
-from lockstep.models.vocoders.gan import VocosGAN
+from lockstep.frontend.corpus.corpus import Corpus
+from lockstep.frontend.errors import DataError
+from lockstep.models.errors import ModelError
 
 from ..core.errors import UsageError
-from ..inference.synthesizer import Conditioning, Synthesizer, sample_of
-from ..core.vocoders import Vocoding
-from .networks import CPU, build_model
-from ..core.data import Task
-from ..core.speech_data import CropTask
+from ..core.family import Family
+from ..core.networks import CPU, build_model
+from ..core.speech import Request
+from ..inference.samples import request_for, sample_of
+from ..inference.speaker import Script, mel_of
 
 log = logging.getLogger("lockstep.tools")
 
 
-class Line(NamedTuple):
-    tag: str
-    text: str
-    language: str
-    voice: Conditioning
-    #: Of the recording, if there is one.
-    row: int | None
-
-
-def listening_hooks(task: Task, cv: Any, model: nn.Module) -> list[Hook]:
-    """The hook, if there is CV data and a model that speaks or a vocoder."""
-    config = task.recipe.listening
-    if not isinstance(cv, Corpus) or not (config.utterances or config.sentences):
-        return []
-    if isinstance(task, CropTask) and isinstance(model, VocosGAN):
-        return [Listen(Vocoding(task), cv)]
-    speaks = hasattr(model, "synthesize") and "mel_statistics" in task.learnt
-    return [Listen(Synthesizer(task, model), cv)] if speaks else []
+def listening_hooks(family: Family, cv: Any) -> list[Hook]:
+    """The hook, if there is a CV corpus and the family speaks."""
+    config, corpus = family.recipe.listening, None if cv is None else family.data.corpus_of(cv)
+    wanted = corpus is not None and (config.utterances or config.sentences) and family.speaks
+    return [Listen(family, corpus)] if wanted and corpus is not None else []
 
 
 class Listen(Hook):
     """Rank 0 speaks. It changes neither the model nor any random state, and a failure is only a warning."""
 
-    def __init__(self, speaker: Vocoding, cv: Corpus) -> None:
-        self._speaker, self._cv = speaker, cv
+    def __init__(self, family: Family, cv: Corpus) -> None:
+        self._family, self._cv = family, cv
         self._introduced: set[str] = set()
 
     def on_fit_start(self, executor: Executor) -> None:
         if executor.rank == 0:
             with executor.patient(), kept_random_state(executor.device):
-                _ = self._speaker.vocoder  # One that does not fit should fail now, not at the first CV.
+                _ = self._family.vocoder  # One that does not fit should fail now, not at the first CV.
 
     def on_cv_end(self, executor: Executor, loss_dict: dict[str, float]) -> None:
-        with executor.patient(), kept_random_state(executor.device):
-            weights = _gathered(executor) if any(map(is_sharded, executor.model.parameters())) else None
-            if not executor.logger:
-                return
-            with _forgiving(executor.step):
-                model = executor.model if weights is None else self._whole_model(weights, executor.device)
-                for line in self._lines:
-                    with evaluating(model), _forgiving(executor.step):
-                        self._log(model, executor, line)
-
-    def _whole_model(self, weights: dict[str, Any], device: torch.device) -> nn.Module:
-        """A copy that needs no other rank. It stays on the CPU unless the GPU has room to spare."""
-        model = build_model(self._speaker.task)
-        model.load_state_dict(weights)
-        size = sum(parameter.nbytes for parameter in model.parameters())
-        return model.to(
-            device if device.type == "cuda" and 2 * size < torch.cuda.mem_get_info(device)[0] else CPU
-        )
+        with executor.patient(), kept_random_state(executor.device), _forgiving(executor.step):
+            model = whole_model(self._family, executor, wanted=bool(executor.logger))
+            for tag, request in self._requests.items() if model is not None else ():
+                with evaluating(model), _forgiving(executor.step):
+                    self._log(model, executor, tag, request)
 
     @cached_property
-    def _lines(self) -> list[Line]:
-        speaker, config, cv = self._speaker, self._speaker.task.recipe.listening, self._cv
-        sentences = config.sentences if isinstance(speaker, Synthesizer) else []
-        recorded = []
-        for row, prompt in sample_of(cv, max(config.utterances, len(sentences))):
-            utterance, language = cv.utterance(row), cv.table["language"][row].as_py()
-            voice = speaker.voice_in(cv, row, prompt) if isinstance(speaker, Synthesizer) else {}
-            recorded.append(Line(f"listen_{utterance.utt}", utterance.text, language, voice, row))
-        return recorded[: config.utterances] + [
-            recorded[n % len(recorded)]._replace(tag=f"listen_sentence_{n + 1}", text=text, row=None)
-            for n, text in enumerate(sentences)
-        ]
+    def _requests(self) -> dict[str, Request]:
+        """By their tags."""
+        recipe, config = self._family.recipe, self._family.recipe.listening
+        pairs = sample_of(self._cv, max(config.utterances, len(config.sentences)))
+        recorded = [request_for(self._cv, *pair, recipe.synthesis) for pair in pairs]
+        names = [self._cv.utterance(row).utt for row, _ in pairs[: config.utterances]]
+        return {f"listen_{name}": request for name, request in zip(names, recorded, strict=False)} | {
+            f"listen_sentence_{n + 1}": replace(recorded[n % len(recorded)], text=text, recording=None)
+            for n, text in enumerate(config.sentences)
+        }
 
-    def _log(self, model: Any, executor: Executor, line: Line) -> None:
-        from ..core.pictures import alignment_picture, mel_picture  # matplotlib is slow to import.
+    def _log(self, model: Any, executor: Executor, tag: str, request: Request) -> None:
+        from ..core.pictures import mel_picture  # matplotlib is slow to import.
 
-        speaker, logger, step = self._speaker, executor.logger, executor.step
-        config, pictures = speaker.task.recipe.mel, {}
-        real = None if line.row is None else self._cv.audio(line.row, speaker.rate)
-        if isinstance(speaker, Synthesizer):
-            spoken = speaker.speak(model, line.text, line.voice, line.language, whole=real is not None)
-            wav, mel, vocabulary = spoken.wav, spoken.mel, speaker.vocabulary
-            if len(spoken.durations):
-                path = F.one_hot(torch.repeat_interleave(spoken.durations), len(spoken.ids)).T
-                symbols = list(map(vocabulary.symbol, spoken.ids))
-                pictures["predicted_alignment"] = alignment_picture(path, symbols, config)
-            if real is not None and isinstance(model, AcousticModel):
-                ids = vocabulary.encode(line.text, line.language)
-                path = _searched(model, ids, speaker.spectrogram(real), line.voice)
-                symbols = list(map(vocabulary.symbol, ids))
-                pictures["searched_alignment"] = alignment_picture(path, symbols, config)
-        else:
-            wav = speaker.vocode(speaker.spectrogram(real), model.generator)
-            mel = speaker.spectrogram(wav)
-        logger.log_audio(f"{line.tag}/synthesised", wav, speaker.rate, step)
-        pictures["mel"] = mel_picture(mel, config)
-        if line.tag not in self._introduced:
-            logger.log_text(line.tag, line.text, step)
-            if real is not None:
-                logger.log_audio(f"{line.tag}/recording", real, speaker.rate, step)
-                pictures["recording_mel"] = mel_picture(speaker.spectrogram(real), config)
+        family, logger, step = self._family, executor.logger, executor.step
+        script, rate = Script.of(family, model, request), family.sample_rate
+        heard = {"synthesised": torch.from_numpy(script.speech().samples)}
+        if tag not in self._introduced:
+            logger.log_text(tag, request.text, step)
+            heard |= {"recording": request.recording.samples(rate)} if request.recording else {}
+        pictures = script.pictures()
+        for name, samples in heard.items():
+            logger.log_audio(f"{tag}/{name}", samples, rate, step)
+            shown = "mel" if name == "synthesised" else f"{name}_mel"
+            pictures[shown] = mel_picture(mel_of(family, samples), family.recipe.mel)
         for name, picture in pictures.items():
-            logger.log_image(f"{line.tag}/{name}", picture, step)
-        self._introduced.add(line.tag)
+            logger.log_image(f"{tag}/{name}", picture, step)
+        self._introduced.add(tag)
 
 
-def _searched(model: AcousticModel, ids: list[int], mel: Tensor, voice: Conditioning) -> Tensor:
-    """(L, T): the frames of the recording that training gives to each token."""
-    batch = {"text": ids, "text_lengths": len(ids), "mel": mel, "mel_lengths": len(mel)}
-    batch |= {name if name == "embedding" else f"{name}_id": value for name, value in voice.items()}
-    return model.align({k: torch.as_tensor(v)[None] for k, v in batch.items()}, model.mel_mean.device)[0]
+def whole_model(family: Family, executor: Executor, wanted: bool) -> Any:
+    """The model, in a form that needs no other rank, where it is `wanted`. All ranks take part.
+
+    Under FSDP that is a copy, which stays on the CPU unless the GPU has room to spare.
+    """
+    model: nn.Module = executor.model
+    if not any(map(is_sharded, model.parameters())):
+        return model if wanted else None
+    weights = {}
+    for name, value in model.state_dict().items():
+        whole = value.full_tensor() if is_sharded(value) else value
+        if wanted:
+            weights[name] = whole.cpu()
+    if not wanted:
+        return None
+    copy, device = build_model(family), executor.device
+    weights = getattr(model, "plain_weights", dict)(weights)
+    copy.load_state_dict({key: weights[key] for key in copy.state_dict()})
+    size = sum(parameter.nbytes for parameter in copy.parameters())
+    return copy.to(device if device.type == "cuda" and 2 * size < torch.cuda.mem_get_info(device)[0] else CPU)
 
 
 @contextmanager
@@ -141,13 +113,3 @@ def _forgiving(step: int) -> Iterator[None]:
         yield
     except (ModelError, DataError, UsageError, torch.OutOfMemoryError) as error:
         log.warning("There is a sentence less to listen to at step %d: %s", step, error)
-
-
-def _gathered(executor: Executor) -> dict[str, Any]:
-    """The whole weights on rank 0's CPU, one tensor at a time. All ranks take part."""
-    weights = {}
-    for name, value in executor.model.state_dict().items():
-        whole = value.full_tensor() if is_sharded(value) else value
-        if executor.rank == 0:
-            weights[name] = whole.cpu()
-    return weights

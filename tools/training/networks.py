@@ -1,119 +1,58 @@
-"""Building the model that a recipe names: seeded, sharded as it is made, frozen and compiled as asked."""
+"""Making a family's model ready for training: adapted, frozen, sharded as it is made, and compiled."""
 
-import inspect
 import logging
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import partial
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from lockstep.conf.loader import RecipeError, nearest
 from lockstep.executor.distributed.fsdp import blocks_of, shard
 from lockstep.executor.distributed.ranks import Ranks
 from lockstep.executor.model_parts import matching
-from lockstep.executor.seeding import seed_all
 
-from ..core import plugins
-from .model_table import MODELS
-from ..core.recipe import OwnModel, TrainConf
-from ..core.data import Task
+from ..core.family import Family
+from ..core.networks import construct, initialise
+from ..core.recipe import TrainConf
 
 log = logging.getLogger("lockstep.tools")
 
-CPU = torch.device("cpu")
-
-
-def build_model(task: Task, seed: int | None = None) -> nn.Module:
-    """The whole model on the CPU, ready to take stored weights. The seed is by default the recipe's."""
-    seed = task.recipe.train_conf.seed if seed is None else seed
-    model = _construct(task, seed)
-    _initialise(model, model, seed)
-    return model
-
 
 def build_for_training(
-    task: Task, ranks: Ranks, adapt: Callable[[nn.Module], None] | None = None
+    family: Family, ranks: Ranks, adapt: Callable[[nn.Module], None] | None = None
 ) -> nn.Module:
     """The same initial weights at any world size. Under FSDP a rank holds one whole block at a time.
 
     That is unless it is to `adapt` the model, which gets the whole of it on the CPU.
     """
-    conf, config = task.recipe.train_conf, task.recipe.model
-    model = _construct(task, conf.seed)
+    conf = family.recipe.train_conf
+    model = construct(family, conf.seed)
     if adapt is not None:
-        _initialise(model, model, conf.seed)
-        _set_statistics(model, task)
+        initialise(model, model, conf.seed)
+        _set_statistics(model, family)
         adapt(model)
     _freeze(model, conf.freeze)
     sharded = conf.parallel == "fsdp" and ranks.world_size > 1
     _announce(model, conf, ranks, sharded)
     if sharded:
         name, gather = type(model).__name__, torch.bfloat16 if conf.fsdp_gather == "bf16" else None
-        shard(model, ranks, lambda part: _initialise(model, part, conf.seed), gather)
+        shard(model, ranks, lambda part: initialise(model, part, conf.seed), gather)
         type(model).__name__ = name  # FSDP has made a class of its own, and CosyVoice's llm checks the name.
     else:
-        _initialise(model, model, conf.seed)
+        initialise(model, model, conf.seed)
         model.to(ranks.device)
     if adapt is None:
-        _set_statistics(model, task)
-    for block in blocks_of(model):
-        if isinstance(config, OwnModel) and config.activation_checkpointing:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-        if conf.compile:
-            # One graph serves all blocks of a kind and all lengths, so compiling ends after the first steps.
-            block.forward = torch.compile(block.forward, dynamic=True)
+        _set_statistics(model, family)
+    for block in blocks_of(model) if conf.compile else ():
+        # One graph serves all blocks of a kind and all lengths, so compiling ends after the first steps.
+        block.forward = torch.compile(block.forward, dynamic=True)
     return model
 
 
-def _set_statistics(model: nn.Module, task: Task) -> None:
+def _set_statistics(model: nn.Module, family: Family) -> None:
     if hasattr(model, "set_statistics"):
-        model.set_statistics(**task.statistics())  # type: ignore[operator]
-
-
-def _construct(task: Task, seed: int) -> nn.Module:
-    if (model := task.construct()) is not None:
-        return model
-    config, sizes = task.recipe.model, task.sizes()
-    seed_all(CPU, seed, "model")
-    if isinstance(config, OwnModel):
-        with torch.device("meta") if config.meta_init else nullcontext():
-            model = plugins.create(config.name, args=config.args, offered=sizes)
-        if not isinstance(model, nn.Module):
-            raise RecipeError(f"{config.name} is no torch.nn.Module. Check model.name.")
-        if config.meta_init and len([*model.named_parameters(remove_duplicate=False)]) > len(
-            [*model.parameters()]
-        ):
-            raise RecipeError(
-                f"{config.name} has tied weights, which model.meta_init would untie. Turn it off."
-            )
-        return model
-    kind = MODELS[config.name].model
-    sizes |= {
-        key: value for key, value in task.recipe.dataset.model_dump().items() if key == "vocab_size" and value
-    }
-    needed = [name for name in inspect.signature(kind).parameters if name != "config"]
-    if missing := [name for name in needed if name not in sizes]:
-        raise RecipeError(
-            f"The model {config.name} needs {', '.join(missing)}, which this dataset does not tell."
-        )
-    with torch.device("meta"):
-        return kind(config, **{name: sizes[name] for name in needed})
-
-
-def _initialise(model: nn.Module, part: nn.Module, seed: int) -> None:
-    """Give memory and values to what is still on the meta device in `part`. Each module has its own seed."""
-    members = set(part.modules())
-    for name, module in model.named_modules():
-        own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-        if module in members and any(tensor.is_meta for tensor in own):
-            if not hasattr(module, "reset_parameters"):
-                raise RecipeError(f"model.meta_init needs reset_parameters on {type(module).__name__}.")
-            seed_all(CPU, seed, "model", name)
-            module.to_empty(device=CPU, recurse=False).reset_parameters()
+        model.set_statistics(**family.data.statistics())  # type: ignore[operator]
 
 
 def chosen_parameters(model: nn.Module, patterns: list[str], key: str) -> dict[str, nn.Parameter]:

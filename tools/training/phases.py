@@ -10,8 +10,8 @@ from lockstep.executor import Phase
 from lockstep.executor.optim.build import SCHEDULES, OptimSettings, build_optimizers, build_scheduler
 
 from ..core import plugins
-from .networks import chosen_parameters
 from ..core.recipe import TrainConf
+from .networks import chosen_parameters
 
 
 def build_phases(model: nn.Module, conf: TrainConf, run_steps: int | None) -> tuple[Any, Any]:

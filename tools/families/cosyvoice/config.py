@@ -14,7 +14,6 @@ from torch import nn
 
 from lockstep.conf.loader import RecipeError, text_of
 from lockstep.executor.seeding import seed_all
-
 from lockstep.tools.core.errors import UsageError
 
 log = logging.getLogger("lockstep.tools")

@@ -9,12 +9,18 @@ from typing import Any
 
 from lockstep.executor.checkpoint.weights_files import read_weights, some_of
 from lockstep.executor.files import write_atomically
-
 from lockstep.tools.core.errors import UsageError
-from lockstep.tools.core.trained import resolved
-from lockstep.tools.core.outputs import Listing, check_folder, files_in, listing_of, replace_files, scratch_for
+from lockstep.tools.core.outputs import (
+    Listing,
+    check_folder,
+    files_in,
+    listing_of,
+    replace_files,
+    scratch_for,
+)
+from lockstep.tools.core.runs import read_any_info, resolved
+
 from .parts import with_present_names
-from .run_folder import read_any_info
 
 log = logging.getLogger("lockstep.tools")
 

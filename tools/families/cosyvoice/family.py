@@ -1,109 +1,60 @@
-"""A part of CosyVoice as a task: its model, its data and its loader."""
+"""A part of CosyVoice, built by the YAML that the command line names."""
 
-import logging
-from collections.abc import Sequence
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from lockstep.frontend import Corpus, DataError, MelConfig
-from lockstep.frontend.cache import file_hash
 from lockstep.models.lm.preference import TokenScoring
-
 from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.family import Family
 from lockstep.tools.core.recipe import Recipe
-from lockstep.tools.core.data import Task
+
 from . import parts
 from .config import CosyVoiceConfig
-from .descriptions import described
-from .extraction import find_onnx
-from .loader import CosyVoiceLoader
-from .rows import Needs, Rows
-from .stages import Pipeline
-
-log = logging.getLogger("lockstep.tools")
-
-#: The index drops rows with more characters than frames. With frames this short it leaves that to the YAML.
-_INDEX_FRAMES = MelConfig(hop_length=24)
+from .data import CosyVoiceData
+from .recipe import PartSection
 
 
-class CosyVoiceTask(Task):
-    loads_leniently = True
-    memory_advice = (
-        "Lower data.max_frames, which is the YAML's max_frames_in_batch, and raise train_conf.accum_grad to "
-        "keep the step's size; or set train_conf.lora.rank=16 or train_conf.parallel=fsdp."
-    )
+class CosyVoice(Family):
+    Settings = PartSection
+    config: CosyVoiceConfig
+    scoring = False
 
-    def __init__(
-        self,
-        config: CosyVoiceConfig,
-        recipe: Recipe,
-        device: torch.device,
-        learnt: dict[str, Any] | None = None,
-    ) -> None:
-        super().__init__(recipe, device)
-        self.config, self.pipeline = config, Pipeline.of(config)
-        self.weight_unit = {"llm": "tokens", "flow": "frames"}.get(config.part, "examples")
-        self._spec = parts.spec_of(config.model, config.part, recipe.model.run_all_stages)
-        if recipe.train_conf.dpo and recipe.model.kind != "Qwen2LM":
-            raise UsageError(
-                f"DPO is for the llm of CosyVoice 2, and {config.path} builds a {recipe.model.kind} as its "
-                f"{config.part}. Leave --dpo out, or give --model llm and cosyvoice2.yaml."
-            )
+    @classmethod
+    def of(cls, config: CosyVoiceConfig, scoring: bool = False) -> type["CosyVoice"]:
+        """The family of one YAML's part."""
+        return type(cls.__name__, (cls,), {"config": config, "scoring": scoring})
 
-    def construct(self) -> nn.Module:
-        parts.prepare(self.config.model, self.config.part)
-        return self.config.model
+    def __init__(self, recipe: Recipe, device: torch.device, learnt: Mapping[str, Any]) -> None:
+        super().__init__(recipe, device, {})
+        self.data = CosyVoiceData(self.config, recipe, device)
 
-    def load_start(self, model: nn.Module, path: Path) -> list[str]:
-        parts.load_leniently(model, path)
-        return []
+    def build(self) -> nn.Module:
+        model, part = self.config.model, self.config.part
+        parts.prepare(model, part)
+        if self.scoring and part == "hifigan":
+            model.register_forward_hook(_without_discriminator)
+        return model
+
+    def load(self, model: nn.Module, weights: Mapping[str, Any], path: Path, start: bool = False) -> None:
+        weights = parts.fitted(weights, model.state_dict())
+        (parts.load_leniently if start else super().load)(model, weights, path)
 
     def token_scoring(self) -> TokenScoring:
+        if self.settings.kind != "Qwen2LM":
+            raise UsageError(
+                f"DPO is for the llm of CosyVoice 2, and {self.config.path} builds a {self.settings.kind} as "
+                f"its {self.config.part}. Leave --dpo out, or give --model llm and cosyvoice2.yaml."
+            )
         return parts.TOKEN_SCORING
 
-    def read(self, sources: Sequence[str], *, train: bool, resuming: Any = None) -> Rows:
-        recipe = self.recipe
-        corpus = Corpus.load(sources, recipe.data, _INDEX_FRAMES, resuming=resuming, train=train)
-        pairs = train and recipe.train_conf.dpo is not None
-        options = recipe.model.instruct, recipe.model.run_all_stages
-        return Rows(corpus, Needs(self.config, self.pipeline, self._spec, *options, pairs, self.device))
 
-    def without(self, train: Rows, cv: Rows) -> Rows:
-        corpus = train.corpus.without(cv.corpus)
-        return train if corpus is train.corpus else Rows(corpus, train.needs)
-
-    def identity(self, data: Rows) -> dict[str, Any]:
-        return data.corpus.extended_identity
-
-    def loader(self, data: Rows, *, train: bool, rank: int = 0, world_size: int = 1) -> CosyVoiceLoader:
-        options = {"rank": rank, "world_size": world_size, **self._loader_options()}
-        return CosyVoiceLoader(
-            data, train=train, feature_cache_gb=self.recipe.loader.feature_cache_gb, **options
-        )
-
-    def settings(self) -> dict[str, Any]:
-        return self._settings
-
-    @cached_property
-    def _settings(self) -> dict[str, Any]:
-        pipeline, reads, onnx = self.pipeline, self._spec.reads, {}
-        for key, pattern in self._spec.onnx_files.items():
-            with suppress(DataError):  # A corpus with tokens and embeddings needs none.
-                if key in reads:
-                    onnx[key] = file_hash(find_onnx(self.config.pretrained, pattern, ""))
-        settings = {"text_tokenizer": described(pipeline.find("tokenize")), "onnx_file_for": onnx}
-        if "speech_feat" in reads:
-            extractor = described(pipeline.settings("compute_fbank").get("feat_extractor")) or {}
-            settings["features"] = {"sample_rate": pipeline.sample_rate, **extractor}
-        return settings
-
-    def report(self, data: Rows, name: str, folder: Path | None) -> None:
-        log.info("%s: %s", name, data.summary())
-        if (data.corpus.skipped or data.dropped) and folder is not None:
-            data.write_report(folder / f"skipped_{name}.tsv")
-            log.info("The skipped rows are listed in %s.", folder / f"skipped_{name}.tsv")
+def _without_discriminator(model: nn.Module, inputs: Any, result: dict[str, Any]) -> dict[str, Any]:
+    """Each checkpoint has another discriminator, or none, so vocoders are compared by their mel loss."""
+    if "loss_mel" not in result:
+        return result
+    kept = {key: result[key] for key in ("loss_mel", "loss_f0", "weight") if key in result}
+    return {"loss": result["loss_mel"], **kept}

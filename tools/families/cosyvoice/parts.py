@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from lockstep.executor.checkpoint.weights_files import read_weights, some_of
+from lockstep.executor.checkpoint.weights_files import some_of
 from lockstep.executor.cosyvoice_llm import denominator, score, with_targets
 from lockstep.models.lm.preference import TokenScoring
-
 from lockstep.tools.core.errors import UsageError
 
 log = logging.getLogger("lockstep.tools")
@@ -124,10 +123,9 @@ def fitted(weights: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]
     return {old if old in own else new: weights[old] for old, new in zip(weights, renamed, strict=True)}
 
 
-def load_leniently(model: nn.Module, path: Path) -> None:
+def load_leniently(model: nn.Module, weights: Mapping[str, Any], path: Path) -> None:
     """Load what fits, name every key that is not loaded, and refuse a file of another model."""
     own = model.state_dict()
-    weights = fitted(read_weights(path)[0], own)
     shared = [key for key in own if key in weights]
     shapes = [
         f"{key} is {tuple(getattr(weights[key], 'shape', ()))} there and {tuple(own[key].shape)} here"

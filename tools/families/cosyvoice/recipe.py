@@ -7,9 +7,9 @@ from lockstep.conf.loader import RecipeError, Settings, leaves, parse_overrides
 from lockstep.conf.validation import Section, validate
 from lockstep.executor.optim.build import OptimConf, SchedulerConf
 from lockstep.frontend.audio import MAX_SECONDS
-
-from lockstep.tools.core.recipe import COSYVOICE, Recipe
+from lockstep.tools.core.recipe import schema_for
 from lockstep.tools.core.stored_recipe import Asked
+
 from .config import CosyVoiceConfig
 from .stages import Pipeline
 
@@ -30,15 +30,7 @@ class PartSection(Section):
     run_all_stages: bool = False
 
 
-class CosyVoiceRecipe(Recipe):
-    model: PartSection
-
-
-def recipe_of(config: CosyVoiceConfig, overrides: Sequence[str]) -> Recipe:
-    return asked_of(config, overrides).recipe
-
-
-def asked_of(config: CosyVoiceConfig, overrides: Sequence[str]) -> Asked:
+def asked_of(config: CosyVoiceConfig, overrides: Sequence[str], family: Any) -> Asked:
     given = parse_overrides(overrides)
     if foreign := [key for key in given.values if key not in SECTIONS]:
         raise RecipeError(
@@ -57,7 +49,7 @@ def asked_of(config: CosyVoiceConfig, overrides: Sequence[str]) -> Asked:
         data |= {"max_frames": _NO_LIMIT, "max_batch_size": batch["batch_size"]}
     else:
         raise RecipeError(f"{config.path}: the stage `batch` needs a batch_type of dynamic or static.")
-    own = {"name": COSYVOICE, "part": config.part, "kind": type(config.model).__name__}
+    own = {"name": "cosyvoice", "part": config.part, "kind": type(config.model).__name__}
     values = {"data": data, "train_conf": _plain(config.section("train_conf", Mapping))}
     if own["kind"] == "HiFiGan":  # Its whole loss rises and falls with the discriminator's skill.
         values["train_conf"].setdefault("monitor", "loss_mel")
@@ -67,12 +59,12 @@ def asked_of(config: CosyVoiceConfig, overrides: Sequence[str]) -> Asked:
     settings.values = _translated(settings.values, config.part)
     # An override of a GAN's optimizer turns up under its phase.
     moved = {key for key, value in leaves(settings.values).items() if plain.get(key) != value}
-    recipe = validate(settings, CosyVoiceRecipe)
+    recipe = validate(settings, schema_for(family))
     if recipe.data.frame_shapes is not None:
         raise RecipeError(
             "With --model, the YAML's `padding` shapes the batches. Leave data.frame_shapes out."
         )
-    return Asked(recipe, None, plain, moved | set(leaves(given.values)))
+    return Asked(recipe, None, plain, moved | set(leaves(given.values)), set(SECTIONS))
 
 
 def _translated(values: dict[str, Any], part: str) -> dict[str, Any]:

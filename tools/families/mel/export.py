@@ -5,29 +5,24 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import save
 
 import lockstep
 from lockstep.frontend import DataError
 from lockstep.frontend.speaker.weights import DEFAULT_WEIGHTS, PUBLISHED, locate, read_state
 from lockstep.models.vocoders.vocos import Vocos
-
+from lockstep.tools.core import exported
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.outputs import check_folder, listing_of, replace_files, scratch_for
-from lockstep.tools.core.recipe import names_code
-from lockstep.tools.core import exported
-from lockstep.tools.core.flags import overrides_of
+from lockstep.tools.core.trained import MODEL_SECTIONS
 from lockstep.tools.core.voices import prompt_encoder
-from lockstep.tools.inference.synthesizer import Synthesizer
-from lockstep.tools.core.trained import MODEL_SECTIONS, Trained, describe, resolved
+
+from .family import MelFamily
 
 log = logging.getLogger("lockstep.tools")
 
 
-def export(args: Any) -> None:
-    if len(args.checkpoint) > 1:
-        raise UsageError("An export holds one model. Give one --checkpoint, and a vocoder as --vocoder.")
+def export(family: MelFamily, model: Any, step: int | None, args: Any) -> None:
     out: Path = args.out
     earlier = exported.written_files(out)
     check_folder(out, earlier)
@@ -35,20 +30,10 @@ def export(args: Any) -> None:
         from .onnx_export import check_graphs, require_onnx, write_graphs
 
         require_onnx()
-    source = resolved(args.checkpoint[0])
-    if source.is_file() and names_code(describe(source)["recipe"].get("model", {}).get("name")):
-        raise UsageError("An exported folder holds no code, so a model of your own cannot be exported.")
-    trained = Trained.open(
-        source, torch.device("cpu"), None, overrides_of(args), shard=args.stored_embeddings
-    )
-    model = trained.model()
-    synthesizer = Synthesizer(trained.task, model)
     parts = {exported.MODEL: model.state_dict()}
-    if not all(value.isfinite().all() for value in parts[exported.MODEL].values()):
-        raise UsageError(f"{trained.path} holds weights that are not numbers. Export an earlier checkpoint.")
-    if isinstance(synthesizer.vocoder, Vocos):
-        parts[exported.VOCODER] = synthesizer.vocoder.state_dict()
-    encoder = None if args.no_speaker_encoder else _speaker_encoder(synthesizer)
+    if isinstance(family.vocoder, Vocos):
+        parts[exported.VOCODER] = family.vocoder.state_dict()
+    encoder = None if args.no_speaker_encoder else _speaker_encoder(family)
     graphs = {exported.SPEAKER_GRAPH: encoder} if encoder and encoder.suffix.lower() == ".onnx" else {}
     if encoder and not graphs:
         parts[exported.SPEAKER_ENCODER] = read_state(encoder)
@@ -59,29 +44,29 @@ def export(args: Any) -> None:
         for name, path in graphs.items():
             (staged / name).write_bytes(path.read_bytes())
         if args.onnx:
-            write_graphs(staged, model, synthesizer)
-        settings = _settings(trained, synthesizer, {*parts, *graphs}) | {"files": listing_of(staged)}
+            write_graphs(staged, model, family)
+        settings = _settings(family, step, {*parts, *graphs}) | {"files": listing_of(staged)}
         text = json.dumps(settings, indent=1, ensure_ascii=False)
         (staged / exported.SETTINGS).write_text(text + "\n", encoding="utf-8")
         if args.onnx:
-            check_graphs(staged, model, synthesizer)
+            check_graphs(staged, model, family)
         replace_files(staged, out, exported.SETTINGS, earlier)
     size = sum((out / name).stat().st_size for name in settings["files"]) / 1e6
-    log.info("Wrote %s: %.1f MB, %d named voices.", out, size, len(synthesizer.speakers))
+    log.info("Wrote %s: %.1f MB, %d named voices.", out, size, len(family.speakers))
 
 
-def _speaker_encoder(synthesizer: Synthesizer) -> Path | None:
+def _speaker_encoder(family: MelFamily) -> Path | None:
     """The CAM++ weights that prompts need, where the model was trained with a file of them."""
-    recipe = synthesizer.task.recipe
+    recipe = family.recipe
     config = recipe.speaker_encoder
-    if not synthesizer.takes_embedding:
+    if not family.takes_embedding:
         return None
-    learnt = synthesizer.task.learnt["speaker_encoder"]
+    learnt = family.data.learnt["speaker_encoder"]
     if learnt["identity"] == "stored" and "shard" not in learnt:
         log.info("The export will take no prompts. For those, give a training shard as --stored_embeddings.")
         return None
     try:
-        prompt_encoder(synthesizer.task)
+        prompt_encoder(family.data)
         return None if config.weights == "untrained" else locate(config.weights, recipe.data.cache_dir)
     except (DataError, UsageError) as error:
         raise UsageError(
@@ -89,9 +74,8 @@ def _speaker_encoder(synthesizer: Synthesizer) -> Path | None:
         ) from error
 
 
-def _settings(trained: Trained, synthesizer: Synthesizer, files: set[str]) -> dict[str, Any]:
-    task = trained.task
-    recipe = task.recipe.model_dump(mode="json", include=set(MODEL_SECTIONS))
+def _settings(family: MelFamily, step: int | None, files: set[str]) -> dict[str, Any]:
+    recipe = family.recipe.model_dump(mode="json", include=set(MODEL_SECTIONS))
     recipe["synthesis"]["vocoder"] = exported.VOCODER if exported.VOCODER in files else "griffin_lim"
     encoder = recipe["speaker_encoder"]
     if own := files & {exported.SPEAKER_ENCODER, exported.SPEAKER_GRAPH}:
@@ -100,15 +84,15 @@ def _settings(trained: Trained, synthesizer: Synthesizer, files: set[str]) -> di
         encoder["weights"] = DEFAULT_WEIGHTS
     if recipe["text"]["tokenizer"]:
         recipe["text"]["tokenizer"] = "<in the vocabulary>"
-    learnt = dict(task.learnt)
+    learnt = dict(family.data.learnt)
     if "speaker_encoder" in learnt:
         learnt["speaker_encoder"] = {k: v for k, v in learnt["speaker_encoder"].items() if k != "shard"}
     return {
         "format_version": exported.FORMAT_VERSION,
         "lockstep": lockstep.__version__,
-        "step": trained.info.get("step"),
+        "step": step,
         "recipe": recipe,
-        "identity": task.settings(),
+        "identity": family.identity(),
         **learnt,
-        "vocabulary": synthesizer.vocabulary.to_dict(),
+        "vocabulary": family.data.vocabulary.to_dict(),
     }

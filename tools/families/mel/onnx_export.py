@@ -11,15 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lockstep.models import FlowMatchingTTS, GriffinLim
-from lockstep.models.tts.graphs import EncoderGraph, FlowStepGraph, RegressionGraph
+from lockstep.models import GriffinLim
+from lockstep.models.tts.graphs import EncoderGraph
 from lockstep.models.vocoders.graphs import VocoderGraph
 from lockstep.models.vocoders.vocos import Vocos
-
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.exported import GRAPHS
+from lockstep.tools.core.speech import Request
+
+from .family import MelFamily
 from .onnx_voice import OnnxVoice
-from lockstep.tools.inference.synthesizer import Synthesizer
 
 log = logging.getLogger("lockstep.tools")
 
@@ -46,22 +47,18 @@ def require_onnx() -> None:
 
 
 @torch.no_grad()
-def write_graphs(folder: Path, model: Any, synthesizer: Synthesizer) -> None:
+def write_graphs(folder: Path, model: Any, family: MelFamily) -> None:
     """The model and the vocoder are on the CPU."""
-    flow = isinstance(model, FlowMatchingTTS)
-    voice = model.embedding_mean.clone() if flow else torch.zeros(3, dtype=torch.long)
+    voice = model.embedding_mean.clone() if family.takes_embedding else torch.zeros(3, dtype=torch.long)
     inputs = {"ids": torch.full((7,), 2), "voice": voice, "speed": torch.tensor(1.0)}
     encoder, names = EncoderGraph(model), ["durations", "hidden", "means", "style"]
     _write(folder / GRAPHS["encoder"], encoder, inputs, names)
 
     x = torch.zeros(21, len(model.mel_mean))
     inputs = {"x": x, **dict(zip(names, encoder(**inputs), strict=True)), "durations": torch.full((7,), 3)}
-    if flow:
-        inputs |= {"step": torch.tensor(0.0), "steps": torch.tensor(8.0), "guidance": torch.tensor(1.0)}
-        _write(folder / GRAPHS["decoder"], FlowStepGraph(model), inputs, ["next_x", "mel"])
-    else:
-        _write(folder / GRAPHS["decoder"], RegressionGraph(model), inputs, ["mel"])
-    _write(folder / GRAPHS["vocoder"], VocoderGraph(synthesizer.vocoder), {"mel": x}, ["samples"])
+    decoder, more, outputs = family.decoder_graph(model)
+    _write(folder / GRAPHS["decoder"], decoder, inputs | more, outputs)
+    _write(folder / GRAPHS["vocoder"], VocoderGraph(family.vocoder), {"mel": x}, ["samples"])
 
 
 def _write(path: Path, graph: nn.Module, inputs: dict[str, Tensor], outputs: list[str]) -> None:
@@ -97,27 +94,26 @@ def _quiet() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def check_graphs(folder: Path, model: Any, synthesizer: Synthesizer) -> None:
+@torch.no_grad()
+def check_graphs(folder: Path, model: Any, family: MelFamily) -> None:
     """Speak random tokens of several lengths both ways, from the same noise, and compare mels and speech."""
-    runtime, settings = OnnxVoice(folder), synthesizer.task.recipe.synthesis
-    name = next(iter(synthesizer.speakers), None)
-    if not synthesizer.takes_embedding:
-        voice = synthesizer.voice_named({"speaker": name})
-    else:
-        voice = {"embedding": model.embedding_mean} if name is None else synthesizer.stored_voice(name)
-    given = voice["embedding"].numpy() if synthesizer.takes_embedding else np.array([*voice.values()])
+    runtime, settings = OnnxVoice(folder), family.recipe.synthesis
+    request = Request("", settings, speaker=next(iter(family.speakers), None))
+    nameless = family.takes_embedding and request.speaker is None
+    voice = {"embedding": model.embedding_mean} if nameless else family.voice_of(request)
+    given = voice["embedding"].numpy() if family.takes_embedding else np.array([*voice.values()])
 
     def noise(shape: tuple[int, int]) -> np.ndarray:
         return torch.randn(shape, generator=torch.Generator().manual_seed(settings.seed)).numpy()
 
-    limits = {"mel": TOLERANCE, "speech": SOUND_TOLERANCE[type(synthesizer.vocoder)]}
+    limits = {"mel": TOLERANCE, "speech": SOUND_TOLERANCE[type(family.vocoder)]}
     worst = dict.fromkeys(limits, 0.0)
     for length in CHECKED_LENGTHS:
-        ids = np.random.default_rng(length).integers(2, len(synthesizer.vocabulary), length)
-        expected = synthesizer.synthesize(model, torch.from_numpy(ids), voice, settings)[0]
+        ids = np.random.default_rng(length).integers(2, len(family.data.vocabulary), length)
+        expected = family.mel(model, request.piece(0, "", (ids.tolist(), voice)))
         mel = runtime.mel_of_ids(ids, given, noise)
         found = {"mel": float(abs(mel - expected.numpy()).max()) if mel.shape == expected.shape else np.inf}
-        found["speech"] = _distance(runtime.vocode(mel), synthesizer.vocode(expected), synthesizer)
+        found["speech"] = _distance(runtime.vocode(mel), family.vocode(expected), family)
         for name, difference in found.items():
             if not difference <= limits[name]:
                 raise UsageError(
@@ -128,8 +124,8 @@ def check_graphs(folder: Path, model: Any, synthesizer: Synthesizer) -> None:
     log.info("The graphs give torch's mel to %(mel).1e, and its speech to %(speech).1e.", worst)
 
 
-def _distance(samples: np.ndarray, expected: Tensor, synthesizer: Synthesizer) -> float:
+def _distance(samples: np.ndarray, expected: Tensor, family: MelFamily) -> float:
     if samples.shape != expected.shape:
         return np.inf
-    own, theirs = (synthesizer.spectrogram(wav).exp() for wav in (torch.from_numpy(samples), expected))
+    own, theirs = (family.spectrogram(wav).exp() for wav in (torch.from_numpy(samples), expected))
     return float((own - theirs).norm() / theirs.norm())

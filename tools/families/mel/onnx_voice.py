@@ -14,7 +14,6 @@ import numpy as np
 from lockstep.frontend.speaker.voices import unpack_voice
 from lockstep.frontend.text.speaking import PAUSE_SECONDS, pieces_of
 from lockstep.frontend.text.vocabulary import Vocabulary
-
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.exported import GRAPHS, read_settings
 

@@ -11,9 +11,8 @@ import torch
 
 from lockstep.conf.loader import FOLDER
 
-from .. import score
-from .. import synthesize
-from ..core.errors import UsageError
+from .. import score, synthesize
+from .core.errors import UsageError
 
 CORPUS = FOLDER / "demo_corpus"
 TEXT = "hello world"
@@ -22,7 +21,7 @@ TEXT = "hello world"
 def train_command(model_dir: Path, device: str) -> list[str]:
     one_gpu = device.startswith("cuda:") or (device != "cpu" and torch.cuda.device_count() == 1)
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local_addr=127.0.0.1", "--nproc_per_node=2"]
-    command = [sys.executable, *([] if one_gpu else launcher), str(Path(__file__).parent.parent / "train.py")]
+    command = [sys.executable, *([] if one_gpu else launcher), str(Path(__file__).parent / "train.py")]
     command += ["--config", str(FOLDER / "demo.yaml"), "--model_dir", str(model_dir), "--device", device]
     return command + ["--train_data", str(CORPUS / "train"), "--cv_data", str(CORPUS / "cv")]
 

@@ -1,0 +1,1 @@
+"""What the commands share: recipes, the Family interface, a run's folder and requests for speech."""

@@ -1,0 +1,97 @@
+"""A request for speech, the recordings that it may name, and the speech that answers it."""
+
+import os
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lockstep.frontend.audio import decode_opening, resample, write_audio
+from lockstep.frontend.corpus.corpus import Corpus
+from lockstep.frontend.text.sentences import split_sentences
+from lockstep.models.errors import ModelError
+
+from .settings import SynthesisSection
+
+PROMPT_SECONDS = 30  # More tells nothing new about a voice, and costs memory.
+AnyPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """An audio file's opening, or an utterance of a corpus."""
+
+    name: str
+    #: The (N,) samples and their rate, or the corpus and the row.
+    audio: tuple[Tensor, int] | None = None
+    place: tuple[Corpus, int] | None = None
+    #: For what a family has computed from it.
+    cache: dict[Any, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of_file(cls, path: AnyPath) -> "Recording":
+        samples, rate = decode_opening(os.fspath(path), PROMPT_SECONDS)
+        return cls(os.fspath(path), audio=(torch.from_numpy(samples), rate))
+
+    @classmethod
+    def of_row(cls, corpus: Corpus, row: int) -> "Recording":
+        return cls(corpus.utterance(row).utt, place=(corpus, row))
+
+    def samples(self, rate: int) -> Tensor:
+        """(N,) on the CPU."""
+        if self.place is not None:
+            return self.place[0].audio(self.place[1], rate)
+        assert self.audio is not None
+        return resample(*self.audio, rate)
+
+
+@dataclass(frozen=True)
+class Request:
+    text: str
+    #: `seed`, `speed` and the other keys of the recipe's `synthesis` section.
+    settings: SynthesisSection = SynthesisSection()
+    #: The voice, as a recording or by name. In CV and scoring a request has both.
+    prompt: Recording | None = None
+    speaker: str | None = None
+    language: str = ""
+    emotion: str | None = None
+    #: In CV and scoring, the real utterance that the speech is compared with. A vocoder copies it.
+    recording: Recording | None = None
+    #: Whatever a family's `prepare` wants its `speak` to know.
+    prepared: Any = None
+
+    def sentences(self) -> list["Request"]:
+        """One for each sentence. The text of a real utterance stays whole."""
+        texts = [self.text] if self.recording else split_sentences(self.text, self.settings.max_characters)
+        return [self.piece(number, text) for number, text in enumerate(texts)]
+
+    def piece(self, number: int, text: str, prepared: Any = None) -> "Request":
+        """A part of this request, with a seed of its own."""
+        settings = self.settings.model_copy(update={"seed": self.settings.seed + number})
+        return replace(self, text=text, settings=settings, prepared=prepared)
+
+
+@dataclass(frozen=True, eq=False)
+class Speech:
+    samples: np.ndarray  # (N,) float32, mono, within [-1, 1]
+    sample_rate: int
+    mel: np.ndarray  # (T, n_mels), a log-mel; pauses have no frames
+    text: str
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) / self.sample_rate
+
+    def save(self, path: AnyPath) -> None:
+        """In the format that the suffix names, such as .wav or .flac."""
+        write_audio(path, torch.from_numpy(self.samples), self.sample_rate)
+
+
+def levelled(samples: Tensor) -> Tensor:
+    """(N,) on the CPU. What would clip is turned down instead."""
+    samples = samples.float().cpu()
+    if samples.ndim != 1 or not len(samples) or not samples.isfinite().all():
+        raise ModelError("the speech is empty, or holds samples that are not numbers; check the weights")
+    return samples / (samples.abs().max() / 0.99).clamp(min=1)

@@ -1,0 +1,1 @@
+"""One folder for each kind of model. Only `core/table.py` names them."""

@@ -1,0 +1,86 @@
+"""A corpus as the data of a part of CosyVoice."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lockstep.frontend import Corpus, DataError, MelConfig
+from lockstep.frontend.cache import file_hash
+from lockstep.tools.core.data import Data
+from lockstep.tools.core.recipe import Recipe
+
+from . import parts
+from .config import CosyVoiceConfig
+from .descriptions import described
+from .extraction import find_onnx
+from .loader import CosyVoiceLoader
+from .rows import Needs, Rows
+from .stages import Pipeline
+
+log = logging.getLogger("lockstep.tools")
+
+#: The index drops rows with more characters than frames. With frames this short it leaves that to the YAML.
+_INDEX_FRAMES = MelConfig(hop_length=24)
+
+
+class CosyVoiceData(Data):
+    memory_advice = (
+        "Lower data.max_frames, which is the YAML's max_frames_in_batch, and raise train_conf.accum_grad to "
+        "keep the step's size; or set train_conf.lora.rank=16 or train_conf.parallel=fsdp."
+    )
+
+    def __init__(self, config: CosyVoiceConfig, recipe: Recipe, device: torch.device) -> None:
+        super().__init__(recipe, device)
+        self.config, self.pipeline = config, Pipeline.of(config)
+        self.weight_unit = {"llm": "tokens", "flow": "frames"}.get(config.part, "examples")
+        self._spec = parts.spec_of(config.model, config.part, recipe.model.run_all_stages)
+
+    def read(self, sources: Sequence[str], *, train: bool, resuming: Any = None) -> Rows:
+        recipe = self.recipe
+        corpus = Corpus.load(sources, recipe.data, _INDEX_FRAMES, resuming=resuming, train=train)
+        pairs = train and recipe.train_conf.dpo is not None
+        options = recipe.model.instruct, recipe.model.run_all_stages
+        return Rows(corpus, Needs(self.config, self.pipeline, self._spec, *options, pairs, self.device))
+
+    def corpus_of(self, data: Rows) -> Corpus:
+        return data.corpus
+
+    def without(self, train: Rows, cv: Rows) -> Rows:
+        corpus = train.corpus.without(cv.corpus)
+        return train if corpus is train.corpus else Rows(corpus, train.needs)
+
+    def identity(self, data: Rows) -> dict[str, Any]:
+        return data.corpus.extended_identity
+
+    def loader(self, data: Rows, *, train: bool, rank: int = 0, world_size: int = 1) -> CosyVoiceLoader:
+        options = {"rank": rank, "world_size": world_size, **self._loader_options()}
+        return CosyVoiceLoader(
+            data, train=train, feature_cache_gb=self.recipe.loader.feature_cache_gb, **options
+        )
+
+    def settings(self) -> dict[str, Any]:
+        return self._settings
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        pipeline, reads, onnx = self.pipeline, self._spec.reads, {}
+        for key, pattern in self._spec.onnx_files.items():
+            with suppress(DataError):  # A corpus with tokens and embeddings needs none.
+                if key in reads:
+                    onnx[key] = file_hash(find_onnx(self.config.pretrained, pattern, ""))
+        settings = {"text_tokenizer": described(pipeline.find("tokenize")), "onnx_file_for": onnx}
+        if "speech_feat" in reads:
+            extractor = described(pipeline.settings("compute_fbank").get("feat_extractor")) or {}
+            settings["features"] = {"sample_rate": pipeline.sample_rate, **extractor}
+        return settings
+
+    def report(self, data: Rows, name: str, folder: Path | None) -> None:
+        log.info("%s: %s", name, data.summary())
+        if (data.corpus.skipped or data.dropped) and folder is not None:
+            data.write_report(folder / f"skipped_{name}.tsv")
+            log.info("The skipped rows are listed in %s.", folder / f"skipped_{name}.tsv")

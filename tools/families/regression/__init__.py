@@ -1,0 +1,30 @@
+"""`mel_regression`: text with speaker, language and emotion labels to a mel, in one pass."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from lockstep.models.config import MelRegressionConfig
+from lockstep.models.tts.graphs import RegressionGraph
+from lockstep.models.tts.regression import MelRegression
+from lockstep.tools.core.networks import on_meta
+
+from ..mel.family import MelFamily
+
+
+class Regression(MelFamily):
+    Settings = MelRegressionConfig
+    network = MelRegression
+    batch_keys = ()
+    loss_settings = ("prior_weight", "duration_weight")
+    request_keys = (
+        "speed",
+        "max_characters",
+        "seed",
+    )  # It draws nothing, so every seed is as good as applied.
+
+    def build(self) -> nn.Module:
+        return on_meta(self.network, self)
+
+    def decoder_graph(self, model: Any) -> tuple[nn.Module, dict[str, Tensor], list[str]]:
+        return RegressionGraph(model), {}, ["mel"]

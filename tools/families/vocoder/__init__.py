@@ -1,0 +1,47 @@
+"""`vocoder`: Vocos, trained as a GAN. It is heard and measured by what it makes of a recording's own mel."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from lockstep.executor.checkpoint.weights_files import load_weights
+from lockstep.models.config import VocoderConfig
+from lockstep.models.vocoders.gan import VocosGAN
+from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.family import Family
+from lockstep.tools.core.networks import on_meta
+from lockstep.tools.core.speech import Request
+
+log = logging.getLogger("lockstep.tools")
+
+
+class Vocoder(Family):
+    Settings = VocoderConfig
+    dataset = "crops"
+    batch_keys = ()
+
+    def build(self) -> nn.Module:
+        return on_meta(VocosGAN, self)
+
+    def load_pretrained(self, model: Any) -> bool:
+        if (name := self.settings.pretrained) is not None:
+            load_weights(model.generator, model.published_weights(self.identity()["mel"]), Path(name))
+            log.info("The generator starts from %s.", name)
+        return name is not None
+
+    def prepare(self, request: Request) -> Sequence[Request]:
+        if request.recording is None:
+            raise UsageError("A vocoder does not turn text into a mel. Give it as --vocoder.")
+        return [request]
+
+    def speak(self, model: Any, request: Request) -> Tensor:
+        assert request.recording is not None
+        mel = self.spectrogram(request.recording.samples(self.sample_rate))
+        return model.generator(mel.to(model.generator.out.weight.device))
+
+    def resynthesize(self, samples: Tensor) -> Tensor:
+        """By `synthesis.vocoder`, which is the one to beat."""
+        return self.vocoder(self.spectrogram(samples).to(self.device))
