@@ -12,9 +12,9 @@ from xml.etree import ElementTree
 
 import torch
 
+from benchmarks import gpu
+from benchmarks.suite import describe_machine
 from lockstep.executor.files import write_atomically
-from lockstep.tools.benchmarks import gpu
-from lockstep.tools.benchmarks.suite import describe_machine
 from tests.launch import Job
 
 FORMAT_VERSION = 1

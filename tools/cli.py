@@ -28,7 +28,6 @@ TOOLS = {
     "check_data": "report what a corpus holds and what is skipped",
     "pack_shards": "pack a corpus into Parquet shards",
     "cache": "show or prune the cache of features, embeddings and indexes",
-    "benchmark": "measure speed against other loops",
 }
 
 #: Errors whose message is all that a user needs. Known by name, since importing a package may be what failed.

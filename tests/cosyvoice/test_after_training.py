@@ -7,9 +7,9 @@ import pytest
 import torch
 import yaml
 
+from benchmarks import cosyvoice_on_cpu, small_cosyvoice
 from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.tools import average, export, score, synthesize
-from lockstep.tools.benchmarks import cosyvoice_on_cpu, small_cosyvoice
 from tests.cosyvoice import workshop
 from tests.cosyvoice.test_their_script import config_for, largest_difference, script, their_average
 from tests.tools import runs

@@ -10,10 +10,10 @@ import pytest
 import torch
 import torchaudio
 
+from benchmarks.cosyvoice_on_cpu import read_with_soundfile
 from lockstep.executor import Executor, ExecutorConfig
 from lockstep.executor.checkpoint.start import StartPoint
 from lockstep.executor.seeding import seed_all
-from lockstep.tools.benchmarks.cosyvoice_on_cpu import read_with_soundfile
 from lockstep.tools.cosyvoice import extraction
 from lockstep.tools.cosyvoice.stages import name_of
 from lockstep.tools.training.finetuning import adapt, find_sources

@@ -12,7 +12,7 @@ import torch
 import yaml
 from torch.utils.tensorboard import SummaryWriter
 
-from lockstep.tools.benchmarks.cosyvoice_on_cpu import run_script
+from benchmarks.cosyvoice_on_cpu import run_script
 from tests.cosyvoice.workshop import made_up_rows, write_shards
 
 

@@ -17,8 +17,8 @@ import pyarrow.parquet as pq
 import soundfile
 import torch
 
+from benchmarks import small_cosyvoice
 from lockstep.tools import train
-from lockstep.tools.benchmarks import small_cosyvoice
 from lockstep.tools.cosyvoice.training import prepare_launch
 from lockstep.tools.training.command import launch_of
 from tests.launch import launch

@@ -9,9 +9,9 @@ import torch
 from torchaudio.compliance import kaldi
 
 import lockstep
+from benchmarks.small_cosyvoice import write_onnx_files
 from lockstep.frontend import DataError, SpeakerEncoder
 from lockstep.tools import export
-from lockstep.tools.benchmarks.small_cosyvoice import write_onnx_files
 from tests.tools import runs
 
 

@@ -19,9 +19,9 @@ import torch
 
 from lockstep.executor.files import write_atomically
 from lockstep.frontend import Corpus, write_audio
+from lockstep.tools.errors import UsageError
+from lockstep.tools.training.recipe import load_recipe
 
-from ..errors import UsageError
-from ..training.recipe import load_recipe
 from . import PARTS, cv, epochs, feed, gpu, loops, saving, speaker
 from .team import Team
 

@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-from .. import score, train
-from ..scoring.losses import evaluate
+from lockstep.tools import score, train
+from lockstep.tools.scoring.losses import evaluate
+
 from .epochs import Setting, Timers
 from .team import Team, compare, in_turns
 

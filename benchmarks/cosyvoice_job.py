@@ -13,8 +13,9 @@ from unittest.mock import patch
 
 import torch
 
-from .. import train
-from ..errors import UsageError
+from lockstep.tools import train
+from lockstep.tools.errors import UsageError
+
 from .cosyvoice_on_cpu import run_script
 from .cosyvoice_shards import Workload
 from .team import Team, compare, race

@@ -1,6 +1,6 @@
 """Measure how reading a corpus scales: time and memory to the first batch, resuming, padding, worker memory.
 
-Usage: python -m lockstep.tools.benchmarks.corpus [--sizes N ...] [--format jsonl|kaldi] [--scratch DIR]
+Usage: python -m benchmarks.corpus [--sizes N ...] [--format jsonl|kaldi] [--scratch DIR]
 
 Each row has its own path and a stated duration of 1 to 15 s. The paths are distinct but lead, through linked
 folders, to 1,000 real files. Each measurement runs in a fresh process. Needs Linux, for /proc.
@@ -110,7 +110,7 @@ def epochs(source: str, count: int) -> dict[str, object]:
 
 
 def in_new_process(cache: Path, *arguments: object) -> object:
-    command = [sys.executable, "-m", "lockstep.tools.benchmarks.corpus", "--measure", *map(str, arguments)]
+    command = [sys.executable, "-m", "benchmarks.corpus", "--measure", *map(str, arguments)]
     environment = {**os.environ, "LOCKSTEP_CACHE": str(cache)}
     return json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
 

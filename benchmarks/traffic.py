@@ -19,8 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from lockstep.executor.distributed.fsdp import blocks_of
 from lockstep.models import FlowMatchingTTS
 from lockstep.models.tts import search
-
-from ..training.recipe import load_recipe
+from lockstep.tools.training.recipe import load_recipe
 
 CLIP_FRAMES, FRAMES_PER_TOKEN, EMBEDDING, SYMBOLS = 640, 6, 192, 64
 _PRODUCTS = ("mm", "bmm", "addmm", "_scaled_dot_product")

@@ -6,14 +6,14 @@ import pytest
 import torch
 import torch.distributed.checkpoint
 
+from benchmarks import PARTS, gpu, loops, saving
+from benchmarks import __main__ as benchmark
+from benchmarks.plain_campplus import PlainCAMPlusPlus, kaldi_fbank
+from benchmarks.suite import chosen_parts
+from benchmarks.team import compare, in_turns
 from lockstep.executor.distributed.ranks import Ranks
 from lockstep.frontend import SpeakerEncoder
 from lockstep.frontend.speaker.campplus import untrained_state
-from lockstep.tools import benchmark
-from lockstep.tools.benchmarks import PARTS, gpu, loops, saving
-from lockstep.tools.benchmarks.plain_campplus import PlainCAMPlusPlus, kaldi_fbank
-from lockstep.tools.benchmarks.suite import chosen_parts
-from lockstep.tools.benchmarks.team import compare, in_turns
 from lockstep.tools.errors import UsageError
 from tests import gpu_check
 from tests.launch import launch

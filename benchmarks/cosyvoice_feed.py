@@ -7,9 +7,10 @@ from typing import Any
 import torch
 import torchaudio
 
-from .. import train
-from ..cosyvoice.training import prepare_launch
-from ..training.command import launch_of
+from lockstep.tools import train
+from lockstep.tools.cosyvoice.training import prepare_launch
+from lockstep.tools.training.command import launch_of
+
 from .cosyvoice_on_cpu import read_with_soundfile
 from .cosyvoice_shards import RATE, Workload
 from .feed import cpu_seconds

@@ -22,12 +22,12 @@ from lockstep.executor.distributed.ranks import Ranks
 from lockstep.executor.evaluation import evaluate
 from lockstep.executor.optim.build import build_optimizer, build_scheduler
 from lockstep.frontend import Corpus, SpeakerEmbeddings, SpeechLoader
+from lockstep.tools.errors import UsageError
+from lockstep.tools.training.assembly import Launch, ask, assemble
+from lockstep.tools.training.networks import build_for_training
+from lockstep.tools.training.recipe import load_recipe
+from lockstep.tools.training.tasks import SpeechTask
 
-from ..errors import UsageError
-from ..training.assembly import Launch, ask, assemble
-from ..training.networks import build_for_training
-from ..training.recipe import load_recipe
-from ..training.tasks import SpeechTask
 from .plain_campplus import PlainCAMPlusPlus, kaldi_fbank
 from .team import Team, compare, in_turns
 

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import soundfile
 
 from lockstep.frontend import Corpus
+from lockstep.tools.errors import UsageError
 
-from ..errors import UsageError
 from . import small_cosyvoice
 
 #: The models' own rate, as LibriTTS has it, so that neither side resamples.

@@ -12,8 +12,8 @@ import soundfile
 import torch
 
 from lockstep.executor.distributed.ranks import Ranks
+from lockstep.tools.training.assembly import Launch, ask, assemble
 
-from ..training.assembly import Launch, ask, assemble
 from .team import spread
 
 RECIPES = ("flow_large", "flow_base")

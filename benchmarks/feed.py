@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from ..training.recipe import load_recipe
-from ..training.tasks import SpeechTask
+from lockstep.tools.training.recipe import load_recipe
+from lockstep.tools.training.tasks import SpeechTask
+
 from .team import spread
 
 CPU = torch.device("cpu")

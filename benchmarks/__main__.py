@@ -1,20 +1,19 @@
 """Measure Lockstep against its peers. Each ratio is taken within this run; above 1, Lockstep is faster."""
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
-    sys.path[0] = str(Path(__file__).resolve().parent.parent)
-
 from lockstep.tools.arguments import Parser, positive
-from lockstep.tools.benchmarks import NAMES
 from lockstep.tools.cli import run
+
+from . import NAMES
 
 
 def parse(argv: Sequence[str]) -> Any:
     parser = Parser("benchmark", __doc__, overrides=False)
+    parser.prog = "python -m benchmarks"
+    parser.epilog = "Example: python -m benchmarks --only loop save --out speed.json"
     parser.add_argument("--data", type=Path, help="a folder with the corpora train/ and cv/")
     parser.add_argument("--campplus", type=Path, help="a file of CAM++ weights")
     parser.add_argument("--out", type=Path, required=True, help="the JSON file to write")
@@ -41,7 +40,7 @@ def parse(argv: Sequence[str]) -> Any:
 
 def main(argv: Sequence[str]) -> None:
     args = parse(argv)
-    from lockstep.tools.benchmarks.suite import run_benchmarks
+    from .suite import run_benchmarks
 
     run_benchmarks(args)
 

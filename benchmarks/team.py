@@ -16,8 +16,7 @@ from unittest.mock import patch
 import torch
 
 from lockstep.executor.distributed.ranks import Ranks
-
-from ..errors import UsageError
+from lockstep.tools.errors import UsageError
 
 DEADLINE_SECONDS = 1800
 

@@ -1,6 +1,6 @@
 """Measure how the first indexing grows: ten times the shards, and ten times the rows without durations.
 
-Usage: python -m lockstep.tools.benchmarks.indexing [--shards N] [--rows N] [--scratch DIR]
+Usage: python -m benchmarks.indexing [--shards N] [--rows N] [--scratch DIR]
 
 Every clip is decoded. Clips last 0.2 s, so that the work around the decoding shows.
 """

@@ -1,4 +1,4 @@
-"""The parts of tools/benchmark.py. Most compare Lockstep with a peer, in turns, within one run."""
+"""The parts of `python -m benchmarks`. Most compare Lockstep with a peer, in turns, within one run."""
 
 #: The ratios of each part. The last three parts have no peer, and give figures.
 PARTS: dict[str, tuple[str, ...]] = {

@@ -1,6 +1,6 @@
 """Runs CosyVoice's own train.py on CPUs beside today's torch, with no file of the checkout changed.
 
-    torchrun ... -m lockstep.tools.benchmarks.cosyvoice_on_cpu theirs|ours CHECKOUT FLAGS...
+    torchrun ... -m benchmarks.cosyvoice_on_cpu theirs|ours CHECKOUT FLAGS...
 
 With `ours`, the one line that imports the executor names Lockstep's.
 """
@@ -20,7 +20,7 @@ import torch.distributed as dist
 import torchaudio
 
 _THEIR_IMPORT, _OUR_IMPORT = (
-    f"from {name} import Executor" for name in ("cosyvoice.utils.executor", "executor.compat")
+    f"from {name} import Executor" for name in ("cosyvoice.utils.executor", "lockstep.executor.compat")
 )
 
 
