@@ -3,6 +3,7 @@
 import logging
 import math
 import sys
+import textwrap
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from .text_log import TextLog, keeping_text_log
 
 log = logging.getLogger("lockstep.executor")
 
+LINE_WIDTH = 100  # With the time in front of it, a line has 120 columns.
 RECENT_LOG_POINTS = 20  # The time left goes by these, with the CVs and saves between them.
 
 #: Dense 16-bit FLOP/s from NVIDIA's data sheets. The first name that is part of the device's counts.
@@ -120,21 +122,24 @@ class ProgressReporter:
         self._log("TRAIN", {**means, "epoch": epoch, **speed})
         self.status.fields["loss"] = loss if math.isfinite(loss) else None
         self.status.fields["steps_per_second"] = rate or speed["steps_per_second"]
-        parts = [f"TRAIN epoch {epoch} step {step}" + (f"/{self._total}" if self._total else "")]
-        parts += [" ".join(f"{name} {value:.4g}" for name, value in means.items()), self._describe(speed)]
-        if self._total and rate:
-            parts.append(f"{tqdm.format_interval(max(self._total - step, 0) / rate)} left")
+        head = f"TRAIN epoch {epoch} step {step}" + (f"/{self._total}" if self._total else "")
+        left = (
+            f"{tqdm.format_interval(max(self._total - step, 0) / rate)} left" if self._total and rate else ""
+        )
+        line = _training_line(head, means, speed, left)
         if self._bar is None:
-            log.info("%s", " | ".join(parts))
+            log.info("%s", line)
         else:
             self._bar.set_postfix_str(f"loss {loss:.4f}, lr {means['lr']:.2e}", refresh=False)
-            self.text_log.write(" | ".join(parts))
+            self.text_log.write(line)
 
     def evaluation(self, tag: str, losses: dict[str, float]) -> None:
         if self._active and losses:
             self._log(tag, losses)
-            figures = " ".join(f"{name} {value:.6f}" for name, value in losses.items())
-            log.info("%s epoch %d step %d | %s", tag, self._progress.epoch, self._progress.step, figures)
+            head = f"{tag} epoch {self._progress.epoch} step {self._progress.step} |"
+            figures = " ".join(f"{name}\0{value:.6f}" for name, value in losses.items())
+            for part in textwrap.wrap(figures, LINE_WIDTH - len(head) - 1, break_on_hyphens=False):
+                log.info("%s %s", head, part.replace("\0", " "))
 
     def ended(self, state: str, reason: str | None) -> None:
         """`state` is `finished` or `stopped`."""
@@ -178,12 +183,21 @@ class ProgressReporter:
             speed["mfu"] = amounts["flops"] / (rank_seconds * peak)
         return speed
 
-    def _describe(self, speed: dict[str, float]) -> str:
-        unit = "audio_seconds" if "audio_seconds_per_second" in speed else self._config.weight_unit
-        parts = [
-            f"{speed['steps_per_second']:.3g} steps/s",
-            f"{speed.get(f'{unit}_per_second', 0):.0f} {unit.replace('_', ' ')}/s",
-            f"waits: data {speed['data_wait_share']:.0%} ranks {speed['rank_wait_share']:.0%}",
-            f"{speed['peak_memory_gib']:.1f} GiB",
-        ]
-        return ", ".join(parts + ([f"MFU {speed['mfu']:.0%}"] if "mfu" in speed else []))
+
+def _training_line(head: str, means: dict[str, float], speed: dict[str, float], left: str) -> str:
+    """The figures that fit, the most telling first. The loggers have them all."""
+    first = [name for name in means if name in ("loss", "lr") or name.endswith("skipped_steps")]
+    figures = {name: (1, f"{name} {value:.4g}") for name, value in means.items()}
+    wanted = [figures.pop(name) for name in first] + [
+        (2, f"{speed['steps_per_second']:.3g} steps/s"),
+        (3, left),
+    ]
+    waits = {kind: speed[f"{kind}_wait_share"] for kind in ("data", "rank")}
+    wanted += [(2, f"{kind} wait {share:.0%}") for kind, share in waits.items() if share >= 0.1]
+    wanted += [*figures.values(), (2, f"{speed['peak_memory_gib']:.1f} GiB")]
+    columns, room = [[head], [], [], []], LINE_WIDTH - len(head)
+    for column, text in wanted:
+        if text and (width := len(text) + (2 if columns[column] else 3)) <= room:
+            columns[column].append(text)
+            room -= width
+    return " | ".join(", ".join(texts) for texts in columns if texts)

@@ -27,7 +27,8 @@ class TextLog(logging.Handler):
 
     def write(self, text: str, level: str = "INFO") -> None:
         """For what belongs in the file but not on the screen."""
-        self._lines.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {level} {safe_message(text)}\n")
+        label = "" if level == "INFO" else f"{level} "
+        self._lines.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {label}{safe_message(text)}\n")
         self._append()
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -221,6 +221,23 @@ def test_time_left_forgets_the_start_up_and_a_slow_first_epoch(resumed_at, monke
     assert left == ["06:00 left", "01:20 left", "01:10 left"]
 
 
+def test_a_line_fits_120_columns_however_many_figures_a_model_has(tmp_path, caplog):
+    ranks = SimpleNamespace(rank=0, world_size=1, device=torch.device("cpu"))
+    reporter = ProgressReporter(ExecutorConfig(model_dir=tmp_path, loggers=[]), ranks, progress := Progress())
+    figures = {f"discriminator/part_{n}": -1.2345e-7 for n in range(9)} | {"loss": 2.5, "lr": 1.25e-5}
+    with caplog.at_level(logging.INFO), reporter.keeping_text_log():
+        reporter.expect(2_000_000)
+        for progress.step in (1_000_000, 1_000_100):
+            reporter.stepped()
+        reporter.train(figures, {})
+        reporter.evaluation("CV", figures)
+    train, *cv = lines = (tmp_path / "train.log").read_text().splitlines()
+    assert max(map(len, lines)) <= 120 and all(
+        sign in train for sign in ("loss 2.5", "lr 1.25e-05", "steps/s")
+    )
+    assert all(f"{name} {value:.6f}" in "".join(cv) for name, value in figures.items())
+
+
 def train_on_a_terminal():
     screen, terminal = pty.openpty()
     with open(terminal, "w") as sys.stderr:
