@@ -18,7 +18,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from lockstep.executor import Executor, ExecutorConfig, Hook
-from lockstep.models import GPT, GPTConfig
+from lockstep.models import GPT
+from lockstep.models.config import GPTConfig
 
 from .team import Team, compare, in_turns
 

@@ -1,25 +1,10 @@
 """Networks with their losses and samplers, and vocoders."""
 
-from lockstep.models.config import FlowConfig, GPTConfig, MelRegressionConfig, SpeechLMConfig, StackConfig
 from lockstep.models.errors import ModelError
 from lockstep.models.lm.gpt import GPT
 from lockstep.models.lm.speech_lm import SpeechTokenLM
-from lockstep.models.tts.acoustic import Synthesis
 from lockstep.models.tts.flow import FlowMatchingTTS
 from lockstep.models.tts.regression import MelRegression
 from lockstep.models.vocoders.griffin_lim import GriffinLim
 
-__all__ = [
-    "GPT",
-    "FlowConfig",
-    "FlowMatchingTTS",
-    "GPTConfig",
-    "GriffinLim",
-    "MelRegression",
-    "MelRegressionConfig",
-    "ModelError",
-    "SpeechLMConfig",
-    "SpeechTokenLM",
-    "StackConfig",
-    "Synthesis",
-]
+__all__ = ["GPT", "FlowMatchingTTS", "GriffinLim", "MelRegression", "ModelError", "SpeechTokenLM"]

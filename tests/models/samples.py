@@ -3,16 +3,8 @@
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from lockstep.models import (
-    GPT,
-    FlowConfig,
-    FlowMatchingTTS,
-    GPTConfig,
-    MelRegression,
-    MelRegressionConfig,
-    SpeechLMConfig,
-    SpeechTokenLM,
-)
+from lockstep.models import GPT, FlowMatchingTTS, MelRegression, SpeechTokenLM
+from lockstep.models.config import FlowConfig, GPTConfig, MelRegressionConfig, SpeechLMConfig
 
 KINDS = ["flow", "flow_grouped", "regression", "gpt", "speech_lm"]
 VOCAB, MELS, EMBEDDING, SPEECH = 12, 6, 5, 9

@@ -3,8 +3,8 @@ import torch
 from pydantic import ValidationError
 from torch.testing import assert_close
 
-from lockstep.models import FlowConfig, ModelError
-from lockstep.models.config import StackConfig
+from lockstep.models import ModelError
+from lockstep.models.config import FlowConfig, StackConfig
 from lockstep.models.layers.transformer import Transformer
 from tests.models.samples import EMBEDDING, MELS, build, collate, examples, fit
 

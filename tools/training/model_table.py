@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from lockstep import models
-from lockstep.models.config import VocoderConfig
+from lockstep.models.config import FlowConfig, GPTConfig, MelRegressionConfig, SpeechLMConfig, VocoderConfig
 from lockstep.models.vocoders.gan import VocosGAN
 
 
@@ -23,9 +23,9 @@ class ModelSpec:
 
 
 MODELS = {
-    "flow_tts": ModelSpec(models.FlowConfig, models.FlowMatchingTTS, "speech", embeddings=True),
-    "mel_regression": ModelSpec(models.MelRegressionConfig, models.MelRegression, "speech"),
+    "flow_tts": ModelSpec(FlowConfig, models.FlowMatchingTTS, "speech", embeddings=True),
+    "mel_regression": ModelSpec(MelRegressionConfig, models.MelRegression, "speech"),
     "vocoder": ModelSpec(VocoderConfig, VocosGAN, "crops"),
-    "gpt": ModelSpec(models.GPTConfig, models.GPT, "text"),
-    "speech_lm": ModelSpec(models.SpeechLMConfig, models.SpeechTokenLM, "speech_tokens", embeddings=True),
+    "gpt": ModelSpec(GPTConfig, models.GPT, "text"),
+    "speech_lm": ModelSpec(SpeechLMConfig, models.SpeechTokenLM, "speech_tokens", embeddings=True),
 }
