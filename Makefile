@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: setup demo test lint gpu-check
+.PHONY: setup demo test lint gpu-check install-check
 
 setup: .venv/installed
 
@@ -17,6 +17,9 @@ test: setup
 
 gpu-check: setup
 	.venv/bin/python -m tests.gpu_check --out exp/gpu-check.json
+
+install-check: setup
+	.venv/bin/python -m tests.installations
 
 lint: setup
 	.venv/bin/ruff check .

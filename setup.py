@@ -6,8 +6,9 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
+#: Each is installed as a subpackage of `lockstep`.
 FOLDERS = ["executor", "frontend", "models", "conf", "tools"]
-INNER = find_packages(include=FOLDERS + [f"{name}.*" for name in FOLDERS])
+INNER = [name for folder in FOLDERS for name in (folder, *(f"{folder}.{n}" for n in find_packages(folder)))]
 VERSION = re.findall(r'__version__ = "(.*)"', (ROOT / "lockstep" / "__init__.py").read_text())[0]
 EXTRAS = {
     "asr": ["transformers>=4.50"],
@@ -34,7 +35,8 @@ DEV = [
         if extra not in ("bench", "cosyvoice")
         for package in packages
     ),
-    *("hypothesis", "mypy", "pytest", "pytest-xdist", "ruff", "types-PyYAML", "types-tqdm"),
+    *("build", "hypothesis", "import-linter", "pytest", "pytest-xdist", "ruff"),
+    *("mypy", "types-PyYAML", "types-tqdm"),
     *("datasets", "lhotse", "webdataset"),  # We read what they write.
     *("HyperPyYAML>=1.2.3", "ruamel.yaml<0.19"),  # For the stand-in of CosyVoice.
     "torchdata",  # We resume its loader by that loader's own state.
@@ -49,15 +51,15 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.10",
     packages=["lockstep", *(f"lockstep.{name}" for name in INNER)],
-    # The names of the first release. These files only import from `lockstep`.
-    py_modules=["executor.__init__", "executor.compat", "frontend.__init__", "models.__init__"],
-    package_data={"lockstep": ["py.typed"], "lockstep.conf": ["*.yaml", "demo_corpus/*/*"]},
+    package_dir={"lockstep": "lockstep", **{f"lockstep.{folder}": folder for folder in FOLDERS}},
+    package_data={"": ["py.typed", "**/*.html", "*.yaml"], "lockstep.conf": ["demo_corpus/*/*"]},
     install_requires=[
         "torch>=2.9",
         "torchaudio>=2.9",
         "av>=14",
         "chardet>=7.7,<8",
         "filelock",
+        "jinja2",
         "matplotlib",
         "modelscope>=1.18",
         "num2words",

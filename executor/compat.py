@@ -1,4 +1,4 @@
-"""The executor for CosyVoice-style scripts. This module gives the same class under both package names."""
+"""The import that takes the place of `cosyvoice.utils.executor`."""
 
 from lockstep.executor.cosyvoice import Executor
 

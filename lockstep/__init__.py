@@ -4,6 +4,7 @@ Importing this package is quick: torch is imported when one of its names is firs
 """
 
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -11,6 +12,11 @@ if TYPE_CHECKING:
     from lockstep.frontend import SpeakerEncoder
     from lockstep.tools.inference.onnx_voice import OnnxVoice
     from lockstep.tools.inference.voice import Voice
+
+# In a checkout the subpackages lie beside this folder. The links to them in here only serve editors and mypy.
+_CHECKOUT = Path(__file__).resolve().parent.parent
+if (_CHECKOUT / "setup.py").is_file() and (_CHECKOUT / "executor" / "core.py").is_file():
+    __path__.insert(0, str(_CHECKOUT))
 
 __version__ = "0.2.0"
 __all__ = [

@@ -1,25 +1,19 @@
-"""What was stored and written with commit 4134067 goes on working. Never write tests/stored/release_1 again.
+"""What was stored with commit 4134067 goes on working. Never write tests/stored/release_1 again.
 
 There, that commit ran the recipe of `arguments` twice. SIGTERM ended `stopped` after step 7. `unbroken` holds
 the weights of the other run, which early stopping ended after step 14.
 """
 
-import json
-import re
 import shutil
-import sys
 
 import pytest
 import soundfile
 import torch
-from torch.optim.lr_scheduler import ExponentialLR
 
 from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.tools import score, synthesize
-from lockstep.tools.inference.trained import Trained
-from models import GriffinLim
-from tests.executor import test_compat, toy
-from tests.launch import ROOT, Job, launch
+from tests.executor import toy
+from tests.launch import ROOT, launch
 from tests.test_stored_formats import TINY
 from tests.tools import runs
 
@@ -54,50 +48,3 @@ def test_its_checkpoints_score_and_speak(tmp_path, capsys):
     synthesize.main([*common, "--text=hello", f"--prompt={prompt}", f"--out={tmp_path / 'hello.wav'}"])
     samples, rate = soundfile.read(tmp_path / "hello.wav")
     assert len(samples) > 0.05 * rate and 0 < samples.std() < 1
-
-
-def programs(page):
-    section = (RELEASE / "manual.md").read_text().partition(f"## {page}\n")[2].partition("\n## ")[0]
-    return re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)
-
-
-def test_its_python_example(tmp_path):
-    script = tmp_path / "example.py"
-    script.write_text(f"import os\nos.chdir({str(tmp_path)!r})\n" + programs("python-api")[0])
-    with Job([sys.executable, script]) as job:
-        assert job.wait() == 0, job.log
-    first, *_, last = toy.metrics(tmp_path / "exp/example", "CV/loss")
-    assert last[1] < first[1] / 2
-
-
-def test_its_own_model_dataset_and_hook(tmp_path):
-    (tmp_path / "models").mkdir()
-    for name, text in zip(("mine.yaml", "models/line.py"), programs("own-model"), strict=True):
-        (tmp_path / name).write_text(text)
-    (tmp_path / "points.json").write_text(json.dumps([[n / 50, 2 * n / 50 + 1] for n in range(50)]))
-    words = [f"--config={tmp_path}/mine.yaml", f"--train_data={tmp_path}/points.json", "--device=cpu"]
-    assert "epoch 19 is done" in launch(runs.fit, 2, words, tmp_path / "run").log
-    assert toy.metrics(tmp_path / "run", "TRAIN/loss")[-1][1] < 0.01
-
-
-def test_its_speaker_encoder_and_synthesis():
-    names = {"weights": "untrained", "device": "cpu", "wav_16k": torch.randn(2, 4000)}
-    exec(programs("speaker-encoder")[0], names := names | {"lengths": torch.tensor([4000, 3000])})
-
-    trained = Trained.open(RELEASE / "stopped" / "best.pt", torch.device("cpu"))
-    names |= {"model": trained.model(), "text_ids": torch.tensor([3, 4]), "GriffinLim": GriffinLim}
-    names |= {"embedding": names["encoder"].embed(names["wav_16k"])[0], "n_fft": 256, "hop_length": 64}
-    names |= {"mel_filters": torch.rand(trained.task.recipe.mel.n_mels, 129), "center": True}
-    exec(programs("models")[0], names)
-    assert names["wav"].isfinite().all() and names["wav"].any()
-
-
-def test_its_cosyvoice_style_script(tmp_path):
-    model, data = test_compat.Model(), test_compat.batches(0)
-    optimizer = torch.optim.SGD(model.parameters(), 0.05)
-    names = {"model": model, "optimizer": optimizer, "scheduler": ExponentialLR(optimizer, 0.9)}
-    names |= {"train_loader": data, "cv_loader": data, "writer": None, "group_join": None}
-    names |= {"info_dict": {"model_dir": tmp_path, "accum_grad": 1}, "spk_enc": test_compat.Encoder()}
-    exec(programs("cosyvoice")[0], names)
-    assert names["executor"].step == len(data)
-    toy.assert_identical(torch.load(tmp_path / "epoch_0_whole.pt"), model.state_dict())

@@ -1,5 +1,4 @@
 import ast
-import importlib
 import subprocess
 import sys
 
@@ -32,12 +31,6 @@ def test_only_tools_imports_the_other_folders_and_none_uses_a_name_that_users_ha
     assert not {name[0] for name in names} & FOLDERS
     inner = {name[1] for name in names if name[0] == "lockstep" and len(name) > 1} - {"migrations"}
     assert inner == (FOLDERS if folder == "tools" else {folder})
-
-
-@pytest.mark.parametrize("name", ["executor", "executor.compat", "frontend", "models"])
-def test_the_released_imports_give_the_same_objects(name):
-    released, installed = importlib.import_module(name), importlib.import_module(f"lockstep.{name}")
-    assert released.__all__ and all(getattr(released, n) is getattr(installed, n) for n in released.__all__)
 
 
 def test_the_public_face():

@@ -39,7 +39,7 @@ HOLD_BACK_SECONDS = 8
 
 def run(tool: Callable[[Sequence[str]], None], argv: Sequence[str] | None = None) -> None:
     """Run a tool's `main`. A user's mistake ends it with one message and a non-zero exit."""
-    _put_own_folder_last()
+    _take_own_folder_off_the_path()
     console = logging.StreamHandler()
     console.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     logging.basicConfig(handlers=[console])
@@ -77,10 +77,11 @@ def _safe(message: str) -> str:
     return secrets.safe_message(message) if secrets else message
 
 
-def _put_own_folder_last() -> None:
-    """A script has put Lockstep's folder first on the path, where it would hide a user's own `models`."""
-    if sys.path[0] == str(Path(__file__).resolve().parent.parent):
-        sys.path.append(sys.path.pop(0))
+def _take_own_folder_off_the_path() -> None:
+    """A script has put Lockstep's folder first, where it would hide a user's own `models`."""
+    own = Path(__file__).resolve().parent.parent
+    if sys.path[0] == str(own) and own != Path.cwd():
+        del sys.path[0]
 
 
 def _is_for_the_user(error: Exception) -> bool:
