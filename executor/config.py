@@ -158,6 +158,13 @@ class ExecutorConfig(LoopSettings):
             raise ValueError("it is a URL, and only local paths are supported; mount the storage as a folder")
         return path
 
+    @field_validator("metadata")
+    @classmethod
+    def _check_metadata(cls, metadata: dict[str, Any]) -> dict[str, Any]:
+        if "run_id" in metadata:
+            raise ValueError("`run_id` is the key of Lockstep's own id in the YAML; give yours another name")
+        return metadata
+
     @property
     def resumes_itself(self) -> bool:
         """A program without states may load its own files, and then only looks like a new run."""

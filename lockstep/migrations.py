@@ -10,7 +10,11 @@ def run_metadata(stored: dict[str, Any]) -> dict[str, Any]:
     """What stands beside a weights file, in a state or in an export.
 
     Up to 0.2, a recipe left `text.normalize` and `text.edges` open. The vocabulary says what they came to.
+    And a run's id had the key `lockstep_run_id` where the program's metadata took `run_id`.
     """
+    if "lockstep_run_id" in stored:
+        stored = {**stored, "run_id": stored["lockstep_run_id"]}
+        del stored["lockstep_run_id"]
     recipe, vocabulary = stored.get("recipe"), stored.get("vocabulary")
     if not isinstance(recipe, dict) or not isinstance(text := recipe.get("text"), dict) or "kind" not in text:
         return stored
@@ -45,3 +49,37 @@ def run_description(run: dict[str, Any]) -> dict[str, Any]:
     fixed = None if sizes["accum_grad"] else sizes["batches_per_step"]
     batches = fixed or (sizes["accum_grad"] or 1) * run["world_size"]
     return {"step_size": {**sizes, "batches": batches}, **run, "metadata": run_metadata(run["metadata"])}
+
+
+def state_outlines(tensors: dict[str, Any], meta: dict[str, Any]) -> dict[str, Any]:
+    """The outlines of a training state of version 1, which had one optimizer, and stored its moments by name."""
+
+    def section(name: str) -> dict[str, Any]:
+        return {
+            key.removeprefix(f"{name}/"): {"__tensor__": key} if hasattr(value, "shape") else value
+            for key, value in tensors.items()
+            if key.startswith(f"{name}/")
+        }
+
+    moments: dict[str, dict[str, Any]] = {}
+    for path, value in section("optimizer").items():
+        parameter, _, key = path.rpartition("/")
+        moments.setdefault(parameter, {})[key] = value
+    settings = {
+        when: {**of, "schedulers": [of["scheduler"]]} for when, of in meta["optimizer or scheduler"].items()
+    }
+    states = [{"state": dict(enumerate(moments.values()))}]
+    progress, tally, marks = meta["progress"], meta["tally"], meta["reports"]
+    parts = {
+        "run": {key: meta[key] for key in ("settings", "world_size", "identity", "metadata")},
+        "progress": {**progress, "last_good_step": progress["step"] - tally["streak"]},
+        "model": section("model"),
+        "ema": section("ema"),
+        "optimizer": {**settings, "names": [list(moments)], "states": states, "moments_only": True},
+        "metrics": {"sums": tally["sums"], "latest": tally["latest"], "streaks": {"": tally["streak"]}},
+        "loggers": {"jsonl": {"bytes": marks["sizes"].get("metrics.jsonl", 0)}, "tensorboard": marks},
+    }
+    if meta["loss_scale"] is not None:
+        parts["loss scale"] = meta["loss_scale"]
+    # The first hook of a class had the number 1.
+    return parts | {key.removesuffix(" 1"): state for key, state in meta.items() if key.startswith("hook ")}

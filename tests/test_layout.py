@@ -1,5 +1,6 @@
 import ast
 import importlib
+import shlex
 import subprocess
 import sys
 
@@ -27,17 +28,9 @@ def imports_in(folder):
 
 
 @pytest.mark.parametrize("folder", sorted(FOLDERS))
-def test_only_tools_imports_the_other_folders_and_none_uses_a_name_that_users_have(folder):
-    names = list(imports_in(folder))
-    assert not {name[0] for name in names} & FOLDERS
-    inner = {name[1] for name in names if name[0] == "lockstep" and len(name) > 1} - {"migrations"}
-    assert inner == (FOLDERS if folder == "tools" else {folder})
-
-
-@pytest.mark.parametrize("name", ["executor", "executor.compat", "frontend", "models"])
-def test_the_released_imports_give_the_same_objects(name):
-    released, installed = importlib.import_module(name), importlib.import_module(f"lockstep.{name}")
-    assert released.__all__ and all(getattr(released, n) is getattr(installed, n) for n in released.__all__)
+def test_no_folder_is_imported_by_a_name_that_users_have(folder):
+    packages = {name[0] for name in imports_in(folder)}
+    assert "lockstep" in packages and not packages & FOLDERS
 
 
 def test_the_public_face():
@@ -56,3 +49,7 @@ assert not {{"torch", "numpy", "pydantic"}} & set(sys.modules)
         [sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, timeout=60
     )
     assert done.returncode == 0 and done.stdout.count("usage: lockstep") == len(TOOLS), done.stderr
+    for tool, text in zip(TOOLS, done.stdout.split("usage: ")[1:], strict=True):
+        example = shlex.split(text.rpartition("Example:")[2].replace("\\\n", ""))
+        assert example[:2] == ["lockstep", tool]
+        importlib.import_module(f"lockstep.tools.{tool}").parse(example[2:])

@@ -45,7 +45,7 @@ def test_a_stored_state_resumes(version, tmp_path):
 def test_a_stored_speech_run_scores_as_it_did_and_resumes(version, tmp_path, capsys):
     folder = shutil.copytree(STORED / version / "speech", tmp_path / "run")
     words, checkpoint = speech_arguments(tmp_path), folder / "epoch_0_step_2.pt"
-    assert Trained.open(checkpoint, torch.device("cpu")).task.vocabulary.unknown("hello") == []
+    assert Trained.open(checkpoint, torch.device("cpu")).family.data.vocabulary.unknown("hello") == []
     score.main([f"--checkpoint={checkpoint}", f"--cv_data={tmp_path / 'cv'}", "--device=cpu"])
     found = float(capsys.readouterr().out.splitlines()[-1].split()[3])
     assert found == pytest.approx(read_info(checkpoint)["loss_dict"]["loss"], rel=1e-3)
@@ -59,7 +59,7 @@ def test_edges_on_auto_come_to_new_models_alone(tmp_path):
     old = shutil.copytree(STORED / "v1/speech", tmp_path / "old")
     for folder, steps in ((old, 3), (tmp_path / "new", 1), (tmp_path / "new", 2)):
         runs.fit(words, folder, *later, f"train_conf.max_steps={steps}")
-        task = Trained.open(folder, torch.device("cpu"), str(later[1]), TINY).task
+        task = Trained.open(folder, torch.device("cpu"), str(later[1]), TINY).family.data
         assert task.vocabulary.read("one") == ("one" if folder == old else "⟨one⟩")
         assert task.vocabulary.unknown("one") == []
     assert load_recipe("flow_base", ["text.kind=tokens"]).text.reader.read("a b") == "a b"

@@ -14,13 +14,6 @@ from ..errors import ExecutorError
 from ..files import PARTIAL, move_aside, writing
 from .weights_files import EMA_SUFFIX, NUMBERED, info_path, read_info, write_weights
 
-#: Holds the run's id in a YAML whose `run_id` is the program's own, from `metadata`.
-OWN_ID = "lockstep_run_id"
-
-
-def run_id_of(info: Mapping[str, Any]) -> str | None:
-    return info.get(OWN_ID, info.get("run_id"))
-
 
 class RunWeights:
     def __init__(self, model_dir: Path, run_id: str, config: ExecutorConfig) -> None:
@@ -69,7 +62,7 @@ class RunWeights:
             name = path.stem.removesuffix(EMA_SUFFIX)
             if name == "best" or NUMBERED.fullmatch(name):
                 with suppress(ExecutorError):
-                    if run_id_of(read_info(path)) not in (None, self._run_id):
+                    if read_info(path).get("run_id") not in (None, self._run_id):
                         others += [path, info_path(path)]
         move_aside(sorted(others), self._folder)
 
@@ -83,9 +76,7 @@ class RunWeights:
             info["loss_dict"].get("loss", math.nan)
         )
         unlisted = self._config.yaml_for_epochs_only and not scored_epoch
-        write_weights(
-            path, weights, {OWN_ID if "run_id" in info else "run_id": self._run_id, **info}, unlisted
-        )
+        write_weights(path, weights, {"run_id": self._run_id, **info}, unlisted)
         if self._numbered is not None and NUMBERED.fullmatch(name):
             self._numbered[name] = dict(info)
 
@@ -141,4 +132,4 @@ class RunWeights:
             info = read_info(self._folder / f"{name}.pt")
         except ExecutorError:
             return {}
-        return info if run_id_of(info) == self._run_id else {}
+        return info if info.get("run_id") == self._run_id else {}

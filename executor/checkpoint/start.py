@@ -9,7 +9,6 @@ from ..config import ExecutorConfig
 from ..errors import DamagedFile, ExecutorError
 from . import state_files
 from .origin import Origin
-from .retention import run_id_of
 from .weights_files import read_info
 
 log = logging.getLogger("lockstep.executor")
@@ -102,7 +101,7 @@ def _state_saved_with(weights: Path) -> Path | None:
             if (
                 state.name.endswith(f"_step_{info['step']}")
                 and state_files.verify(state)
-                and state_files.StoredState(state).read("progress")["run_id"] == run_id_of(info)
+                and state_files.StoredState(state).read("progress")["run_id"] == info.get("run_id")
             ):
                 return state
         except DamagedFile as error:

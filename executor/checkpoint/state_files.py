@@ -21,7 +21,6 @@ from lockstep import migrations
 from ..errors import DamagedFile, ExecutorError
 from ..files import checksum, sync_folder, write_atomically
 from . import nested
-from .migration import from_version_1
 from .weights_files import check_version
 
 log = logging.getLogger("lockstep.executor")
@@ -162,7 +161,7 @@ class StoredState:
         stored = [torch.load(file, map_location="cpu", weights_only=True, mmap=True) for file in files]
         self._tensors = [each["tensors"] for each in stored]
         #: By the name of each part of the run: its state dict, with keys in place of the tensors.
-        self.outlines: dict[str, Any] = stored[0].get("outlines") or from_version_1(**stored[0])
+        self.outlines: dict[str, Any] = stored[0].get("outlines") or migrations.state_outlines(**stored[0])
         self.outlines["run"] = migrations.run_description(self.outlines["run"])
 
     def read(self, name: str, place: Callable[[str, torch.Tensor], Any] | None = None) -> Any:

@@ -9,7 +9,7 @@ import yaml
 from lockstep.conf import RecipeError
 from lockstep.conf.loader import FOLDER, parse_overrides, read_recipe
 from lockstep.models import FlowMatchingTTS
-from lockstep.tools.core.recipe import Recipe, load_recipe
+from lockstep.tools.core.recipe import load_recipe
 
 PLAIN = "# café\nextends: digits\ntrain_conf:\n  max_epoch: 10\n  optim_conf:\n    lr: 1e-5\n"
 
@@ -23,7 +23,9 @@ def load(tmp_path, content, *overrides):
 @pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.yaml")))
 def test_bundled_recipes_are_valid_and_survive_being_stored(name):
     recipe = load_recipe(name, ["model.name=flow_tts"] if name == "finetune" else [])
-    assert Recipe.model_validate(yaml.safe_load(yaml.safe_dump(recipe.model_dump(mode="json")))) == recipe
+    assert (
+        type(recipe).model_validate(yaml.safe_load(yaml.safe_dump(recipe.model_dump(mode="json")))) == recipe
+    )
 
 
 @pytest.mark.parametrize(("name", "least", "most"), [("flow_base", 20e6, 99e6), ("flow_large", 270e6, 330e6)])

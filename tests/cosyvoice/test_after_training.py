@@ -7,9 +7,9 @@ import pytest
 import torch
 import yaml
 
+from benchmarks import cosyvoice_on_cpu, small_cosyvoice
 from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.tools import average, export, score, synthesize
-from lockstep.tools.benchmarks import cosyvoice_on_cpu, small_cosyvoice
 from tests.cosyvoice import workshop
 from tests.cosyvoice.test_their_script import config_for, largest_difference, script, their_average
 from tests.tools import runs
@@ -165,7 +165,7 @@ def cv_curve(run, figure):
 
 def said(shop, run, texts):
     """The likeliest speech tokens for each text."""
-    config = workshop.task_of(shop.words("llm")).config
+    config = workshop.data_of(shop.words("llm")).config
     model = config.model.eval()
     model.load_state_dict(torch.load(run / "best.pt"))
     model.sampling = lambda scores, *_: int(scores.argmax())
@@ -220,7 +220,7 @@ def fit_words(shop, words, folder):
 
 def letters_heard(shop, run, data):
     """The share of generated frames that lie nearest to the mean real frame of their own letter."""
-    task = workshop.task_of(shop.words("flow"))
+    task = workshop.data_of(shop.words("flow"))
     batch = next(iter(task.loader(task.read([str(data)], train=False), train=False)))
     flow, none, zero = task.config.model.eval(), torch.zeros(1, 0).int(), torch.tensor([0])
     flow.load_state_dict(torch.load(run / "best.pt"))

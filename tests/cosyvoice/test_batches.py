@@ -10,10 +10,10 @@ import pytest
 import torch
 import torchaudio
 
+from benchmarks.cosyvoice_on_cpu import read_with_soundfile
 from lockstep.executor import Executor, ExecutorConfig
 from lockstep.executor.checkpoint.start import StartPoint
 from lockstep.executor.seeding import seed_all
-from lockstep.tools.benchmarks.cosyvoice_on_cpu import read_with_soundfile
 from lockstep.tools.families.cosyvoice import extraction
 from lockstep.tools.families.cosyvoice.stages import name_of
 from lockstep.tools.training.finetuning import adapt, find_sources
@@ -42,7 +42,7 @@ def compared_keys(shop, part):
     found, shards = {}, sorted((shop.root / "train").glob("*.tar"))
     dpo = part == "llm" and shop.version == 2
     for mode, more in (("lean", []), ("all", ["model.run_all_stages=true"])):
-        task = workshop.task_of(shop.words(part, *more, *["--dpo"] * dpo))
+        task = workshop.data_of(shop.words(part, *more, *["--dpo"] * dpo))
         loader = task.loader(task.read([str(shop.root / "train/data.list")], train=True), train=True)
         for epoch in range(2):  # The second comes from the cache.
             loader.set_epoch(epoch)
@@ -82,7 +82,7 @@ def louder_at_random(rows, mode):
 
 def with_own_stage(shop, config, data):
     words = shop.words("flow", "--config", config)
-    task, seen = workshop.task_of(words), []
+    task, seen = workshop.data_of(words), []
     rows = task.read([str(data)], train=True)
     for epoch, world_size in ((0, 1), (0, 2), (1, 1)):
         loaders = [
@@ -120,12 +120,13 @@ def test_a_stage_of_the_users_runs_seeded_and_what_is_dropped_is_counted(stand_i
 def step_and_oracle(shop, part, dpo):
     """One SGD step over all batches, and the same from sums over single targets, frames and pairs."""
     more = ["--dpo", "train_conf.dpo.beta=2"] * dpo
-    task = workshop.task_of(shop.words(part, *more))
+    family = workshop.family_of(shop.words(part, *more))
+    task = family.data
     batches = list(task.loader(task.read([str(shop.root / "train/data.list")], train=True), train=True))
     plain = copy.deepcopy(task.config.model).train()
     plain.load_state_dict(shop.start(part))
-    reference, model = copy.deepcopy(plain), task.construct()
-    adapt(model, task, find_sources(task, StartPoint("init", shop.pretrained / f"{part}.pt"), {}, {}))
+    reference, model = copy.deepcopy(plain), family.build()
+    adapt(model, family, find_sources(family, StartPoint("init", shop.pretrained / f"{part}.pt"), {}, {}))
     with torch.no_grad():  # The policy has moved away from its reference.
         for ours, theirs in zip(model.parameters(), plain.parameters(), strict=False):
             ours.copy_(theirs.mul_(1.05))
@@ -179,7 +180,7 @@ def test_each_term_is_a_mean_over_its_own_denominator(shop_of, kind, part, dpo):
 
 
 def speaker_means(shop, config, data):
-    task = workshop.task_of(shop.words("flow", "--config", config))
+    task = workshop.data_of(shop.words("flow", "--config", config))
     rows = task.read([str(data)], train=True)
     own = rows.embeddings.records(np.arange(6))
     for batch in task.loader(rows, train=True):

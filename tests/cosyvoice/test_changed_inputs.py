@@ -70,7 +70,7 @@ def test_a_resume_goes_by_the_content_of_its_tokenizers_and_extractors(resumes, 
 
 
 def first_mels(shop, cases):
-    tasks = map(workshop.task_of, cases)
+    tasks = map(workshop.data_of, cases)
     sources = [str(shop.root / "cv/data.list")]
     return [
         list(task.loader(task.read(sources, train=False), train=False))[0]["speech_feat"] for task in tasks

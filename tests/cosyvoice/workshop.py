@@ -16,10 +16,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import soundfile
 import torch
-from lockstep.tools.families.cosyvoice.training import prepare_launch
 
+from benchmarks import small_cosyvoice
 from lockstep.tools import train
-from lockstep.tools.benchmarks import small_cosyvoice
 from lockstep.tools.training.command import launch_of
 from tests.launch import launch
 
@@ -144,11 +143,13 @@ class Workshop:
         return {f"generator.{key}": value for key, value in torch.load(self.pretrained / "hift.pt").items()}
 
 
-def task_of(words):
-    args = train.parse([*words, "--model_dir", "unused"])
-    launch = launch_of(args)
-    recipe = prepare_launch(args, launch)
-    return launch.make_task(recipe, torch.device("cpu"), {})
+def family_of(words):
+    recipe = launch_of(train.parse([*words, "--model_dir", "unused"]))[1].recipe
+    return recipe.family(recipe, torch.device("cpu"), {})
+
+
+def data_of(words):
+    return family_of(words).data
 
 
 def refusal(main, words):

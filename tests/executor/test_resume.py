@@ -95,9 +95,12 @@ def test_another_world_size_goes_on_from_the_same_place(tmp_path, fsdp):
 
 
 def test_accum_grad_keeps_its_step_on_fewer_ranks(tmp_path):
-    launch(run, 2, tmp_path, "seeking", {"accum_grad": 2}, 2)
-    resumed = run(tmp_path, "seeking", {"accum_grad": 2})[0]
-    expected = run(tmp_path / "whole", "seeking", {"batches_per_step": 4})[0]
+    options = {"accum_grad": 2, "model": {}}
+    launch(run, 2, tmp_path, "seeking", options, 2)
+    resumed, expected = (
+        run(tmp_path, "seeking", options)[0],
+        run(None, "seeking", options | {"accum_grad": 4})[0],
+    )
     torch.testing.assert_close(resumed, expected, rtol=1e-4, atol=1e-5)
 
 

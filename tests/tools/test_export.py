@@ -152,7 +152,7 @@ def test_the_default_vocoder_sounds_as_in_torch_and_a_faulty_graph_is_caught(
     speech_run, tmp_path, monkeypatch
 ):
     onnx = pytest.importorskip("onnx")
-    from lockstep.tools.inference import onnx_export
+    from lockstep.tools.families.mel import onnx_export
 
     out = exported(speech_run.folder, tmp_path / "out", "--onnx")
     ours, theirs = lockstep.OnnxVoice(out), lockstep.Voice.load(out, device="cpu")

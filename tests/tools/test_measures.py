@@ -8,10 +8,11 @@ import random
 import numpy as np
 import pytest
 import torch
-from lockstep.tools.inference.synthesizer import Synthesizer, sample_of
 
 from lockstep.frontend import Corpus, SpeakerEncoder, read_audio
 from lockstep.tools.core.errors import UsageError
+from lockstep.tools.families.mel.family import MelFamily
+from lockstep.tools.inference.samples import sample_of
 from lockstep.tools.scoring.distances import edit_distance, mel_cepstral_distortion, warped_mean
 from lockstep.tools.scoring.recognition import Recognizer
 from tests.tools.test_score import scored
@@ -76,7 +77,7 @@ def test_measures_do_not_depend_on_the_ranks(speech_run, tmp_path):
 
 
 def test_similarity_is_the_cosine_to_the_prompt(speech_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(Synthesizer, "vocode", lambda *_: read_audio(speech_run.prompt, 8000))
+    monkeypatch.setattr(MelFamily, "vocode", lambda *_: read_audio(speech_run.prompt, 8000))
     (row,) = scored(
         tmp_path, speech_run.folder / "best.pt", speech_run.cv, "--rank_by=similarity", "--max_utts=2"
     )

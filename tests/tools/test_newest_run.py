@@ -33,7 +33,7 @@ def mixed(speech_run, tmp_path):
     for name in ("epoch_0_whole", "epoch_3_whole", "best"):
         for suffix in (".pt", ".yaml"):
             shutil.copy(speech_run.folder / f"{name}{suffix}", folder)
-    edit(folder / "epoch_0_whole.pt", run_id="second", lockstep_run_id="second", loss_dict={})
+    edit(folder / "epoch_0_whole.pt", run_id="second", loss_dict={})
     step = read_info(folder / "epoch_0_whole.pt")["step"]
     status = {"state": "finished", "step": step, "host": "elsewhere", "updated": 4000.0}
     (folder / "status.json").write_text(json.dumps(status))

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from lockstep.tools.inference.synthesizer import PAUSE_SECONDS, Synthesizer
 
+from lockstep import Voice
 from lockstep.conf import RecipeError
+from lockstep.frontend.text.speaking import PAUSE_SECONDS
 from lockstep.models import ModelError
 from lockstep.tools import synthesize
 from lockstep.tools.core.errors import UsageError
@@ -130,15 +131,14 @@ def test_mistakes(speech_run, tmp_path):
 def test_vocos_speaks_for_a_model_with_its_mel(speech_run, tmp_path):
     runs.fit([*speech_run.words, "mel.preset=vocos", "train_conf.max_steps=1"], tmp_path)
     folder, theirs = save_vocos(tmp_path / "vocos")
-    trained = Trained.open(tmp_path / "best.pt", torch.device("cpu"), None, [f"synthesis.vocoder={folder}"])
-    model = trained.model()
-    spoken = Synthesizer(trained.task, model).speak(model, "good", {"embedding": torch.ones(192) / 14})
-    torch.testing.assert_close(spoken.wav, theirs.decode(spoken.mel.T[None])[0], atol=1e-5, rtol=0)
+    spoken = Voice.load(tmp_path / "best.pt", device="cpu", vocoder=folder).speak("good", speaker="alto")
+    expected = theirs.decode(torch.from_numpy(spoken.mel).T[None])[0]
+    torch.testing.assert_close(torch.from_numpy(spoken.samples), expected, atol=1e-5, rtol=0)
 
 
 def test_a_model_of_labels(regression_run, tmp_path):
     trained = Trained.open(regression_run.folder / "best.pt", torch.device("cpu"))
-    speakers = trained.task.learnt["labels"]["speaker"]
+    speakers = trained.family.data.learnt["labels"]["speaker"]
     wavs = {
         name: speak(regression_run, tmp_path / "a.wav", "--speaker", name, prompt=False) for name in speakers
     }

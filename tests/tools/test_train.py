@@ -15,7 +15,7 @@ from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.tools import cli, generate, train
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.trained import Trained
-from lockstep.tools.training.command import launch_of
+from lockstep.tools.training.command import overrides_in
 from tests.executor.toy import assert_identical, metrics, status
 from tests.launch import ROOT, Job, launch, torchrun
 from tests.tools import runs
@@ -108,11 +108,12 @@ def test_the_speech_token_model_learns_a_mapping_on_uneven_ranks(tmp_path):
     launch(runs.fit, 2, words, tmp_path / "run", "model.dropout=0", *(f"train_conf.{s}" for s in settings))
     assert read_info(tmp_path / "run/best.pt")["loss_dict"]["accuracy"] > 0.97
     trained = Trained.open(tmp_path / "run/best.pt", torch.device("cpu"))
-    corpus = trained.task.read([str(tmp_path / "train/data.list")], train=True)
+    corpus = trained.family.data.read([str(tmp_path / "train/data.list")], train=True)
     assert (
-        len({len(trained.task.loader(corpus, train=True, rank=rank, world_size=2)) for rank in (0, 1)}) == 2
+        len({len(trained.family.data.loader(corpus, train=True, rank=rank, world_size=2)) for rank in (0, 1)})
+        == 2
     )
-    text, voice = torch.tensor(trained.task.vocabulary.encode("cab")), torch.tensor([0, 1, 0.5])
+    text, voice = torch.tensor(trained.family.data.vocabulary.encode("cab")), torch.tensor([0, 1, 0.5])
     spoken = trained.model().generate(text, voice / voice.norm(), 9, temperature=0)
     assert spoken.tolist() == runs.speech_tokens_of("cab", 1)
 
@@ -160,7 +161,7 @@ def test_flags():
     ]
     args = train.parse([*words, "--ddp.dist-backend", "gloo", "--timeout", "60", "--pin_memory"])
     assert (args.config, args.train_data, args.dist_backend) == ("x=y", ["a", "b", "c"], "gloo")
-    assert launch_of(args).overrides == [
+    assert overrides_in(args) == [
         "loader.pin_memory=True",
         "train_conf.timeout=60.0",
         "a.b=1",

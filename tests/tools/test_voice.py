@@ -8,7 +8,6 @@ import pytest
 import soundfile
 import torch
 import yaml
-from lockstep.tools.inference.synthesizer import Synthesizer
 
 import lockstep
 from lockstep.conf import RecipeError
@@ -16,6 +15,7 @@ from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.frontend import SpeakerEncoder
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.trained import resolved
+from lockstep.tools.families.mel.family import MelFamily
 from tests.tools import runs
 from tests.tools.test_synthesize import speak
 
@@ -35,9 +35,9 @@ def test_it_says_what_the_command_says(voice, speech_run, tmp_path):
 
 
 def test_a_stream_is_made_sentence_by_sentence_and_adds_up_to_the_whole(voice, monkeypatch):
-    text, calls, original = "Hello world. Thank you! One two", [], Synthesizer.synthesize
+    text, calls, original = "Hello world. Thank you! One two", [], MelFamily.synthesize
     whole = voice.speak(text, speaker="alto")
-    monkeypatch.setattr(Synthesizer, "synthesize", lambda *a: calls.append(1) or original(*a))
+    monkeypatch.setattr(MelFamily, "synthesize", lambda *a: calls.append(1) or original(*a))
     stream = voice.stream(text, speaker="alto")
     first = next(stream)
     assert (first.text, len(calls)) == ("Hello world.", 1)

@@ -12,12 +12,30 @@ OVERRIDE = re.compile(r"[A-Za-z_]\w*(\.\w+)*=")
 _URL = re.compile(r"""(?:^|[\s\[{,'"])([A-Za-z][A-Za-z0-9+.-]+)://""")
 #: Flags and keys that hold no path: what is spoken, and what a user's code or a tracker gets.
 _NO_PATH = re.compile(r"--(text|speaker|language|emotion)$|(.*\b)?(args|loggers|hooks|metadata|listening)\b")
+EXAMPLES = {
+    "demo": "--model_dir exp/demo",
+    "train": "--config sentences --train_data me/train --cv_data me/cv --model_dir exp/voice",
+    "status": "exp/voice",
+    "score": "--checkpoint exp/voice --cv_data me/cv --rank_by wer --html scores.html",
+    "synthesize": '--checkpoint exp/voice --speaker ann --text "Hello." --out hello.wav',
+    "export": "--checkpoint exp/voice --out my-voice --onnx",
+    "generate": '--checkpoint exp/gpt --text "ROMEO:" --max_tokens 300',
+    "average": "--src_path exp/voice --dst_model exp/voice/average.pt --num 5 --val_best",
+    "check_data": "--config sentences me/train --cv_data me/cv",
+    "pack_shards": "me/train --out_dir shards --embeddings",
+    "cache": "--prune --older_than 30",
+}
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, tool: str, description: str | None, overrides: bool = True) -> None:
-        epilog = "Any key of the recipe can be set as section.key=value." if overrides else None
-        super().__init__(prog=f"lockstep {tool}", description=description, epilog=epilog, allow_abbrev=False)
+        epilog = "Any key of the recipe can be set as section.key=value.\n\n" * overrides
+        epilog += f"Example:\n  lockstep {tool} {EXAMPLES[tool]}" if tool in EXAMPLES else ""
+        options: dict[str, Any] = {
+            "allow_abbrev": False,
+            "formatter_class": argparse.RawDescriptionHelpFormatter,
+        }
+        super().__init__(prog=f"lockstep {tool}", description=description, epilog=epilog, **options)
         self._overrides = overrides
 
     def add_device(self) -> None:

@@ -12,7 +12,6 @@ from typing import Any
 import yaml
 
 from lockstep.executor import ExecutorError
-from lockstep.executor.checkpoint.retention import run_id_of
 from lockstep.executor.checkpoint.start import StartPoint
 from lockstep.executor.checkpoint.state_files import StoredState, list_states
 from lockstep.executor.checkpoint.weights_files import read_info
@@ -72,7 +71,7 @@ def weights_files(folder: Path) -> list[Path]:
 
 def run_of(info: Mapping[str, Any]) -> str | None:
     """The id of the run that wrote a file, or whose files it averages. CosyVoice's own runs have none."""
-    return info["averaged"][-1].get("run") if info.get("averaged") else run_id_of(info)
+    return info["averaged"][-1].get("run") if info.get("averaged") else info.get("run_id")
 
 
 def newest_run(folder: Path, read: Callable[[Path], Info] = read_any_info) -> Infos:

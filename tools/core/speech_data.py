@@ -78,7 +78,7 @@ class SpeechData(Data):
         )
 
     def check(self, corpus: Corpus, vocabulary: Vocabulary) -> None:
-        """The loader and the stored embeddings refuse, as they are set up, a corpus that lacks what they need."""
+        """The loader and the stored embeddings refuse, as they are set up, a corpus that they cannot use."""
         corpus.check()
         self.check_speech_tokens(corpus)
         if self.speech_tokens:

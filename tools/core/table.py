@@ -26,7 +26,8 @@ def family_named(name: Any, place: str) -> Any:
     if str(name) not in FAMILIES:
         hint = f"Did you mean {guess}? " if (guess := nearest(str(name), FAMILIES)) else ""
         raise RecipeError(
-            f"{place}: model.name cannot be {name!r}. {hint}The choices are {', '.join(FAMILIES)}, file.py:Class."
+            f"{place}: model.name cannot be {name!r}. {hint}"
+            f"The choices are {', '.join(FAMILIES)}, file.py:Class."
         )
     return plugins.find(f"{_FOLDER}.{FAMILIES[name]}")
 

@@ -89,7 +89,7 @@ class Script:
 
     @contextmanager
     def _seeded(self, piece: Request) -> Iterator[None]:
-        """A piece's sound depends on its seed alone, and speaking leaves the random generators as they were."""
+        """A piece's sound depends on its seed alone, and the random generators stay as they were."""
         with torch.no_grad(), kept_random_state(self.family.device):
             seed_all(self.family.device, piece.settings.seed)
             torch.manual_seed(piece.settings.seed)  # As a model's own examples set it.

@@ -127,7 +127,7 @@ def write_average(args: Any) -> None:
     paths = choose(infos, args)
     # Without a run_id, no run takes the file for its own. The sources' losses say nothing of their average.
     last, weights = infos[paths[-1]], average(paths)
-    info = {key: value for key, value in last.items() if not key.endswith("run_id")}
+    info = {key: value for key, value in last.items() if key != "run_id"}
     sources = [{"checkpoint": path.name, "step": infos[path]["step"], "run": run_of(last)} for path in paths]
     info |= {"tag": "AVERAGE", "loss_dict": {}, "averaged": sources, "fingerprint": fingerprint(weights)}
     write_weights(args.dst_model, weights, info, unlisted=not has_family(info))

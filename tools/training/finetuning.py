@@ -126,7 +126,7 @@ def adapt(model: nn.Module, family: Family, sources: Sources) -> None:
 
 
 def _load_start(model: nn.Module, family: Family, path: Path) -> list[str]:
-    """Returns the keys of the tables that have gained rows. Without a YAML, nothing says what a row is for."""
+    """Returns the keys of the tables that have gained rows, which takes a YAML to say what a row is."""
     weights = read_weights(path)[0]
     larger = grown(model, weights) if read_info(path) else {}
     family.load(model, weights | larger, path, start=True)
@@ -163,7 +163,7 @@ def _drawn_at_random(model: nn.Module, family: Family) -> list[str]:
     layers = target_layers(model, recipe.train_conf.lora.targets)
     if 2 * sum(bool(matching(drawn, [layer])) for layer in layers) > len(layers):
         raise ExecutorError(
-            "LoRA would freeze random weights. Give trained ones as --init_from, or leave train_conf.lora out."
+            "LoRA would freeze random weights. Give trained ones as --init_from, or do without it."
         )
     return list(drawn)
 

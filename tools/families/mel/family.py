@@ -24,7 +24,7 @@ log = logging.getLogger("lockstep.tools")
 class MelFamily(Family):
     """A prepared request holds its ids, and the arguments of `synthesize` that say who speaks."""
 
-    #: The model's class. Its `synthesize` gets those of the voice and the settings that it has parameters for.
+    #: The model's class. Its `synthesize` gets the voice and the settings that it has parameters for.
     network: Any
 
     @cached_property

@@ -22,12 +22,12 @@ from lockstep.executor.distributed.ranks import Ranks
 from lockstep.executor.evaluation import evaluate
 from lockstep.executor.optim.build import build_optimizer, build_scheduler
 from lockstep.frontend import Corpus, SpeakerEmbeddings, SpeechLoader
+from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.recipe import layered, load_recipe
+from lockstep.tools.core.stored_recipe import Asked
+from lockstep.tools.training.assembly import Launch, assemble
+from lockstep.tools.training.networks import build_for_training
 
-from ..core.errors import UsageError
-from ..core.recipe import load_recipe
-from ..core.speech_data import SpeechTask
-from ..training.assembly import Launch, ask, assemble
-from ..training.networks import build_for_training
 from .plain_campplus import PlainCAMPlusPlus, kaldi_fbank
 from .team import Team, compare, in_turns
 
@@ -75,7 +75,7 @@ def lockstep(setting: Setting) -> dict[str, float]:
     ranks = Ranks("cpu")
     folder = Path(ranks.broadcast_object(tempfile.mkdtemp(dir=setting.scratch)))
     overrides = [*setting.overrides, f"data.cache_dir={folder / 'cache'}"]
-    launch = Launch(setting.recipe, [setting.train], [setting.cv], overrides)
+    launch = Launch([setting.train], [setting.cv])
     launch.options = {"model_dir": folder / "run", "device": "cpu"}
     timers = Timers()
     with (
@@ -84,21 +84,21 @@ def lockstep(setting: Setting) -> dict[str, float]:
         patch.object(CheckpointManager, "save", timers("saving")(CheckpointManager.save)),
         patch.object(CheckpointManager, "finish", timers("saving")(CheckpointManager.finish)),
     ):
-        assemble(launch, ask(launch), ranks).fit()
+        assemble(launch, Asked.of(layered(setting.recipe, overrides, None), overrides), ranks).fit()
     return timers.result()
 
 
 def cosyvoice_style(setting: Setting) -> dict[str, float]:
     """Its index, statistics and model are made before the clock starts, and its ranks never run out."""
     ranks, recipe = Ranks("cpu"), load_recipe(setting.recipe, setting.overrides)
-    conf, task = recipe.train_conf, SpeechTask(recipe, CPU)
-    train, cv = (task.read([source], train=True) for source in (setting.train, setting.cv))
-    task.learn(train)
+    conf, family = recipe.train_conf, recipe.family(recipe, CPU, {})
+    train, cv = (family.data.read([source], train=True) for source in (setting.train, setting.cv))
+    family.data.learn(train)
     train_loader = SpeechLoader(
-        train, task.vocabulary, train=True, rank=ranks.rank, world_size=ranks.world_size
+        train, family.data.vocabulary, train=True, rank=ranks.rank, world_size=ranks.world_size
     )
-    cv_loader = SpeechLoader(cv, task.vocabulary, train=False)
-    model = build_for_training(task, ranks)
+    cv_loader = SpeechLoader(cv, family.data.vocabulary, train=False)
+    model = build_for_training(family, ranks)
     ddp = DistributedDataParallel(model, find_unused_parameters=True)
     optimizer = build_optimizer(model.parameters(), conf)
     epochs, steps = conf.max_epoch or 1, int(conf.steps_per_epoch or 1)

@@ -12,8 +12,10 @@ import soundfile
 import torch
 
 from lockstep.executor.distributed.ranks import Ranks
+from lockstep.tools.core.recipe import layered
+from lockstep.tools.core.stored_recipe import Asked
+from lockstep.tools.training.assembly import Launch, assemble
 
-from ..training.assembly import Launch, ask, assemble
 from .team import spread
 
 RECIPES = ("flow_large", "flow_base")
@@ -56,9 +58,9 @@ def measure(device: str, corpus: Path, folder: Path, recipe: str, overrides: Seq
         "text.kind=characters",
         *overrides,
     ]
-    launch = Launch(recipe, [str(corpus)], None, overrides, options={"model_dir": folder, "device": device})
+    launch = Launch([str(corpus)], None, options={"model_dir": folder, "device": device})
     started, ranks = time.monotonic(), Ranks(device)
-    assemble(launch, ask(launch), ranks).fit()
+    assemble(launch, Asked.of(layered(recipe, overrides, None), overrides), ranks).fit()
     for weights in folder.glob("*.pt"):
         weights.unlink()
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()[1:]]

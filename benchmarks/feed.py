@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from ..core.recipe import load_recipe
-from ..core.speech_data import SpeechTask
+from lockstep.tools.core.recipe import load_recipe
+from lockstep.tools.core.speech_data import SpeechData
+
 from .team import spread
 
 CPU = torch.device("cpu")
@@ -43,7 +44,7 @@ def measure(data: Path, weights: Path, rounds: int, overrides: Sequence[str] = (
     }
     loaders = {}
     for name, own in ways.items():
-        task = SpeechTask(load_recipe("flow_base", [*common, *own]), CPU)
+        task = SpeechData(load_recipe("flow_base", [*common, *own]), CPU)
         corpus = task.read([str(data)], train=True)
         task.learnt |= {"vocabulary": corpus.vocabulary().to_dict(), "labels": corpus.labels()}
         loaders[name] = task.loader(corpus, train=True)

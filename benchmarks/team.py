@@ -16,8 +16,7 @@ from unittest.mock import patch
 import torch
 
 from lockstep.executor.distributed.ranks import Ranks
-
-from ..core.errors import UsageError
+from lockstep.tools.core.errors import UsageError
 
 DEADLINE_SECONDS = 1800
 

@@ -19,9 +19,9 @@ import torch
 
 from lockstep.executor.files import write_atomically
 from lockstep.frontend import Corpus, write_audio
+from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.recipe import load_recipe
 
-from ..core.errors import UsageError
-from ..core.recipe import load_recipe
 from . import PARTS, cv, epochs, feed, gpu, loops, saving, speaker
 from .team import Team
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import torchaudio
 
-from .. import train
-from ..families.cosyvoice.training import prepare_launch
-from ..training.command import launch_of
+from lockstep.tools import train
+from lockstep.tools.training.command import launch_of
+
 from .cosyvoice_on_cpu import read_with_soundfile
 from .cosyvoice_shards import RATE, Workload
 from .feed import cpu_seconds
@@ -19,9 +19,8 @@ from .team import Team, compare, in_turns, spread
 def _take_turns(work: Workload, scratch: Path, rounds: int) -> dict[str, Any]:
     """Ours has a worker, whose time counts. Its pipeline runs in this process, without that handover."""
     args = train.parse([*work.flags(scratch / "unused"), "--num_workers=1"])
-    launch = launch_of(args)
-    recipe = prepare_launch(args, launch)
-    task: Any = launch.make_task(recipe, torch.device("cpu"), {})
+    recipe = launch_of(args)[1].recipe
+    task: Any = recipe.family(recipe, torch.device("cpu"), {}).data
     ours = task.loader(task.read([str(work.train)], train=True), train=True)
 
     from cosyvoice.dataset.dataset import Dataset
