@@ -79,7 +79,7 @@ de | am 3. Mai um 1:30 Uhr z. B. 1.000 € | am dritten Mai um ein Uhr dreißig 
 es | Sr. Paz, 1 € el 5 de mayo, 2,5% | señor Paz, un euro el cinco de mayo, dos coma cinco por ciento
 ru | 25 яблок | двадцать пять яблок
 hi | 25 सेब | 25 सेब
-"""
+"""  # noqa: E501
 
 
 @pytest.mark.parametrize("line", SPELT.strip().splitlines())

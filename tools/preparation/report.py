@@ -15,7 +15,7 @@ from ..core.errors import UsageError
 from ..core.outputs import begins, check_target
 from ..core.runs import resolved
 from ..core.source import source_of
-from ..inference import exported, trained
+from ..core import exported, trained
 
 FORMAT_VERSION = 1
 _SHOWN = 20  # symbols in a line

@@ -129,7 +129,7 @@ def assemble(launch: Launch, asked: Asked, ranks: Ranks) -> Run:
         sources = ranks.on_rank_zero(
             partial(finetuning.find_sources, family, start.point, start.stored, launch.options)
         )
-        sources.trained = start.state and start.state["keys"]
+        sources.trained = None if start.state is None else start.state["keys"]
         adapt = partial(finetuning.adapt, family=family, sources=sources)
         metadata[finetuning.FROZEN_KEY], start.point = sources.frozen, replace(start.point, loaded=True)
     model = build_for_training(family, ranks, adapt)

@@ -56,5 +56,5 @@ def _without_discriminator(model: nn.Module, inputs: Any, result: dict[str, Any]
     """Each checkpoint has another discriminator, or none, so vocoders are compared by their mel loss."""
     if "loss_mel" not in result:
         return result
-    kept = {key: result[key] for key in ("loss_mel", "loss_f0", "weight") if key in result}
+    kept: dict[str, Any] = {key: result[key] for key in ("loss_mel", "loss_f0", "weight") if key in result}
     return {"loss": result["loss_mel"], **kept}

@@ -30,7 +30,7 @@ class OwnModel(MelFamily):
     batch_keys = ("embedding", "wav_16k")
 
     @cached_property
-    def network(self) -> Any:  # type: ignore[override]
+    def network(self) -> Any:
         """A function that makes the model does not tell its class."""
         named = plugins.find(self.settings.name)
         return named if isinstance(named, type) else type(self.build())
