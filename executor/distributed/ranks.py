@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +10,6 @@ import torch.distributed as dist
 
 from ..errors import ExecutorError
 from .devices import choose_device
-from .hub import Hub
 from .startup import connecting, wait_for_all_ranks
 from .watchdog import Watchdog
 
@@ -21,8 +19,8 @@ T = TypeVar("T")
 GROUP_TIMEOUT = timedelta(days=7)
 
 
-def _join(device: torch.device, backend: str | None, timeout: float | None) -> tuple[Any, Any, Any, Watchdog]:
-    """The default group, which is made unless the caller has one, the control group, hub and watchdog."""
+def _join(device: torch.device, backend: str | None, timeout: float | None) -> tuple[Any, Any, Watchdog]:
+    """The default group, which is made unless the caller has one, the control group and the watchdog."""
     backend = backend or ("nccl" if device.type == "cuda" else "gloo")
     if backend == "nccl" and device.type != "cuda" and not dist.is_initialized():
         raise ExecutorError("The nccl backend needs GPUs. Use --ddp.dist_backend gloo, or leave it out.")
@@ -40,28 +38,17 @@ def _join(device: torch.device, backend: str | None, timeout: float | None) -> t
             )
         # Decisions travel on the CPU, so that taking one never waits for a GPU.
         control = dist.new_group(backend="gloo", timeout=GROUP_TIMEOUT)
-        hub = Hub.connect(place.rank, place.world_size, partial(_gather, control))
         # NCCL opens most of its connections only when they are first used. Reading the sum waits for it.
         probe = torch.ones(1, device=device)
         dist.all_reduce(probe)
         probe.item()
-    return dist.group.WORLD, control, hub, watchdog
-
-
-def _gather(group: Any, value: T) -> list[T]:
-    values = [value] * group.size()
-    dist.all_gather_object(values, value, group=group)
-    return values
-
-
-def _column_sums(rows: list[list[Any]]) -> list[Any]:
-    return [sum(column) for column in zip(*rows, strict=True)]
+    return dist.group.WORLD, control, watchdog
 
 
 class Ranks:
     """All ranks of the job. In a single process every collective returns its input."""
 
-    _joined: "tuple[Any, Any, Hub | None, Watchdog] | None" = None
+    _joined: tuple[Any, Any, Watchdog] | None = None
 
     def __init__(
         self, device: str = "auto", backend: str | None = None, timeout: float | None = 1800.0
@@ -75,12 +62,10 @@ class Ranks:
             torch.cuda.set_device(self.device)
         size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
         joined = Ranks._joined
-        if joined is None or joined[0] is not dist.group.WORLD or joined[3].world_size != size:
-            alone = dist.group.WORLD, None, None, Watchdog(0, 1, None)
+        if joined is None or joined[0] is not dist.group.WORLD or joined[2].world_size != size:
+            alone = dist.group.WORLD, None, Watchdog(0, 1, None)
             joined = Ranks._joined = _join(self.device, backend, timeout) if size > 1 else alone
-        self._control: Any = joined[1]
-        self._hub: Hub | None = joined[2]
-        self.watchdog: Watchdog = joined[3]
+        _, self._control, self.watchdog = joined
         self.rank, self.world_size = self.watchdog.rank, self.watchdog.world_size
 
     def all_sum(self, numbers: list[int]) -> list[int]:
@@ -88,8 +73,6 @@ class Ranks:
         self.watchdog.meet()
         if self.world_size == 1:
             return numbers
-        if self._hub is not None:
-            return _column_sums(self._hub.gather(numbers))
         total = torch.tensor(numbers)
         dist.all_reduce(total, group=self._control)
         return total.tolist()
@@ -100,9 +83,10 @@ class Ranks:
     def all_gather(self, value: T) -> list[T]:
         """Every rank's `value`, on every rank."""
         self.watchdog.meet()
-        if self._hub is not None:
-            return self._hub.gather(value)
-        return _gather(self._control, value) if self.world_size > 1 else [value]
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value, group=self._control)
+        return values
 
     def broadcast_object(self, value: T, source: int = 0) -> T:
         """Rank `source`'s value, on every rank."""
@@ -129,9 +113,7 @@ class Ranks:
     def start_sum(self, tensor: torch.Tensor) -> Callable[[], object]:
         """Begin to sum a few float64 numbers in place on the device. Call the result before using them."""
         self.watchdog.meet()
-        if self._hub is not None and tensor.is_cpu:
-            tensor.view(-1).numpy()[:] = _column_sums(self._hub.gather(tensor.view(-1).tolist()))
-        elif self.world_size > 1:
+        if self.world_size > 1:
             return dist.all_reduce(tensor, async_op=True).wait
         return lambda: None
 

@@ -101,12 +101,9 @@ def run_cases(seeds, folder, fsdp=False):
         return all_reduce(tensor, *args, **kwargs)
 
     dist.all_reduce = counting
-    outcomes, hub = [], Ranks("cpu")._hub
-    assert hub or toy.world_size() == 1
+    outcomes = []
     for seed in seeds:
         case, recorder = Case(seed, toy.world_size()), Recorder(reduced)
-        world, control, _, watchdog = Ranks._joined
-        Ranks._joined = world, control, hub if seed % 2 else None, watchdog  # None, as on several machines.
         model = case.model(0 if fsdp else toy.rank())
         if fsdp:
             shard(model, Ranks("cpu"))
