@@ -1,7 +1,6 @@
 """Reading recipes: YAML as editors save it, `extends`, and `section.key=value` overrides."""
 
 import difflib
-import logging
 import re
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
@@ -11,7 +10,7 @@ from typing import Any
 
 import yaml
 
-logger = logging.getLogger("lockstep.conf")
+from lockstep.decoding import open_text
 
 FOLDER = Path(__file__).resolve().parent
 FORMAT_VERSION = 1
@@ -21,9 +20,6 @@ BUNDLED = (
     *("mel_regression", "sentences", "speech_lm", "vocoder"),
 )
 MAX_BYTES = 1 << 20
-_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-# A recipe has too few words to tell the code pages of other alphabets from the Western one.
-_ENCODINGS = (*_UNICODE, "cp1252", "gb18030", "big5hkscs", "cp932", "cp949")
 
 Key = tuple[str, ...]
 
@@ -159,26 +155,10 @@ def _read(path: Path, children: tuple[Path, ...]) -> Settings:
 
 
 def text_of(path: Path) -> str:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise RecipeError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(data) > MAX_BYTES:
+    with open_text(path, RecipeError, prose=False) as file:
+        text = file.read(MAX_BYTES + 1).replace("\xa0", " ").rstrip("\x1a\0")
+    if len(text) > MAX_BYTES:
         raise RecipeError(f"{path} is over 1 MB, so it is no recipe. Check --config.")
-    import chardet  # Not at the top, since every --help imports this module.
-
-    # The English keys say nothing of the encoding, and would outweigh a few Chinese words.
-    sample = data if b"\0" in data else b" ".join(word for word in data.split() if not word.isascii())
-    found = chardet.detect(sample, max_bytes=MAX_BYTES, include_encodings=_ENCODINGS, compat_names=False)
-    encoding = found["encoding"] or "utf-8"  # None for text with control characters
-    try:
-        text = data.decode(encoding)
-    except UnicodeError:
-        raise RecipeError(f"{path} is not text in a known encoding. Save it as UTF-8.") from None
-    if encoding not in _UNICODE:
-        logger.warning("%s is not Unicode; reading it as %s. Save it as UTF-8 to be sure.", path, encoding)
-    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a\0")
     # YAML forbids tabs in most places where editors put them.
     width = min(map(len, re.findall(r"^ +(?=[^\s#])", text, re.MULTILINE)), default=4)
     return "\n".join(line.expandtabs(width) for line in text.split("\n"))

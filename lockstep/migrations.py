@@ -52,7 +52,7 @@ def run_description(run: dict[str, Any]) -> dict[str, Any]:
 
 
 def state_outlines(tensors: dict[str, Any], meta: dict[str, Any]) -> dict[str, Any]:
-    """The outlines of a training state of version 1, which had one optimizer, and stored its moments by name."""
+    """Of a training state of version 1, which had one optimizer and stored its moments by name."""
 
     def section(name: str) -> dict[str, Any]:
         return {
@@ -83,3 +83,10 @@ def state_outlines(tensors: dict[str, Any], meta: dict[str, Any]) -> dict[str, A
         parts["loss scale"] = meta["loss_scale"]
     # The first hook of a class had the number 1.
     return parts | {key.removesuffix(" 1"): state for key, state in meta.items() if key.startswith("hook ")}
+
+
+def vocabulary(stored: dict[str, Any]) -> dict[str, Any]:
+    """A speech model's symbols. Version 1 had no reader, and took a text as it is written."""
+    if stored.get("format_version") != 1:
+        return stored
+    return {**stored, "format_version": 2, "reader": {}, "versions": {"rules": 1}}

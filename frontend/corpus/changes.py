@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 
 from ..errors import DataError
 from .formats.rows import LABELS
-from .index import Index, Request, first_release_index, load_index
+from .index import Index, Request, load_index
 from .stamps import stamp
 
 logger = logging.getLogger("lockstep.frontend")
@@ -54,19 +55,15 @@ def _with_identity(index: Index, identity: Mapping[str, Any]) -> Index | None:
 
 
 def _as_released(request: Request, identity: Mapping[str, Any], difference: str) -> Index | None:
-    index = first_release_index(request)
-    if index is None or not index.has_identity(identity):
-        try:
-            index = _with_identity(load_index(replace(request, as_released=True)), identity)
-        except DataError:
-            return None
-    if index is None:
-        return None
-    logger.warning(
-        "The run goes on with %s as an earlier Lockstep read it, but %s",
-        ", ".join(request.sources),
-        difference,
-    )
+    index, stated = None, request.data.encoding
+    for encoding in dict.fromkeys([stated, stated or "cp1252"]):  # What was in doubt used to be read as that.
+        with suppress(DataError):
+            data = request.data.model_copy(update={"encoding": encoding})
+            index = _with_identity(load_index(replace(request, data=data, as_released=True)), identity)
+            break
+    if index is not None:
+        sources = ", ".join(request.sources)
+        logger.warning("The run goes on with %s as an earlier Lockstep read it, but %s", sources, difference)
     return index
 
 

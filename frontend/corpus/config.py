@@ -7,6 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from ..audio import MAX_SECONDS
 
+FormatName = Literal[
+    "kaldi", "shards", "folder", "huggingface", "webdataset", "lhotse", "jsonl", "transcripts", "table"
+]
 Column = Literal[
     "utt",
     "audio",
@@ -38,8 +41,8 @@ class DataConfig(BaseModel):
     trust_durations_above: int | None = Field(default=20000, ge=0)
     # Shards are read and shuffled this much at a time. A rank holds that for each lane, and once more.
     shard_buffer_mb: float = Field(default=256.0, gt=0)
-    # A name in `formats.FORMATS`; by default the format is recognised from the content.
-    format: str | None = None
+    # By default the format is recognised from the content.
+    format: FormatName | None = None
     # The columns of tables that have no header; by default they are inferred.
     columns: list[Column] | None = None
     # The encoding of text files that are not Unicode.
@@ -50,15 +53,6 @@ class DataConfig(BaseModel):
     index_workers: int | None = Field(default=None, ge=0, le=256)
     # By default $LOCKSTEP_CACHE, else lockstep/ in the user's cache folder.
     cache_dir: str | None = None
-
-    @field_validator("format")
-    @classmethod
-    def _check_format(cls, name: str | None) -> str | None:
-        from .formats import FORMATS  # The readers import this module.
-
-        if name is not None and name not in FORMATS:
-            raise ValueError(f"{name!r} is none of {', '.join(FORMATS)}")
-        return name
 
     @field_validator("encoding")
     @classmethod

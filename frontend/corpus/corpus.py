@@ -24,7 +24,8 @@ from .changes import describe_changes, index_for_resume
 from .clips import Clip, GroupName, ShardBuffer, clips_of, shard_groups
 from .config import DataConfig
 from .formats.rows import EMBEDDING_BITS, LABELS, TOKEN_COUNTS
-from .index import FORMAT_VERSION, IN_CV, Index, Request, index_without, load_index
+from .index import IN_CV, Index, Request, index_without, load_index
+from .probe import parts_of
 
 MEL_SAMPLE = 500  # clips that the mel statistics are taken from
 _SAMPLE_BYTES = 2**31  # of shards, read for a sample
@@ -203,13 +204,13 @@ class Corpus:
 
     def mel_statistics(self) -> tuple[list[float], list[float]]:
         """The mean and the standard deviation of each mel bin, over a seeded sample of clips."""
-        name = digest(FORMAT_VERSION, self._index.path.stem, self.mel.model_dump(), MEL_SAMPLE)
+        name = digest(self._index.path.stem, self.mel.model_dump(), MEL_SAMPLE)
         path = self._index.path.with_name(f"mel-{name}.json")
         with locked(path, "the mel statistics"):
             try:
                 stored = json.loads(path.read_bytes())
             except (OSError, ValueError):
-                stored = {"format_version": FORMAT_VERSION, **self._measure_mel()}
+                stored = self._measure_mel()
                 with replacing(path) as scratch:
                     scratch.write_text(json.dumps(stored))
         return stored["mean"], stored["std"]
@@ -285,11 +286,7 @@ class Corpus:
         return np.sort(rows[:count])
 
     def parts(self, rows: np.ndarray, size: int) -> list[np.ndarray]:
-        """Cut rows into parts that are cheap to read: `size` files, or what they need of one row group."""
-        rows = rows[np.argsort(self.groups[rows], kind="stable")]
-        files = int((self.groups[rows] < 0).sum())
-        cuts = {*range(size, files, size), *(np.flatnonzero(np.diff(self.groups[rows])) + 1).tolist()}
-        return np.split(rows, sorted(cuts)) if len(rows) else []
+        return parts_of(self.groups, rows, size)
 
     def read(self, rows: np.ndarray, columns: Sequence[str] = ("audio_data",)) -> Iterator[tuple[int, Clip]]:
         """Each row with its clip and the shard `columns`, in the order that reads each row group once."""

@@ -2,11 +2,11 @@
 
 The cache has a folder for each combination of sources and settings:
 
-    NAME.arrow         an index; never changed or removed, since a running job may have it mapped
-    NAME.tsv           its skipped rows
-    watchR-USE.arrow   every path that was looked at, with its stamp, and the name of the index that they
-                       gave; R is the readers' revision, and USE is train or cv
-    watchR-USE.checked a random word, new whenever a process has checked the stamps
+    NAME.arrow        an index; never changed or removed, since a running job may have it mapped
+    NAME.tsv          its skipped rows
+    NAME.disjoint     in their place, where a CV corpus has nothing to take out of an index
+    watch-USE.arrow   every path that was looked at, with its stamp, and the name of the index that they gave
+    watch-USE.checked a random word, new whenever a process has checked the stamps
 """
 
 import csv
@@ -28,13 +28,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lockstep import decoding
+
 from ..cache import cache_folder, digest, locked, replacing, writing
 from ..errors import DataError
 from ..mel import MelConfig
 from ..text.vocabulary import Vocabulary
 from .config import DataConfig
 from .exclusion import read_excluded
-from .formats import read_source
+from .formats.recognition import read_source
 from .formats.rows import EMBEDDING_BITS, LABELS, OPTIONAL, TOKEN_COUNTS, concatenate
 from .formats.source import Source
 from .overlap import twins
@@ -43,8 +45,7 @@ from .stamps import Watch, unchanged
 
 logger = logging.getLogger("lockstep.frontend")
 
-FORMAT_VERSION = 1
-REVISION = 4  # Raise it when some corpus is read differently, so that cached indexes are built again.
+REVISION = 5  # Raise it when some corpus is read differently, so that cached indexes are built again.
 _CONTENT = ("utt", "text", *LABELS, "token_count")
 _COLUMNS = (
     *_CONTENT,
@@ -53,9 +54,15 @@ _COLUMNS = (
     "origin",  # which of the sources that were given the row comes from
     *OPTIONAL,
 )
-_SETTINGS = {"min_seconds", "max_seconds", "trust_durations_above", "columns", "encoding"}
-# These enter a folder's name only when they are set, so that older folders keep theirs.
-_LATER_SETTINGS = {"format", "exclude"}
+_SETTINGS = {
+    "min_seconds",
+    "max_seconds",
+    "trust_durations_above",
+    "columns",
+    "encoding",
+    "format",
+    "exclude",
+}
 _WARNINGS_OF_A_KIND = 10
 #: The reason of the training rows that the CV data holds too, and their key in an identity.
 IN_CV = "in_cv"
@@ -73,19 +80,14 @@ class Index:
 
     @classmethod
     def open(cls, path: Path) -> "Index | None":
-        """None for a file that is absent or damaged."""
+        """None for a file that is absent, damaged or of another revision."""
         mapped = _map(path)
-        if not mapped or not path.with_suffix(".tsv").is_file():
-            return None
-        table, metadata = mapped
-        for name in _COLUMNS:
-            if name not in table.column_names:  # an index of an earlier revision
-                table = table.append_column(name, pa.nulls(len(table)))
-        return cls(path, table, metadata)
+        is_whole = mapped and mapped[1].get("revision") == REVISION and path.with_suffix(".tsv").is_file()
+        return cls(path, *mapped) if mapped and is_whole else None
 
     @property
     def extended_identity(self) -> dict[str, Any]:
-        return {**self.metadata["identity"], **self.metadata.get("extended", {})}
+        return {**self.metadata["identity"], **self.metadata["extended"]}
 
     def has_identity(self, identity: Mapping[str, Any]) -> bool:
         """For the plain identity and the extended one alike, and whatever was left out for CV."""
@@ -115,14 +117,13 @@ class Request:
     def folder(self) -> Path:
         framing = (self.mel.sample_rate, self.mel.n_fft, self.mel.hop_length, self.mel.center)
         settings = self.data.model_dump(include=_SETTINGS)
-        settings |= self.data.model_dump(include=_LATER_SETTINGS, exclude_none=True)
-        name = digest(FORMAT_VERSION, self.sources, settings, framing, self.vocabulary.to_dict())
+        name = digest(REVISION, self.sources, settings, framing, self.vocabulary.to_dict())
         return cache_folder(f"corpora/{name}", self.data.cache_dir, ", ".join(self.sources))
 
     @property
     def watch_file(self) -> Path:
         use = ("train" if self.train else "cv") + "-as-released" * self.as_released
-        return self.folder / f"watch{REVISION}-{use}.arrow"
+        return self.folder / f"watch-{use}.arrow"
 
 
 def load_index(request: Request) -> Index:
@@ -144,11 +145,6 @@ def load_index(request: Request) -> Index:
     return index
 
 
-def first_release_index(request: Request) -> Index | None:
-    """The index that the first release made of these sources, if none of their files has changed since."""
-    return _watched_index(request.folder / "watch.arrow", just_checked=False)
-
-
 def _watched_index(watch_file: Path, just_checked: bool) -> Index | None:
     if not (mapped := _map(watch_file)):
         return None
@@ -156,7 +152,7 @@ def _watched_index(watch_file: Path, just_checked: bool) -> Index | None:
     if metadata["working_directory"] not in (None, os.getcwd()) or not (just_checked or unchanged(watched)):
         return None
     index = Index.open(watch_file.parent / metadata["index"])
-    for warning in metadata.get("warnings", ()) if index and not just_checked else ():
+    for warning in metadata["warnings"] if index and not just_checked else ():
         logger.warning("%s", warning)
     return index
 
@@ -178,11 +174,13 @@ def _kept_warnings() -> Iterator[list[str]]:
             kinds[record.msg] += 1
         return is_new
 
-    logger.addFilter(keep)
+    for each in (logger, decoding.logger):
+        each.addFilter(keep)
     try:
         yield warnings
     finally:
-        logger.removeFilter(keep)
+        for each in (logger, decoding.logger):
+            each.removeFilter(keep)
 
 
 @contextmanager
@@ -262,12 +260,12 @@ def _build(request: Request) -> Path:
 
 def index_without(train: Index, cv: Index, data: DataConfig, vocabulary: Vocabulary) -> Index:
     """`train` less the utterances that `cv` has, unless they are from a source that was given for both."""
-    path = train.path.with_name(f"{digest(REVISION, train.path.stem, cv.path.stem)}.arrow")
+    path = train.path.with_name(f"{digest(train.path.stem, cv.path.stem)}.arrow")
     disjoint = path.with_suffix(".disjoint")
     with locked(path, "comparing the training data with the CV data"):
         if not disjoint.exists() and Index.open(path) is None:
-            given = train.metadata.get("unsplit", {})
-            meant = [origin for source, origin in cv.metadata.get("unsplit", {}).items() if source in given]
+            given = train.metadata["unsplit"]
+            meant = [origin for source, origin in cv.metadata["unsplit"].items() if source in given]
             held_out = cv.table.filter(pa.array(~np.isin(cv.table["origin"].to_numpy(), meant)))
             found = twins(train.table, held_out, data) if len(held_out) else np.full(len(train.table), -1)
             # The same utterances under two names, such as a folder and its list, are one source too.
@@ -339,9 +337,7 @@ def _hash(columns: list[Any]) -> str:
 
 
 def _write(path: Path, table: pa.Table, metadata: dict[str, Any]) -> None:
-    table = table.replace_schema_metadata(
-        {"lockstep": json.dumps({"format_version": FORMAT_VERSION, **metadata})}
-    )
+    table = table.replace_schema_metadata({"lockstep": json.dumps({"revision": REVISION, **metadata})})
     with (
         replacing(path) as scratch,
         pa.OSFile(str(scratch), "wb") as file,

@@ -29,7 +29,7 @@ def _positions(values: pa.Array | pa.ChunkedArray, among: pa.Array | pa.ChunkedA
 
 def _fingerprints(table: pa.Table, other: pa.Table, config: DataConfig) -> np.ndarray:
     """A row whose duration was trusted is decoded now, if one of `other` has its length and text or id."""
-    found = table["fingerprint"].cast(pa.uint64()).fill_null(0).to_numpy().copy()
+    found = table["fingerprint"].to_numpy().copy()
     if found.all():
         return found
     alike, seconds = np.zeros(len(table), bool), table["seconds"].to_numpy()

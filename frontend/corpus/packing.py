@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,6 @@ import soundfile
 
 from ..errors import BadClip, DataError
 from ..progress import progress
-from ..speaker.embeddings import SpeakerEmbeddings
 from .clips import Clip
 from .corpus import Corpus
 from .formats.parquet import FORMAT_VERSION, VERSION_KEY
@@ -33,8 +32,12 @@ _TYPES = {
 }
 
 
+class Embeddings(Protocol):
+    def vectors(self, rows: np.ndarray) -> dict[int, np.ndarray]: ...
+
+
 def pack_shards(
-    corpus: Corpus, folder: Path, per_shard: int, embeddings: Mapping[str, SpeakerEmbeddings] | None = None
+    corpus: Corpus, folder: Path, per_shard: int, embeddings: Mapping[str, Embeddings] | None = None
 ) -> Path:
     """Write the shards, `skipped.tsv`, and last `data.list`, which is returned. No file is replaced.
 

@@ -98,7 +98,7 @@ def _decode(
     """The (n, 4) records of the sorted `rows`, 0 for a faulty clip. Good results are cached."""
     if not len(rows):
         return np.zeros((0, _WIDTH), np.uint32), {}
-    keys = table["key"].to_numpy()[rows] ^ np.uint64(_WIDTH)  # The folder may hold records of other widths.
+    keys = table["key"].to_numpy()[rows]
     store = RecordStore(cache_folder("durations", config.cache_dir), keys, _WIDTH, np.uint32)
     sizes, found = store.get(np.arange(len(rows)))
     sizes[~found] = 0
@@ -121,18 +121,22 @@ def _decode(
     return sizes, faults
 
 
-def _tasks(table: pa.Table, groups: np.ndarray, rows: np.ndarray) -> Iterator[_Task]:
-    """A few files, or one row group of a shard, at a time."""
-    if not len(rows):
-        return
+def parts_of(groups: np.ndarray, rows: np.ndarray, size: int) -> list[np.ndarray]:
+    """Cut rows into parts that are cheap to read: `size` files, or what they need of one row group."""
     rows = rows[np.argsort(groups[rows], kind="stable")]
+    files = int((groups[rows] < 0).sum())
+    cuts = {*range(size, files, size), *(np.flatnonzero(np.diff(groups[rows])) + 1).tolist()}
+    return np.split(rows, sorted(cuts)) if len(rows) else []
+
+
+def _tasks(table: pa.Table, groups: np.ndarray, rows: np.ndarray) -> Iterator[_Task]:
+    if not len(rows):  # `take` would join the table's chunks for nothing.
+        return
     places = (
         table.select(["utt", "path", "start", "end", "channel", "group", "row"]).take(rows).combine_chunks()
     )
-    for part in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(groups[rows])) + 1):
-        size = _CLIPS_PER_TASK if groups[rows[part[0]]] < 0 else len(part)
-        for offset in range(0, len(part), size):
-            yield _Task(rows[part[offset : offset + size]], clips_of(places, part[offset : offset + size]))
+    for part in parts_of(groups, rows, _CLIPS_PER_TASK):
+        yield _Task(part, clips_of(places, np.searchsorted(rows, part)))
 
 
 def _probe(max_seconds: float, task: _Task) -> tuple[np.ndarray, list[Record | BadClip]]:

@@ -211,8 +211,6 @@ def _name(path: str, mark: int, depth: int) -> str:
 def _audio_keys(table: pa.Table) -> np.ndarray:
     """(N,) a hash of each clip's file, as it is now, and of the clip's place in it. Caches go by this key."""
     keys = table["stamp"].to_numpy().copy()
-    # The first release cut some MP3s short, so what it has cached about any of them must not be found.
-    keys += pc.or_(*(pc.ends_with(table["path"], suffix) for suffix in (".mp3", ".MP3"))).to_numpy()
     if table["channel"].type != pa.null():
         keys += (table["channel"].fill_null(-2).to_numpy() + 2).astype(np.uint64)
     for name in ("start", "end", "group", "row"):

@@ -16,7 +16,6 @@ from ..audio import resample
 from ..cache import cache_folder, digest, locked, writing
 from ..corpus.clips import Clip
 from ..corpus.corpus import Corpus
-from ..corpus.formats.shards import EMBEDDING_BITS
 from ..errors import BadClip, DataError
 from ..loading.workers import Workers
 from ..progress import progress
@@ -207,7 +206,7 @@ class SpeakerEmbeddings:
         return vectors, found
 
     def _stored_dim(self, column: str) -> int:
-        lacking = np.flatnonzero(self.corpus.column("stored") & EMBEDDING_BITS[column] == 0)
+        lacking = np.flatnonzero(~self.corpus.has(column))
         if not len(lacking):
             for _, clip in self.corpus.read(self.corpus.sample(SAMPLE), [column]):
                 if vector := getattr(clip, column):

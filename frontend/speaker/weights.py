@@ -2,11 +2,7 @@
 
 import hashlib
 import logging
-import os
-import queue
 import re
-import threading
-import time
 from pathlib import Path
 
 import torch
@@ -24,9 +20,6 @@ PUBLISHED = {
     "iic/speech_campplus_sv_zh-cn_16k-common": ("v1.0.0", "campplus_cn_common.bin"),
     "iic/speech_campplus_sv_en_voxceleb_16k": ("v1.0.2", "campplus_voxceleb.bin"),
 }
-#: The hub is asked up to PROBES times, this far apart. A late answer to an earlier probe counts too.
-CONNECT_SECONDS = 5.0
-PROBES = 4
 _SUFFIXES = (".pt", ".bin", ".pth", ".ckpt")
 _WAY_OUT = "Pass a local copy with speaker_encoder.weights=/path/to/campplus_cn_en_common.pt."
 
@@ -106,10 +99,9 @@ def _download(model_id: str, cache_dir: str | None) -> Path:
             return Path(model_file_download(model_id, name, revision, local_files_only=True))
         except Exception as error:  # its type depends on the version of modelscope
             logger.debug("%s is not in modelscope's own cache: %s", model_id, error)
-    _check_network(model_id)  # outside the lock, or ranks would wait for their timeouts in turn
     with locked(target, f"downloading {model_id}"):
         if not target.is_file():
-            logger.info("Downloading %s from ModelScope", model_id)
+            logger.info("Downloading %s from ModelScope. No network? %s", model_id, _WAY_OUT)
             staging = str(target.with_suffix(".download"))
             try:
                 if name:
@@ -126,44 +118,3 @@ def _download(model_id: str, cache_dir: str | None) -> Path:
                 raise
             file.replace(target)
     return target
-
-
-def _endpoint() -> str:
-    """Where modelscope will ask first. Its default, and the variables that it reads, differ by version."""
-    from modelscope.hub.api import HubApi
-    from modelscope.hub.utils.utils import get_endpoint
-
-    api = HubApi()
-    chosen = os.environ.get("MODELSCOPE_ENDPOINT") or os.environ.get("MODELSCOPE_DOMAIN")
-    international = os.environ.get("MODELSCOPE_PREFER_AI_SITE", "").lower() in ("1", "true", "yes", "on")
-    if international and not chosen and hasattr(api, "get_endpoint_for_read"):
-        return get_endpoint(cn_site=False)
-    return api.endpoint
-
-
-def _check_network(model_id: str) -> None:
-    """Fail within seconds where modelscope would retry for minutes."""
-    import requests
-
-    endpoint = _endpoint()
-    outcomes: queue.Queue[str] = queue.Queue()
-
-    def probe() -> None:
-        try:
-            requests.head(endpoint, timeout=PROBES * CONNECT_SECONDS)
-            outcomes.put("")
-        except requests.RequestException as error:
-            outcomes.put(type(error).__name__)
-
-    for attempt in range(PROBES):
-        threading.Thread(target=probe, daemon=True).start()  # a name look-up ignores the timeout
-        try:
-            fault = outcomes.get(timeout=CONNECT_SECONDS)
-        except queue.Empty:
-            fault = f"no answer in {(attempt + 1) * CONNECT_SECONDS:g} s"
-            logger.info("Waiting for %s: %s", endpoint, fault)
-            continue
-        if not fault:
-            return
-        time.sleep(CONNECT_SECONDS / 20)  # a refusal comes at once, and may pass as quickly
-    raise DataError(f"cannot download {model_id}: no network route to {endpoint} ({fault}). {_WAY_OUT}")

@@ -1,7 +1,6 @@
 """Spelling out numbers, money, times, dates and abbreviations as the words that a reader would say.
 
-A model is tied to these rules, and a change alters what a resumed run reads. So a change to what a text
-already gives needs a new `reading.VERSION`, with the old rules kept for the old one.
+A change to what a text already gives alters what a resumed run reads, and needs a new `index.REVISION`.
 """
 
 import functools

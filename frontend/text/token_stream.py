@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from lockstep.decoding import open_text
+
 from ..cache import cache_folder, digest, locked, replacing
-from ..corpus.formats.lines import open_text
 from ..errors import DataError
 from .vocabulary import TextConfig, Vocabulary, load_tokenizer
 
@@ -114,7 +115,7 @@ class TokenCodec:
 
 def _chunks(path: Path, encoding: str | None) -> Iterator[str]:
     """Pieces of about a megabyte that end with a line, with plain line ends and composed accents."""
-    with open_text(str(path), encoding) as file:
+    with open_text(path, DataError, encoding) as file:
         while chunk := file.read(_CHUNK) + file.readline(_CHUNK):
             yield unicodedata.normalize("NFC", chunk.replace("\ufeff", ""))
 

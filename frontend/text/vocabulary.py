@@ -12,13 +12,15 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from lockstep import migrations
+
 from ..errors import DataError
 from .reading import Reader
 from .substitutes import substitute
 
 logger = logging.getLogger("lockstep.frontend")
 
-FORMAT_VERSION = 2  # A vocabulary that takes text as it is written is still stored as version 1.
+FORMAT_VERSION = 2
 UNKNOWN = 1
 _FIRST_ID = 2  # 0 is padding
 _INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\u00ad\u200b\u2060\ufeff]")
@@ -34,9 +36,8 @@ class TextConfig(BaseModel):
     tokenizer: str | None = None
     # Spell out numbers and abbreviations. It is on for characters and phonemes, unless it is set.
     normalize: bool = True
-    # Add a symbol at each end of a text, which takes the silence there; by default for phonemes.
-    # `auto` does so where `kind` allows, but leaves a model that was trained without them as it is.
-    edges: bool | Literal["auto"] | None = None
+    # Add a symbol at each end of a text, which takes the silence there. On for phonemes, unless it is set.
+    edges: bool = False
     # For rows that name no language.
     language: str = Field(default="en-us", min_length=1)
     # What the corpus's own names of languages mean, such as {EN: en-gb}.
@@ -45,24 +46,23 @@ class TextConfig(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _default_by_kind(cls, values: Any) -> Any:
-        if isinstance(values, Mapping) and values.get("normalize") is None:
-            return {**values, "normalize": values.get("kind", "characters") in _BY_CHARACTER}
-        return values
+        if not isinstance(values, Mapping):
+            return values
+        kind = values.get("kind", "characters")
+        defaults = {"normalize": kind in _BY_CHARACTER, "edges": kind == "phonemes"}
+        return {**values, **{key: value for key, value in defaults.items() if values.get(key) is None}}
 
     @model_validator(mode="after")
     def _check_together(self) -> "TextConfig":
         if (self.kind == "tokenizer") != bool(self.tokenizer):
             raise ValueError("kind: tokenizer and the path of a tokenizer.json in `tokenizer` go together")
-        if (self.normalize or self.edges is True) and self.kind not in _BY_CHARACTER:
+        if (self.normalize or self.edges) and self.kind not in _BY_CHARACTER:
             raise ValueError("normalize and edges are for kind: characters and kind: phonemes")
         return self
 
     @property
     def reader(self) -> Reader:
-        phonemes = self.kind == "phonemes"
-        edges = self.kind in _BY_CHARACTER if self.edges == "auto" else self.edges
-        shared = self.model_dump(include={"normalize", "language", "languages"})
-        return Reader(phonemes=phonemes, edges=phonemes if edges is None else edges, **shared)
+        return Reader(phonemes=self.kind == "phonemes", **self.model_dump(exclude={"kind", "tokenizer"}))
 
 
 def normalize(text: str) -> str:
@@ -111,7 +111,12 @@ class Vocabulary:
         return _FIRST_ID + (len(self.symbols) if self._json is None else self._tokenizer_size)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Vocabulary) and self.to_dict() == other.to_dict()
+        """Where text is taken as it is written, the language has no part in the ids."""
+        return (
+            isinstance(other, Vocabulary)
+            and (self.kind, self.symbols, self._json) == (other.kind, other.symbols, other._json)
+            and (self.reader == other.reader or not (self.reader.rewrites or other.reader.rewrites))
+        )
 
     def read(self, text: str, language: str = "") -> str:
         """The reading of a text, in the language of its row if it has one."""
@@ -188,14 +193,13 @@ class Vocabulary:
 
     def to_dict(self) -> dict[str, Any]:
         content = {"symbols": list(self.symbols)} if self._json is None else {"tokenizer": self._json}
-        if not self.reader.rewrites:
-            return {"format_version": 1, "kind": self.kind, **content}
         how = {"reader": self.reader.model_dump(), "versions": self.reader.versions()}
         return {"format_version": FORMAT_VERSION, "kind": self.kind, **how, **content}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Vocabulary":
-        if not isinstance(stored, Mapping) or stored.get("format_version") not in (1, FORMAT_VERSION):
+        stored = migrations.vocabulary(dict(stored)) if isinstance(stored, Mapping) else {}
+        if stored.get("format_version") != FORMAT_VERSION:
             raise DataError(
                 f"the stored vocabulary is not in format {FORMAT_VERSION} or earlier; upgrade lockstep-tts"
             )
@@ -206,10 +210,6 @@ class Vocabulary:
         if kind in (*_BY_CHARACTER, "tokens") and are_strings:
             return cls(stored["kind"], stored["symbols"], reader=_stored_reader(stored))
         raise DataError("the stored vocabulary is damaged: it needs a kind, and symbols or a tokenizer")
-
-    def split(self, text: str, language: str = "") -> Sequence[str]:
-        """The symbols of a text. Not for a tokenizer."""
-        return self.symbols_of(self.read(text, language))
 
     def symbols_of(self, reading: str) -> Sequence[str]:
         if self.kind not in _BY_CHARACTER:
@@ -234,9 +234,7 @@ class Vocabulary:
         return self._tokenizer.token_to_id(token) if token else model.get("unk_id")
 
 
-def _stored_reader(stored: Mapping[str, Any]) -> Reader | None:
-    if stored["format_version"] == 1:
-        return None
+def _stored_reader(stored: Mapping[str, Any]) -> Reader:
     try:
         reader, versions = Reader(**stored["reader"]), dict(stored["versions"])
     except (KeyError, TypeError, ValueError):

@@ -148,11 +148,13 @@ def test_espeak_runs_once_for_each_text(tmp_path, rows, monkeypatch):
 def test_the_stored_vocabulary_says_how_it_reads(caplog):
     stored = Vocabulary.empty(PHONEMES).to_dict()
     assert stored["format_version"] == 2 and stored["reader"]["language"] == "en-us"
-    assert Vocabulary.empty(TextConfig(normalize=False)).to_dict() == {
-        "format_version": 1,
-        "kind": "characters",
-        "symbols": [],
-    }
+    plain = Vocabulary.empty(TextConfig(normalize=False, language="de"))
+    assert (
+        plain.to_dict()["format_version"] == 2
+        and Vocabulary.from_dict(plain.to_dict()).reader.language == "de"
+    )
+    old = Vocabulary.from_dict({"format_version": 1, "kind": "characters", "symbols": []})
+    assert old == plain != Vocabulary.empty(TextConfig(language="de"))
     Vocabulary.from_dict({**stored, "versions": {"rules": 1, "espeak": "1.40.0"}})
     assert "espeak-ng 1.40.0" in caplog.text
     with pytest.raises(DataError, match="newer rules"):

@@ -2,7 +2,6 @@
 
 import socket
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -62,54 +61,10 @@ def test_many_callers_download_once_and_then_need_no_network(tmp_path, hub_at):
     assert paths.pop().read_bytes() == content
 
 
-@pytest.mark.parametrize("listens", [False, True], ids=["refuses", "never answers"])
-def test_without_a_network_the_error_names_the_way_out(hub_at, monkeypatch, listens):
-    monkeypatch.setattr(weights, "CONNECT_SECONDS", 0.05)
+def test_without_a_network_the_error_names_the_way_out(hub_at, monkeypatch):
+    monkeypatch.setattr("modelscope_hub._download.DOWNLOAD_RETRY_TIMES", 0)  # They would take half a minute.
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
-        if listens:
-            server.listen()
         hub_at(server.getsockname()[1])
-        with pytest.raises(DataError, match="no network.*speaker_encoder.weights="):
+        with pytest.raises(DataError, match="(?s)cannot download .*speaker_encoder.weights="):
             SpeakerEncoder.load()
-
-
-@pytest.mark.filterwarnings("ignore:.*MODELSCOPE_DOMAIN")
-@pytest.mark.parametrize(
-    ("first", "variable"),
-    [
-        ("is slow", "MODELSCOPE_ENDPOINT"),
-        ("never comes", "MODELSCOPE_ENDPOINT"),
-        ("is a reset", "MODELSCOPE_DOMAIN"),
-    ],
-)
-def test_one_bad_answer_from_the_client_s_endpoint_ends_nothing(hub_at, monkeypatch, first, variable):
-    asked = []
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            asked.append(self.path)
-            if first == "is slow":  # As all the later ones are.
-                time.sleep(0.4)
-            elif len(asked) == 1:
-                return time.sleep(5 if first == "never comes" else 0)
-            self.send_response(200)
-            self.end_headers()
-
-    monkeypatch.setattr(weights, "CONNECT_SECONDS", 0.3)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        hub_at(server.server_port, variable)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            weights._check_network(weights.DEFAULT_WEIGHTS)
-        finally:
-            server.shutdown()
-    assert asked
-
-
-def test_the_default_endpoints_are_the_client_s_own(monkeypatch):
-    from modelscope_hub import constants
-
-    assert weights._endpoint() == constants.DEFAULT_ENDPOINT
-    monkeypatch.setenv("MODELSCOPE_PREFER_AI_SITE", "true")
-    assert weights._endpoint() == constants.DEFAULT_INTL_ENDPOINT

@@ -11,11 +11,11 @@ from lockstep.frontend import Corpus, Vocabulary
 from lockstep.frontend.corpus.formats.rows import LABELS
 from lockstep.frontend.corpus.survey import describe, overlap, rows_of
 
+from ..core import exported, trained
 from ..core.errors import UsageError
 from ..core.outputs import begins, check_target
 from ..core.runs import resolved
 from ..core.source import source_of
-from ..core import exported, trained
 
 FORMAT_VERSION = 1
 _SHOWN = 20  # symbols in a line

@@ -8,10 +8,12 @@ from functools import cached_property
 
 import pyarrow as pa
 
+from lockstep.decoding import open_text
+
 from ...audio import SNDFILE_SUFFIXES
 from ...errors import DataError
 from .fields import clip_row, json_object
-from .lines import MAX_LINE, TOO_LONG, open_text, read_lines
+from .lines import MAX_LINE, TOO_LONG, read_lines
 from .rows import Row, table_of
 from .source import Source
 from .splits import NO_SPLIT, places_of_split
@@ -156,7 +158,7 @@ def _with_transcript(row: Row, path: str | None, source: Source) -> Row:
         return row if row.text or row.reason else row._replace(reason="no_transcript", detail=_NONE_FOUND)
     source.watch.stamp(path)
     try:
-        with open_text(path, source.config.encoding) as file:
+        with open_text(path, DataError, source.config.encoding) as file:
             text = file.read(MAX_LINE + 1)
     except DataError as error:
         return row._replace(reason="no_transcript", detail=str(error))

@@ -10,10 +10,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.json as pa_json
 
+from lockstep.decoding import open_text
+
 from ...errors import DataError
 from ..stamps import CHUNK
 from .fields import Fields
-from .lines import MAX_LINE, TOO_LONG, open_text, read_lines
+from .lines import MAX_LINE, TOO_LONG, read_lines
 from .rows import LABELS, Row, concatenate, fault, table_of
 from .source import Source
 
@@ -50,7 +52,7 @@ def json_items(source: Source) -> Iterator[tuple[int, Any]]:
 
 
 def _spans_lines(source: Source) -> bool:
-    with open_text(source.path, source.config.encoding) as file:
+    with open_text(source.path, DataError, source.config.encoding) as file:
         return bool(re.match(r"\s*(\[|\{[ \t]*\n)", file.read(4096)))
 
 
@@ -120,7 +122,7 @@ def _line_by_line(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Any]]
 
 
 def _whole_file(path: str, encoding: str | None) -> Iterator[tuple[int, Any]]:
-    with open_text(path, encoding) as file:
+    with open_text(path, DataError, encoding) as file:
         content = file.read()
     number, counted, position = 1, 0, 0
     while (between := _BETWEEN.match(content, position)) and between.end() < len(content):

@@ -14,7 +14,6 @@ import pyarrow.compute as pc
 from ...errors import DataError
 from .parquet import has_audio_data, is_parquet, read_parquet, read_parquet_group
 from .paths import spellings
-from .rows import EMBEDDING_BITS as EMBEDDING_BITS
 from .rows import concatenate, table_of, with_columns
 from .source import Source
 from .splits import files_of_split

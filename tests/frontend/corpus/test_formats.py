@@ -5,6 +5,7 @@ import json
 import shutil
 import unicodedata
 from functools import partial
+from typing import get_args
 
 import pytest
 import soundfile
@@ -12,9 +13,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lockstep.frontend import DataError
-from lockstep.frontend.corpus.formats import FORMATS, Format
+from lockstep import decoding
+from lockstep.frontend import Corpus, DataError
+from lockstep.frontend.corpus.config import FormatName
 from lockstep.frontend.corpus.formats.cells import Splitter
+from lockstep.frontend.corpus.formats.recognition import FORMATS, Format
 from lockstep.frontend.corpus.formats.rows import Row, table_of
 from tests.frontend import corpora
 from tests.frontend.corpora import expected, load, loader, plain, utterances, write_lines
@@ -35,8 +38,7 @@ SPELLINGS = {
     "bom and crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
-    "windows-1252": lambda text: text.encode("cp1252"),
+    "utf-16 big-endian": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
     "decomposed, no last line end": lambda text: unicodedata.normalize("NFD", text).rstrip().encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
@@ -65,6 +67,9 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, rows, kind):
         for path, text in texts.items():
             path.write_bytes(spell(text))
         assert utterances(load(source)) == expected(rows), name
+    for path, text in texts.items():
+        path.write_bytes(text.encode("cp1252"))
+    assert utterances(load(source, encoding="cp1252")) == expected(rows)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +141,8 @@ def test_ambiguous_columns_are_not_guessed(tmp_path, rows):
         ("你好世界", "gbk", "gb18030"),
         ("今日はいい天気ですね。", "shift_jis", "cp932"),
         ("Сегодня хорошая погода, и мы идём домой", "cp1251", "cp1251"),
-        ("José", "cp1252", "cp1252"),
+        ("José", "cp1252", "cp125"),  # Several code pages agree on it.
+        ("It’s “fine” — really", "cp1252", "cp125"),
     ],
 )
 def test_a_legacy_encoding_is_named_at_every_start(tmp_path, rows, caplog, text, encoding, named):
@@ -156,9 +162,28 @@ def test_data_encoding_holds_for_the_files_that_are_not_unicode(tmp_path, rows, 
     assert corpus.table["text"].to_pylist() == ["café", "café"] and not caplog.messages
 
 
-def test_the_encoding_is_not_told_from_the_ascii_start_and_a_late_stray_byte_stops(tmp_path, rows):
+def test_a_code_page_in_doubt_is_refused_but_a_run_that_began_with_it_goes_on(tmp_path, rows):
+    (source := tmp_path / "a.csv").write_bytes("000|café, naïve\n".encode("cp1252"))
+    with pytest.raises(DataError, match="or cp1252: '000.café, naïve'.*data.encoding=cp1252"):
+        load(source)
+    began = load(source, encoding="cp1252").identity
+    assert Corpus.load(source, mel=corpora.MEL, resuming=began).utterance(0).text == "café, naïve"
+
+
+def test_utf_16_without_a_mark_is_read_if_there_is_enough_of_it(tmp_path, rows):
+    (source := tmp_path / "a.csv").write_bytes("000|plain words\n001|café\n".encode("utf-16-be"))
+    assert load(source).utterance(1).text == "café"
+    source.write_bytes("0|a".encode("utf-16-be"))
+    with pytest.raises(DataError, match="not a text file"):
+        load(source)
+
+
+def test_what_follows_the_bytes_that_the_encoding_was_told_from_must_fit_it(tmp_path, rows, monkeypatch):
+    monkeypatch.setattr(decoding, "_HEAD", 100_000)
     (tmp_path / "a.csv").write_bytes(b"# nothing\n" * 50_000 + "000|小猫在窗边睡觉\n".encode("gbk"))
-    assert load(tmp_path / "a.csv").utterance(0).text == "小猫在窗边睡觉"
+    with pytest.raises(DataError, match="a.csv is not utf-8 .*data.encoding="):
+        load(tmp_path / "a.csv")
+    assert load(tmp_path / "a.csv", encoding="gbk").utterance(0).text == "小猫在窗边睡觉"
     (tmp_path / "b.csv").write_bytes("# é\n".encode() * 50_000 + b"000|caf\xe9 au lait\n")
     with pytest.raises(DataError, match=r"b.csv is not utf-8 after .*000\|caf'"):
         load(tmp_path / "b.csv")
@@ -270,13 +295,14 @@ def test_one_entry_adds_a_format_and_data_format_overrules_the_order(tmp_path, r
         lines = ((number, *line.rsplit(" @ ", 1)) for number, line in source.lines())
         return table_of(source.path, (Row(number, path=path, text=text) for number, text, path in lines))
 
-    monkeypatch.setitem(FORMATS, "at", Format(lambda source: False, read))
+    assert set(FORMATS) == set(get_args(FormatName))
+    monkeypatch.setitem(FORMATS, "lhotse", Format(lambda source: False, read))
     source = write_lines(tmp_path / "a.txt", (f"{row['text']} @ {row['audio']}" for row in rows))
-    assert utterances(load(source, format="at")) == expected([{**row, "speaker": ""} for row in rows])
+    assert utterances(load(source, format="lhotse")) == expected([{**row, "speaker": ""} for row in rows])
     tree = corpora.write_folder(tmp_path, rows)
     write_lines(tree / "metadata.csv", ["recorded on,by"])
     assert utterances(load(tree, format="folder")) == expected(rows)
-    with pytest.raises(ValueError, match="none of kaldi, "):
+    with pytest.raises(ValueError, match="should be 'kaldi', "):
         load(source, format="csv")
 
 
