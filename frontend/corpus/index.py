@@ -202,13 +202,13 @@ def _build(request: Request) -> Path:
     with _kept_warnings() as warnings:
         excluded = read_excluded(data, watch)
         tables, unsplit = [], {}
-        for origin, path in enumerate(request.sources):
+        for origin, given in enumerate(request.sources):
             chosen = watch.splits_chosen
-            source = Source(path, data, watch, request.train, as_released=request.as_released)
+            source = Source(given, data, watch, request.train, as_released=request.as_released)
             table = concatenate(map(read_source, source.expanded()))
             tables.append(table.append_column("origin", pa.repeat(pa.scalar(origin, pa.int32()), len(table))))
             if watch.splits_chosen == chosen:
-                unsplit[path] = origin
+                unsplit[given] = origin
         screening = Screening(concatenate(tables))
         del tables, table
     watched = _map(request.watch_file)

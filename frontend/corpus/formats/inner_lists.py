@@ -52,7 +52,7 @@ def inner_lists(source: Source) -> list[str]:
 def split_lists(source: Source) -> list[str]:
     """As `inner_lists`, where lists such as train.csv or train/wav.scp stand beside another split's."""
     recordings = {_stem(path) for path in source.entries if path.lower().endswith(AUDIO_SUFFIXES)}
-    paths = []
+    paths: list[str] = []
     for path in source.entries:
         if split_kind(name := os.path.basename(path)) and os.path.isdir(path):
             paths += islice(filter(source.watch.stamp, (os.path.join(path, each) for each in LIST_NAMES)), 1)
