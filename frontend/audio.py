@@ -172,14 +172,15 @@ def _resample_by_fft(wav: Tensor, length: int) -> Tensor:
 def _read_sndfile(
     file: BinaryIO, name: str, start: float, end: float, max_seconds: float
 ) -> tuple[np.ndarray, int] | None:
-    """(N, channels) samples and their rate; None if libsndfile cannot read it, or mistakes its length."""
+    """(N, channels) samples and their rate; None if libsndfile cannot read it, or would misread it."""
     try:
         sound = _sound_file(file)
     except soundfile.SoundFileError:
         return None
     with sound:
         rate, total, is_mp3 = sound.samplerate, sound.frames, sound.format == "MP3"
-        if total > _UNKNOWN_LENGTH:
+        # After a seek in an MP3, its decoder lacks the bits of earlier frames, and garbles the first ones.
+        if total > _UNKNOWN_LENGTH or (is_mp3 and start):
             return None
         stated = _mp3_stated_bytes(file) if is_mp3 else None
         is_estimate = is_mp3 and stated is None

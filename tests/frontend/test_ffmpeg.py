@@ -75,6 +75,16 @@ def test_the_estimated_length_of_an_mp3_is_not_believed(tmp_path, loud_start):
         decode(str(tmp_path / "a.mp3"), "a", max_seconds=4)
 
 
+def test_an_mp3s_segments_are_those_of_the_whole_and_print_nothing(tmp_path, capfd):
+    noise = np.random.default_rng(0).normal(0, 0.03, 12 * 22050)
+    soundfile.write(path := str(tmp_path / "a.mp3"), 0.3 * np.sin(np.arange(len(noise)) / 16) + noise, 22050)
+    whole, rate = decode(path, "a")
+    for start in np.arange(0, 11, 0.37):
+        first, last = round(start * rate), round((start + 1) * rate)
+        np.testing.assert_allclose(decode(path, "a", start, start + 1)[0], whole[first:last], atol=1e-4)
+    assert not capfd.readouterr().err
+
+
 def test_joined_mp3s_are_read_beyond_the_first_ones_header(tmp_path):
     soundfile.write(tmp_path / "a.mp3", chirp(2), RATE)
     assert len(decode((tmp_path / "a.mp3").read_bytes() * 2, "a")[0]) / RATE == pytest.approx(4, abs=0.15)
