@@ -14,6 +14,6 @@ def test_no_module_of_the_frontend_imports_itself_by_way_of_others():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom):
                 module = resolve_name("." * node.level + (node.module or ""), ".".join(package))
-                imported |= {module, *(f"{module}.{alias.name}" for alias in node.names)}
+                imported |= {module} if node.module else {f"{module}.{alias.name}" for alias in node.names}
     assert "lockstep.frontend.corpus.config" in graph["lockstep.frontend.corpus.index"]
     TopologicalSorter(graph).prepare()  # raises CycleError
