@@ -21,7 +21,10 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from lockstep.frontend import Corpus, DataConfig, MelConfig, SpeechLoader
+from lockstep.frontend.corpus.config import DataConfig
+from lockstep.frontend.corpus.corpus import Corpus
+from lockstep.frontend.loading.speech import SpeechLoader
+from lockstep.frontend.mel import MelConfig
 
 FILES, RATE, WORLD_SIZE = 1000, 8000, 8
 WORDS = ("the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog", "and", "runs", "home")

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import soundfile
 
-from lockstep.frontend import Corpus
+from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.tools.core.errors import UsageError
 
 from . import small_cosyvoice

@@ -21,7 +21,9 @@ from lockstep.executor.checkpoint.manager import CheckpointManager
 from lockstep.executor.distributed.ranks import Ranks
 from lockstep.executor.evaluation import evaluate
 from lockstep.executor.optim.build import build_optimizer, build_scheduler
-from lockstep.frontend import Corpus, SpeakerEmbeddings, SpeechLoader
+from lockstep.frontend.corpus.corpus import Corpus
+from lockstep.frontend.loading.speech import SpeechLoader
+from lockstep.frontend.speaker.embeddings import SpeakerEmbeddings
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.recipe import layered, load_recipe
 from lockstep.tools.core.stored_recipe import Asked

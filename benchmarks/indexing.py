@@ -18,7 +18,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import soundfile
 
-from lockstep.frontend import Corpus, DataConfig, MelConfig
+from lockstep.frontend.corpus.config import DataConfig
+from lockstep.frontend.corpus.corpus import Corpus
+from lockstep.frontend.mel import MelConfig
 
 RATE, FILES, ROWS_PER_SHARD = 8000, 1000, 20
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from lockstep.frontend import Corpus, SpeakerEncoder
+from lockstep.frontend.corpus.corpus import Corpus
+from lockstep.frontend.speaker.encoder import SpeakerEncoder
 
 from .plain_campplus import PlainCAMPlusPlus, kaldi_fbank
 from .team import compare, in_turns

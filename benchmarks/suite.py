@@ -18,7 +18,8 @@ import numpy as np
 import torch
 
 from lockstep.executor.files import write_atomically
-from lockstep.frontend import Corpus, write_audio
+from lockstep.frontend.audio import write_audio
+from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.recipe import load_recipe
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lockstep.executor import Executor, ExecutorConfig, ExecutorError, Hook, Phase
-    from lockstep.frontend import SpeakerEncoder
+    from lockstep.frontend.speaker.encoder import SpeakerEncoder
     from lockstep.tools.core.family import Family
     from lockstep.tools.families.mel.onnx_voice import OnnxVoice
     from lockstep.tools.inference.voice import Voice
@@ -36,7 +36,7 @@ __all__ = [
 _HOMES = {
     "OnnxVoice": "tools.families.mel.onnx_voice",
     "Family": "tools.core.family",
-    "SpeakerEncoder": "frontend",
+    "SpeakerEncoder": "frontend.speaker.encoder",
     "Voice": "tools.inference.voice",
 }
 

@@ -12,8 +12,8 @@ from benchmarks.plain_campplus import PlainCAMPlusPlus, kaldi_fbank
 from benchmarks.suite import chosen_parts
 from benchmarks.team import compare, in_turns
 from lockstep.executor.distributed.ranks import Ranks
-from lockstep.frontend import SpeakerEncoder
 from lockstep.frontend.speaker.campplus import untrained_state
+from lockstep.frontend.speaker.encoder import SpeakerEncoder
 from lockstep.tools.core.errors import UsageError
 from tests import gpu_check
 from tests.launch import launch

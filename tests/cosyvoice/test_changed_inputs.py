@@ -110,7 +110,7 @@ def counting_tokenize(rows, mode):
 
 
 def test_a_corrected_transcript_is_the_only_one_tokenized_again(tmp_path):
-    from lockstep.frontend import Corpus
+    from lockstep.frontend.corpus.corpus import Corpus
     from lockstep.tools.families.cosyvoice.text_tokens import TextTokens
 
     rows = workshop.made_up_rows(6, 9)

@@ -1,6 +1,6 @@
 import pytest
 
-from lockstep.frontend import SpeakerEncoder
+from lockstep.frontend.speaker.encoder import SpeakerEncoder
 from tests.frontend.corpora import make_rows
 
 

@@ -10,7 +10,10 @@ import pyarrow.parquet as pq
 import soundfile
 import torch
 
-from lockstep.frontend import Corpus, DataConfig, MelConfig, SpeechLoader
+from lockstep.frontend.corpus.config import DataConfig
+from lockstep.frontend.corpus.corpus import Corpus
+from lockstep.frontend.loading.speech import SpeechLoader
+from lockstep.frontend.mel import MelConfig
 
 RATE = 8000
 MEL = MelConfig(preset="8k")

@@ -5,8 +5,9 @@ import torch
 import torchaudio
 from pydantic import ValidationError
 
-from lockstep.frontend import DataError, MelConfig, MelSpectrogram, read_audio, write_audio
-from lockstep.frontend.mel import PRESETS
+from lockstep.frontend.audio import read_audio, write_audio
+from lockstep.frontend.errors import DataError
+from lockstep.frontend.mel import PRESETS, MelConfig, MelSpectrogram
 
 
 def tone(rate):

@@ -7,8 +7,11 @@ import pytest
 import soundfile
 import torch
 
-from lockstep.frontend import Corpus, DataConfig, DataError, MelSpectrogram
 from lockstep.frontend.corpus import index, probe
+from lockstep.frontend.corpus.config import DataConfig
+from lockstep.frontend.corpus.corpus import Corpus
+from lockstep.frontend.errors import DataError
+from lockstep.frontend.mel import MelSpectrogram
 from tests.frontend import corpora
 from tests.frontend.corpora import MEL, RATE, count_calls, load, loader, sound, write_jsonl, write_lines
 

@@ -7,9 +7,11 @@ import soundfile
 import torch
 from torch.nn.functional import normalize
 
-from lockstep.frontend import DataError, SpeakerEmbeddings, SpeakerEncoder, SpeakerEncoderConfig
+from lockstep.frontend.errors import DataError
 from lockstep.frontend.loading import collate
 from lockstep.frontend.speaker import embeddings
+from lockstep.frontend.speaker.embeddings import SpeakerEmbeddings
+from lockstep.frontend.speaker.encoder import SpeakerEncoder, SpeakerEncoderConfig
 from lockstep.frontend.store import RecordStore
 from tests.frontend import corpora
 from tests.frontend.corpora import load, loader

@@ -12,12 +12,15 @@ import pytest
 import soundfile
 import torch
 
-from lockstep.frontend import DataError, MelConfig, SpeakerEmbeddings, SpeakerEncoderConfig
 from lockstep.frontend.cache_entries import KINDS, list_entries
 from lockstep.frontend.corpus import clips
 from lockstep.frontend.corpus.corpus import Corpus
+from lockstep.frontend.errors import DataError
 from lockstep.frontend.loading import feature_cache
 from lockstep.frontend.loading.workers import Workers
+from lockstep.frontend.mel import MelConfig
+from lockstep.frontend.speaker.embeddings import SpeakerEmbeddings
+from lockstep.frontend.speaker.encoder import SpeakerEncoderConfig
 from lockstep.tools import cache as command
 from lockstep.tools.core.errors import UsageError
 from tests.frontend import corpora

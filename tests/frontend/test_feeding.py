@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 import torch
 
-from lockstep.frontend import Corpus, DataConfig, MelConfig
+from lockstep.frontend.corpus.config import DataConfig
+from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.loading import workers as workers_module
 from lockstep.frontend.loading.plan import Planner
 from lockstep.frontend.loading.shapes import padded_lengths
 from lockstep.frontend.loading.workers import Workers, default_workers
+from lockstep.frontend.mel import MelConfig
 from lockstep.tools.core.recipe import load_recipe
 from tests.frontend import corpora
 from tests.frontend.corpora import load, loader

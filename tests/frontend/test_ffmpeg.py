@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from lockstep.frontend import DataError
 from lockstep.frontend.audio import decode
-from lockstep.frontend.errors import BadClip
+from lockstep.frontend.errors import BadClip, DataError
 from tests.frontend.corpora import load, loader, write_lines
 
 RATE = 48000

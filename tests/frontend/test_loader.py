@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 import torch
 
-from lockstep.frontend import DataError, MelSpectrogram
 from lockstep.frontend.corpus import clips
+from lockstep.frontend.errors import DataError
+from lockstep.frontend.mel import MelSpectrogram
 from tests.frontend import corpora
 from tests.frontend.corpora import MEL, RATE, load, loader, plain
 from tests.frontend.test_corpus import count_calls

@@ -6,7 +6,8 @@ import onnx.parser
 import onnxruntime
 import pytest
 
-from lockstep.frontend import SpeakerEmbeddings, SpeakerEncoder, SpeakerEncoderConfig
+from lockstep.frontend.speaker.embeddings import SpeakerEmbeddings
+from lockstep.frontend.speaker.encoder import SpeakerEncoder, SpeakerEncoderConfig
 from lockstep.frontend.speaker.onnx_network import OnnxModel
 from tests.frontend.corpora import load, write_jsonl
 

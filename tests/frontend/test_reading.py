@@ -6,14 +6,17 @@ import string
 import pytest
 import yaml
 
-from lockstep.frontend import Corpus, DataError, SpeechLoader, TextConfig, Vocabulary
 from lockstep.frontend.corpus import probe
+from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.corpus.survey import describe
+from lockstep.frontend.errors import DataError
+from lockstep.frontend.loading.speech import SpeechLoader
 from lockstep.frontend.text import reading, sentences, spelling
 from lockstep.frontend.text.phonemes import phonemize
 from lockstep.frontend.text.sentences import split_sentences
 from lockstep.frontend.text.speaking import pieces_of
 from lockstep.frontend.text.spelling import spell_out
+from lockstep.frontend.text.vocabulary import TextConfig, Vocabulary
 from tests.frontend.corpora import MEL, count_calls, write_jsonl
 
 PHONEMES = TextConfig(kind="phonemes")

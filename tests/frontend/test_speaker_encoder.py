@@ -5,9 +5,11 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torchaudio.compliance import kaldi
 
-from lockstep.frontend import DataError, SpeakerEncoder, read_audio
+from lockstep.frontend.audio import read_audio
+from lockstep.frontend.errors import DataError
 from lockstep.frontend.speaker import weights as speaker_weights
 from lockstep.frontend.speaker.campplus import _Projection, state_shapes, untrained_state
+from lockstep.frontend.speaker.encoder import SpeakerEncoder
 
 
 def noise(*lengths):

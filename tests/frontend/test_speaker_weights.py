@@ -8,9 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import torch
 
-from lockstep.frontend import DataError, SpeakerEncoder
+from lockstep.frontend.errors import DataError
 from lockstep.frontend.speaker import weights
 from lockstep.frontend.speaker.campplus import untrained_state
+from lockstep.frontend.speaker.encoder import SpeakerEncoder
 
 
 @pytest.fixture(autouse=True)

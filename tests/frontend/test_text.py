@@ -3,7 +3,9 @@ import json
 import pytest
 import yaml
 
-from lockstep.frontend import Corpus, DataError, TextConfig, Vocabulary
+from lockstep.frontend.corpus.corpus import Corpus
+from lockstep.frontend.errors import DataError
+from lockstep.frontend.text.vocabulary import TextConfig, Vocabulary
 from tests.frontend.corpora import MEL, write_jsonl
 
 

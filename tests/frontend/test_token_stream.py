@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from lockstep.frontend import DataError, TextConfig
+from lockstep.frontend.errors import DataError
 from lockstep.frontend.loading.indexed import DealtStream, IndexedLoader
 from lockstep.frontend.text.token_stream import IGNORED, TokenCodec, TokenStream
+from lockstep.frontend.text.vocabulary import TextConfig
 
 TEXT = "Café au lait,\n\n\tet voilà.\n"
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import yaml
 
-from lockstep.frontend import MelConfig, MelSpectrogram
+from lockstep.frontend.mel import MelConfig, MelSpectrogram
 from lockstep.models import ModelError
 from lockstep.models.vocoders.vocos import PUBLISHED, Vocos
 

@@ -4,7 +4,9 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from lockstep.frontend import DataError, SpeakerEmbeddings, SpeakerEncoder, SpeakerEncoderConfig
+from lockstep.frontend.errors import DataError
+from lockstep.frontend.speaker.embeddings import SpeakerEmbeddings
+from lockstep.frontend.speaker.encoder import SpeakerEncoder, SpeakerEncoderConfig
 from lockstep.tools import check_data, pack_shards
 from tests.frontend import corpora
 from tests.frontend.corpora import load, loader, plain

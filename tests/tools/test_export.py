@@ -16,7 +16,9 @@ from packaging.utils import canonicalize_name
 
 import lockstep
 from lockstep.executor.checkpoint.weights_files import read_info
-from lockstep.frontend import MelConfig, MelSpectrogram, SpeakerEncoder, read_audio
+from lockstep.frontend.audio import read_audio
+from lockstep.frontend.mel import MelConfig, MelSpectrogram
+from lockstep.frontend.speaker.encoder import SpeakerEncoder
 from lockstep.models import GriffinLim
 from lockstep.models.tts.graphs import EncoderGraph, RegressionGraph
 from lockstep.models.vocoders.graphs import VocoderGraph

@@ -12,7 +12,7 @@ from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 from lockstep.executor import ExecutorError
 from lockstep.executor.checkpoint.state_files import StoredState, list_states
 from lockstep.executor.checkpoint.weights_files import read_info
-from lockstep.frontend import DataError
+from lockstep.frontend.errors import DataError
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.recipe import LoraSection
 from lockstep.tools.training.lora import add_lora

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from lockstep.frontend import Corpus, SpeakerEncoder, read_audio
+from lockstep.frontend.audio import read_audio
+from lockstep.frontend.corpus.corpus import Corpus
+from lockstep.frontend.speaker.encoder import SpeakerEncoder
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.families.mel.family import MelFamily
 from lockstep.tools.inference.samples import sample_of

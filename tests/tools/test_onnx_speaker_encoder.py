@@ -10,7 +10,8 @@ from torchaudio.compliance import kaldi
 
 import lockstep
 from benchmarks.small_cosyvoice import write_onnx_files
-from lockstep.frontend import DataError, SpeakerEncoder
+from lockstep.frontend.errors import DataError
+from lockstep.frontend.speaker.encoder import SpeakerEncoder
 from lockstep.tools import export
 from tests.tools import runs
 

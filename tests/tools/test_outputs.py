@@ -15,7 +15,7 @@ import torch
 import lockstep
 from lockstep.executor import ExecutorError
 from lockstep.executor.checkpoint.weights_files import write_weights
-from lockstep.frontend import DataError
+from lockstep.frontend.errors import DataError
 from lockstep.tools import average, check_data, score, synthesize, train
 from lockstep.tools.core.errors import UsageError
 from tests.launch import launch

@@ -11,8 +11,8 @@ import pytest
 import soundfile
 
 import lockstep
-from lockstep.frontend import DataError
 from lockstep.frontend.audio import decode
+from lockstep.frontend.errors import DataError
 from lockstep.tools import generate, pack_shards
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.inference.requests import SpeechRequest, read_requests

@@ -14,7 +14,7 @@ import yaml
 
 from lockstep.executor import ExecutorError
 from lockstep.executor.checkpoint.weights_files import read_info
-from lockstep.frontend import Corpus
+from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.loading.collate import Collator
 from lockstep.tools import score
 from lockstep.tools.core.errors import UsageError

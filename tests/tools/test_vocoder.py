@@ -7,8 +7,10 @@ import torch.nn.functional as F
 
 import lockstep
 from lockstep.executor.checkpoint.weights_files import read_info
-from lockstep.frontend import Corpus, DataConfig, MelConfig, MelSpectrogram
+from lockstep.frontend.corpus.config import DataConfig
+from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.loading.crops import CropLoader
+from lockstep.frontend.mel import MelConfig, MelSpectrogram
 from lockstep.models import ModelError
 from lockstep.models.config import VocoderConfig
 from lockstep.models.vocoders.gan import VocosGAN

@@ -12,7 +12,7 @@ import yaml
 import lockstep
 from lockstep.conf import RecipeError
 from lockstep.executor.checkpoint.weights_files import read_info
-from lockstep.frontend import SpeakerEncoder
+from lockstep.frontend.speaker.encoder import SpeakerEncoder
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.trained import resolved
 from lockstep.tools.families.mel.family import MelFamily

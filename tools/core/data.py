@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from lockstep.frontend import Corpus, Vocabulary
 from lockstep.frontend.cache import digest
+from lockstep.frontend.corpus.corpus import Corpus
+from lockstep.frontend.text.vocabulary import Vocabulary
 
 from . import plugins
 from .errors import UsageError

@@ -9,7 +9,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from lockstep.frontend import MelConfig
+from lockstep.frontend.mel import MelConfig
 
 _RANGE = 9.2  # of the natural log below a mel's peak that the colours span: 80 dB
 _DPI = 100

@@ -24,8 +24,11 @@ from lockstep.conf.loader import Key, Settings, leaves, parse_overrides, read_re
 from lockstep.conf.validation import Section, validate
 from lockstep.executor.config import LoopSettings
 from lockstep.executor.optim.build import OptimSettings
-from lockstep.frontend import DataConfig, MelConfig, SpeakerEncoderConfig, TextConfig
+from lockstep.frontend.corpus.config import DataConfig
 from lockstep.frontend.loading.workers import cores_per_rank, default_workers
+from lockstep.frontend.mel import MelConfig
+from lockstep.frontend.speaker.encoder import SpeakerEncoderConfig
+from lockstep.frontend.text.vocabulary import TextConfig
 from lockstep.models.lm.preference import DpoConfig
 
 from . import table

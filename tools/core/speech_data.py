@@ -8,9 +8,13 @@ from typing import Any
 
 import torch
 
-from lockstep.frontend import Corpus, SpeakerEmbeddings, SpeakerEncoder, SpeechLoader, Vocabulary
+from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.loading.crops import CropLoader
+from lockstep.frontend.loading.speech import SpeechLoader
+from lockstep.frontend.speaker.embeddings import SpeakerEmbeddings
+from lockstep.frontend.speaker.encoder import SpeakerEncoder
 from lockstep.frontend.speaker.voices import pack_voices, usual_languages
+from lockstep.frontend.text.vocabulary import Vocabulary
 
 from .data import Data
 from .errors import UsageError

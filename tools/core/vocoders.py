@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lockstep.executor.checkpoint.weights_files import read_info, read_weights
-from lockstep.frontend import MelConfig, MelSpectrogram
+from lockstep.frontend.mel import MelConfig, MelSpectrogram
 from lockstep.models import GriffinLim
 from lockstep.models.vocoders.vocos import Vocos, check_mel
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from lockstep.conf.loader import nearest
-from lockstep.frontend import Corpus, SpeakerEncoder
+from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.speaker.embeddings import stored_embedding
-from lockstep.frontend.speaker.encoder import RATE
+from lockstep.frontend.speaker.encoder import RATE, SpeakerEncoder
 from lockstep.frontend.speaker.voices import unpack_voice
 
 from .errors import UsageError

@@ -13,9 +13,9 @@ import torch
 
 from lockstep.conf import RecipeError
 from lockstep.executor.distributed.ranks import choose_device
-from lockstep.frontend import DataError
 from lockstep.frontend.audio import comment_of, write_audio
 from lockstep.frontend.corpus.formats.lines import MAX_LINE, read_lines
+from lockstep.frontend.errors import DataError
 from lockstep.frontend.progress import progress
 from lockstep.models import ModelError
 

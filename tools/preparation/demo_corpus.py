@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from lockstep.frontend import read_audio, write_audio
+from lockstep.frontend.audio import read_audio, write_audio
 
 RATE = 8000
 VOICES = {  # an espeak-ng voice and its pitch

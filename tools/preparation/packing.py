@@ -3,8 +3,10 @@
 from typing import Any
 
 from lockstep.executor.distributed.ranks import choose_device
-from lockstep.frontend import Corpus, SpeakerEmbeddings, SpeakerEncoder, SpeakerEncoderConfig
+from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.corpus.packing import pack_shards
+from lockstep.frontend.speaker.embeddings import SpeakerEmbeddings
+from lockstep.frontend.speaker.encoder import SpeakerEncoder, SpeakerEncoderConfig
 
 from ..core.recipe import load_recipe
 

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from lockstep.executor.files import write_atomically
-from lockstep.frontend import Corpus, Vocabulary
+from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.corpus.formats.rows import LABELS
 from lockstep.frontend.corpus.survey import describe, overlap, rows_of
+from lockstep.frontend.text.vocabulary import Vocabulary
 
 from ..core import exported, trained
 from ..core.errors import UsageError

@@ -10,8 +10,8 @@ from torch import nn
 
 from lockstep.executor import ExecutorError
 from lockstep.executor.distributed.ranks import Ranks
-from lockstep.frontend import Corpus
 from lockstep.frontend.cache import digest
+from lockstep.frontend.corpus.corpus import Corpus
 
 from ..core.errors import UsageError
 from ..core.family import Family

@@ -16,8 +16,8 @@ from matplotlib.image import imsave
 from torch import Tensor, nn
 
 from lockstep.executor.distributed.ranks import Ranks
-from lockstep.frontend import Corpus
 from lockstep.frontend.audio import resample
+from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.progress import progress
 from lockstep.frontend.speaker.encoder import RATE
 from lockstep.models import ModelError

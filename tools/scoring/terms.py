@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lockstep.frontend import Corpus
 from lockstep.frontend.cache import digest
+from lockstep.frontend.corpus.corpus import Corpus
 
 from ..core.errors import UsageError
 from ..core.family import Family

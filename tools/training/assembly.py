@@ -19,7 +19,7 @@ from lockstep.executor.distributed.ranks import Ranks
 from lockstep.executor.errors import ChangedRun
 from lockstep.executor.loaders import indices_of
 from lockstep.executor.secrets import without_secrets
-from lockstep.frontend import Corpus
+from lockstep.frontend.corpus.corpus import Corpus
 
 from ..core import plugins
 from ..core.data import learnt_in

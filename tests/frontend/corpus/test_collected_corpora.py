@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from lockstep.frontend import DataError
 from lockstep.frontend.corpus.survey import rows_of
+from lockstep.frontend.errors import DataError
 from tests.frontend.corpora import advised, load
 
 CASES = sorted(Path(os.environ.get("LOCKSTEP_TEST_DATA", "absent")).glob("corpora/*/expected.json"))

@@ -5,7 +5,7 @@ import random
 import pytest
 import soundfile
 
-from lockstep.frontend import DataError
+from lockstep.frontend.errors import DataError
 from tests.frontend.corpora import RATE, advised, load, sound, write_lines
 
 COUNT = 12

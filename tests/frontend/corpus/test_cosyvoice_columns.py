@@ -6,9 +6,11 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from lockstep.frontend import DataError, SpeakerEmbeddings, SpeakerEncoderConfig
 from lockstep.frontend.corpus.formats.shards import ALL_COLUMNS
 from lockstep.frontend.corpus.packing import pack_shards
+from lockstep.frontend.errors import DataError
+from lockstep.frontend.speaker.embeddings import SpeakerEmbeddings
+from lockstep.frontend.speaker.encoder import SpeakerEncoderConfig
 from tests.frontend import corpora
 from tests.frontend.corpora import RATE, load, loader, write_lines
 

@@ -6,8 +6,9 @@ import os
 import pytest
 import soundfile
 
-from lockstep.frontend import Corpus, DataError
+from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.corpus.formats.timed_labels import without_times
+from lockstep.frontend.errors import DataError
 from tests.frontend.corpora import MEL, RATE, load, sound, write_lines
 
 TEXTS = ["The kettle is on.", "Mira paid 12, then left.", "We walk.", "Rain fell all night."]

@@ -14,11 +14,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lockstep import decoding
-from lockstep.frontend import Corpus, DataError
 from lockstep.frontend.corpus.config import FormatName
+from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.corpus.formats.cells import Splitter
 from lockstep.frontend.corpus.formats.recognition import FORMATS, Format
 from lockstep.frontend.corpus.formats.rows import Row, table_of
+from lockstep.frontend.errors import DataError
 from tests.frontend import corpora
 from tests.frontend.corpora import expected, load, loader, plain, utterances, write_lines
 

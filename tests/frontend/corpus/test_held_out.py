@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import soundfile
 
-from lockstep.frontend import Corpus, DataConfig, DataError
 from lockstep.frontend.corpus import overlap, probe
+from lockstep.frontend.corpus.config import DataConfig
+from lockstep.frontend.corpus.corpus import Corpus
+from lockstep.frontend.errors import DataError
 from tests.frontend import corpora
 from tests.frontend.corpora import MEL, RATE, count_calls, load, sound, write_jsonl
 

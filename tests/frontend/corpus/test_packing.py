@@ -2,8 +2,8 @@
 
 import pytest
 
-from lockstep.frontend import DataError
 from lockstep.frontend.corpus.packing import pack_shards
+from lockstep.frontend.errors import DataError
 from tests.frontend.corpora import load, write_jsonl, write_lines
 
 

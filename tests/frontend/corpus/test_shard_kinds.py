@@ -11,10 +11,11 @@ import pytest
 import soundfile
 import torch
 
-from lockstep.frontend import Corpus, DataError
 from lockstep.frontend.corpus import clips
+from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.corpus.formats import tars
 from lockstep.frontend.corpus.packing import pack_shards
+from lockstep.frontend.errors import DataError
 from tests.frontend import corpora
 from tests.frontend.corpora import (
     MEL,

@@ -11,9 +11,9 @@ import soundfile
 import torch
 
 from lockstep.executor.seeding import seed_all
-from lockstep.frontend import Corpus, DataError
 from lockstep.frontend.corpus.clips import Clip
-from lockstep.frontend.errors import BadClip
+from lockstep.frontend.corpus.corpus import Corpus
+from lockstep.frontend.errors import BadClip, DataError
 from lockstep.frontend.loading.collate import Collated, CollateJob
 from lockstep.frontend.loading.feature_cache import FeatureCache, Features
 

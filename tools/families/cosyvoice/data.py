@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
-from lockstep.frontend import Corpus, DataError, MelConfig
 from lockstep.frontend.cache import file_hash
+from lockstep.frontend.corpus.corpus import Corpus
+from lockstep.frontend.errors import DataError
+from lockstep.frontend.mel import MelConfig
 from lockstep.tools.core.data import Data
 from lockstep.tools.core.recipe import Recipe
 

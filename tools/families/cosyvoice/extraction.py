@@ -13,10 +13,10 @@ import torchaudio
 from torch import Tensor
 from torchaudio.compliance import kaldi
 
-from lockstep.frontend import Corpus, DataError
 from lockstep.frontend.cache import cache_folder, digest, file_hash, locked
 from lockstep.frontend.corpus.clips import Clip
-from lockstep.frontend.errors import BadClip
+from lockstep.frontend.corpus.corpus import Corpus
+from lockstep.frontend.errors import BadClip, DataError
 from lockstep.frontend.loading.workers import Workers
 from lockstep.frontend.progress import progress
 from lockstep.frontend.speaker.onnx_network import OnnxModel, runtime_of

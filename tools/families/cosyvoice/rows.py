@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from lockstep.executor.files import writing
-from lockstep.frontend import Corpus, DataError
-from lockstep.frontend.errors import BadClip
+from lockstep.frontend.corpus.corpus import Corpus
+from lockstep.frontend.errors import BadClip, DataError
 
 from .config import CosyVoiceConfig
 from .extraction import MAX_TOKEN_SECONDS, Embeddings, SpeechTokens, find_onnx

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lockstep.frontend import Corpus
 from lockstep.frontend.cache import cache_folder, digest, locked, replacing
+from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.progress import progress
 
 from .descriptions import fingerprint

@@ -8,7 +8,7 @@ from typing import Any
 from safetensors.torch import save
 
 import lockstep
-from lockstep.frontend import DataError
+from lockstep.frontend.errors import DataError
 from lockstep.frontend.speaker.weights import DEFAULT_WEIGHTS, PUBLISHED, locate, read_state
 from lockstep.models.vocoders.vocos import Vocos
 from lockstep.tools.core import exported
