@@ -1,6 +1,7 @@
 """The speaker embeddings of a corpus: computed once per utterance, kept on disk, shared by ranks and runs."""
 
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -13,7 +14,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from ..audio import resample
-from ..cache import cache_folder, digest, locked, writing
+from ..cache import cache_folder, digest, writing
 from ..corpus.clips import Clip
 from ..corpus.corpus import Corpus
 from ..errors import BadClip, DataError
@@ -169,28 +170,20 @@ class SpeakerEmbeddings:
         A process first takes the parts that nobody has locked, then waits for the others.
         """
         keys, parts = self.corpus.column("key"), self.corpus.parts(rows, _CPU_PART if self._on_cpu else _PART)
-        busy = []
+        todo = deque((part, False) for part in parts)
         with progress("Embedding speakers", len(rows)) as advance:
-            for part in parts:
+            while todo:
+                part, waits = todo.popleft()
                 vectors, found = self._store.get(part)
                 if not found.all():
-                    name = self._folder / f"part-{int(keys[part[0]]) % _LOCKS}"
-                    lock = FileLock(f"{name}.lock")
+                    name = self._folder / f"part-{int(keys[part[0]]) % _LOCKS}.lock"
                     with writing(name):
                         try:
-                            lock.acquire(blocking=False)
+                            with FileLock(name, blocking=waits):
+                                vectors, found = self._complete(part)
                         except Timeout:
-                            busy.append((name, part))
+                            todo.append((part, True))
                             continue
-                    try:
-                        vectors, found = self._complete(part)
-                    finally:
-                        lock.release()
-                yield from zip(part[found].tolist(), vectors[found], strict=True)
-                advance(len(part))
-            for name, part in busy:
-                with locked(name, "some speaker embeddings"):
-                    vectors, found = self._complete(part)
                 yield from zip(part[found].tolist(), vectors[found], strict=True)
                 advance(len(part))
 

@@ -1,6 +1,7 @@
 """Cutting a long text into pieces of the kind that a model was trained on."""
 
 import re
+from collections.abc import Iterable
 
 from .languages import ENGLISH, LANGUAGES
 
@@ -19,15 +20,18 @@ def _ending_in(*words: str) -> re.Pattern[str]:
     return re.compile(rf"(?<!\w)(?:{'|'.join(words)})\.$")
 
 
-def _parts(field: str) -> list[str]:
-    """Patterns for one kind of abbreviation, in all languages."""
-    words = [word for table in LANGUAGES.values() for word in getattr(table, field)]
-    return [re.escape(word).replace(r"\ ", " ?") for word in words]
+def any_of(words: Iterable[str]) -> str:
+    """A pattern for the longest of `words` that fits, in which their spaces may be left out."""
+    return "|".join(re.escape(word).replace(r"\ ", " ?") for word in sorted(words, key=len, reverse=True))
 
 
-_TITLE = _ending_in("[A-HJ-Z]", "Jr", *_parts("titles"))
-_BEFORE_NUMBER = _ending_in("[Nn]os?", "pp?", "[Ff]ig", "[Vv]ol", "[Cc]h", *_parts("short_months"))
-_AMBIGUOUS = _ending_in(r"(?<![A-Za-z])\d*[AaPp]\.[Mm]", *_parts("abbreviations"), *_parts("short_months"))
+_TITLES, _MONTHS, _OTHERS = (
+    any_of(word for table in LANGUAGES.values() for word in getattr(table, kind))
+    for kind in ("titles", "short_months", "abbreviations")
+)
+_TITLE = _ending_in("[A-HJ-Z]", "Jr", _TITLES)
+_BEFORE_NUMBER = _ending_in("[Nn]os?", "pp?", "[Ff]ig", "[Vv]ol", "[Cc]h", _MONTHS)
+_AMBIGUOUS = _ending_in(r"(?<![A-Za-z])\d*[AaPp]\.[Mm]", _OTHERS, _MONTHS)
 _TWO_LETTERS = re.compile(r"(?<!\w)[a-z]\. (?:[A-Za-z]|ex|ej)\.")  # The first stop of "z. B."
 _DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
 _CALENDAR = re.compile(

@@ -5,10 +5,10 @@ A change to what a text already gives alters what a resumed run reads, and needs
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from .languages import LANGUAGES
-from .sentences import starts_sentence
+from .sentences import any_of, starts_sentence
 
 Match = re.Match[str]
 Rule = tuple[str, Callable[[Match], str]]
@@ -50,11 +50,6 @@ def _spaced(replace: Callable[[Match], str]) -> Callable[[Match], str]:
         return " " * before.isalnum() + replace(found) + " " * after.isalnum()
 
     return spaced
-
-
-def _any_of(words: Iterable[str]) -> str:
-    """A pattern for the longest of `words` that fits, in which their spaces may be left out."""
-    return "|".join(re.escape(word).replace(r"\ ", " ?") for word in sorted(words, key=len, reverse=True))
 
 
 def _stop(found: Match) -> str:
@@ -103,12 +98,12 @@ class _Speller(_WholeNumbers):
         super().__init__(code, region)
         self.table = table = LANGUAGES[code]
         self.months = {name: number for number, name in enumerate(table.months, 1)} | dict(table.short_months)
-        self.month = rf"\b(?P<month>(?:{_any_of(table.months)})\b|(?:{_any_of(table.short_months)})\b\.?)"
+        self.month = rf"\b(?P<month>(?:{any_of(table.months)})\b|(?:{any_of(table.short_months)})\b\.?)"
         whole = rf"\d{{1,3}}(?:{self.group}\d{{3}})+(?!\d)|\d+"
         self.number = rf"(?P<whole>{whole})(?:{re.escape(self.point)}(?P<part>\d+))?"
 
     def rules(self) -> Iterator[Rule]:
-        table, signs = self.table, _any_of(self.table.currencies)
+        table, signs = self.table, any_of(self.table.currencies)
         yield from self.date_rules()
         yield from self.abbreviation_rules()
         yield from self.time_rules()
@@ -116,7 +111,7 @@ class _Speller(_WholeNumbers):
         yield rf"(?P<sign>{signs}) ?{self.number}{self.scale()}", self.money
         yield rf"{self.number} ?(?P<sign>{signs})", self.money
         yield from self.figure_rules()
-        yield rf"{self.number} ?(?P<unit>{_any_of(table.units)})(?!\w)", self.measure
+        yield rf"{self.number} ?(?P<unit>{any_of(table.units)})(?!\w)", self.measure
         yield rf"{_ALONE}(1[1-9]|20)\d\d{_ENDS}", lambda found: self.year(found[0])
         yield rf"{self.number}(?!\d|\.\d)(?<!\.\d)", self.amount
         yield r"\d+(\.\d+)*", lambda found: self.dotted(found[0])
@@ -128,7 +123,7 @@ class _Speller(_WholeNumbers):
 
     def sign_rule(self) -> Rule:
         words = self.table.words
-        return _any_of(word for word in words if not word.isalpha()), lambda found: words[found[0]]
+        return any_of(word for word in words if not word.isalpha()), lambda found: words[found[0]]
 
     def date_rules(self) -> Iterator[Rule]:
         day, month, year = rf"(?P<day>{_DAY})", r"(?P<month>1[0-2]|0?[1-9])", rf"(?P<year>{_YEAR})"
@@ -143,12 +138,15 @@ class _Speller(_WholeNumbers):
         titles = {key.replace(" ", ""): words for key, words in self.table.titles.items()}
         others = self.table.abbreviations
         # Without its full stop, a title counts only before a name, and only if it is no word as well.
-        bare = _any_of(titles.keys() & {"Mr", "Mrs", "Ms", "Dr", "St", "Mme", "Mlle"})
-        dotted = rf"(?<![\w.])({_any_of(self.table.titles)})\.(?!$)"
+        bare = any_of(titles.keys() & {"Mr", "Mrs", "Ms", "Dr", "St", "Mme", "Mlle"})
+        dotted = rf"(?<![\w.])({any_of(self.table.titles)})\.(?!$)"
         yield dotted, lambda found: titles[found[1].replace(" ", "")]
         yield rf"\b({bare})(?= [A-ZÀ-Ý])", lambda found: titles[found[1]]
-        yield rf"\b({_any_of(others)})\.", lambda found: others[found[1]] + _stop(found)
-        yield r"\b(?:[A-Z]\.){2,}", lambda found: "-".join(found[0][::2]) + "." * _is_last(found)
+        yield rf"\b({any_of(others)})\.", lambda found: others[found[1]] + _stop(found)
+        yield (
+            r"\b(?:[A-Z]\.){2,}",
+            lambda found: "-".join(found[0][::2]) + "." * (found.end() == found.endpos),
+        )
         yield r"(?<![\w-])([A-HJ-Z])\.(?= [A-ZÀ-Ý])", lambda found: found[1]
 
     def time_rules(self) -> Iterator[Rule]:
@@ -157,7 +155,7 @@ class _Speller(_WholeNumbers):
 
     def figure_rules(self) -> Iterator[Rule]:
         if self.table.ordinals:
-            yield rf"\b(\d{{1,6}})\.?({_any_of(self.table.ordinals)})(?!\w)", self.ordinal
+            yield rf"\b(\d{{1,6}})\.?({any_of(self.table.ordinals)})(?!\w)", self.ordinal
 
     def scale(self) -> str:
         return ""
@@ -239,7 +237,7 @@ class _English(_Speller):
         yield rf"{_ALONE}(?P<hour>2[0-4]|[01]?\d):(?P<minute>[0-5]\d){_ENDS}(?P<half>)", self.time
 
     def figure_rules(self) -> Iterator[Rule]:
-        yield _any_of(_FRACTIONS), lambda found: _FRACTIONS[found[0]]
+        yield any_of(_FRACTIONS), lambda found: _FRACTIONS[found[0]]
         yield rf"{_ALONE}(?:(\d{{1,3}}) )?([1-9])/([2-9]|10){_ENDS}", self.fraction
         phone = r"(?:1-)?(?:\(\d{3}\) ?|\d{3}-)?\d{3}-\d{4}"
         yield rf"{_ALONE}{phone}{_ENDS}", lambda found: self.telephone(found[0])
@@ -249,7 +247,7 @@ class _English(_Speller):
         yield r"(?<![\w.])\.(\d+)", lambda found: f"point {self.digits(found[1])}"
 
     def scale(self) -> str:
-        return rf"(?P<scale>(?: (?:thousand|[mb]illion|trillion)|{_any_of(_SCALES)})\b)?"
+        return rf"(?P<scale>(?: (?:thousand|[mb]illion|trillion)|{any_of(_SCALES)})\b)?"
 
     def ordinal(self, found: Match) -> str:
         return self.words(found[1].replace(",", ""), "ordinal")
@@ -284,7 +282,3 @@ class _English(_Speller):
         elif not minute:
             words.append("o'clock" if 1 <= hour <= 12 else "hundred")
         return " ".join(words) + _stop(found)
-
-
-def _is_last(found: Match) -> bool:
-    return found.end() == len(found.string)

@@ -9,7 +9,6 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from lockstep import migrations
@@ -168,13 +167,7 @@ class Vocabulary:
         """What there is to learn from readings: nothing, for a tokenizer."""
         if self._json is not None:
             return set()
-        if self.kind == "tokens":
-            return set(" ".join(texts).split())
-        joined = "".join(texts)
-        if joined.isascii():
-            return {character for character in map(chr, range(32, 127)) if character in joined}
-        codes = np.frombuffer(joined.encode("utf-32-le"), "<u4")
-        return set(map(chr, np.flatnonzero(np.bincount(codes)).tolist()))
+        return set(" ".join(texts).split() if self.kind == "tokens" else "".join(texts))
 
     def with_symbols(self, symbols: Iterable[str]) -> "Vocabulary":
         """A vocabulary that splits text as this one does, and knows `symbols`."""

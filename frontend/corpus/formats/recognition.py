@@ -15,7 +15,7 @@ from .jsonl import is_jsonl, read_jsonl
 from .kaldi import is_kaldi, read_kaldi
 from .lhotse import is_lhotse, read_lhotse
 from .paths import resolve
-from .shards import is_huggingface, is_shards, is_webdataset, read_huggingface, read_shards, read_webdataset
+from .shards import TARS, is_huggingface, is_shards, is_webdataset, read_below, read_shards
 from .source import Source
 from .splits import rows_of_split, split_of
 from .table import read_table
@@ -37,8 +37,8 @@ FORMATS: dict[FormatName | None, Format] = {
     "kaldi": Format(is_kaldi, read_kaldi),
     "shards": Format(is_shards, read_shards, is_list=True),
     "folder": Format(is_audio_folder, read_folder),
-    "huggingface": Format(is_huggingface, read_huggingface),
-    "webdataset": Format(is_webdataset, read_webdataset),
+    "huggingface": Format(is_huggingface, lambda source: read_below(source, [".parquet"])),
+    "webdataset": Format(is_webdataset, lambda source: read_below(source, TARS)),
     "lhotse": Format(is_lhotse, read_lhotse, is_list=True),
     "jsonl": Format(is_jsonl, read_jsonl, is_list=True),
     "transcripts": Format(is_transcripts, read_transcripts, is_list=True),

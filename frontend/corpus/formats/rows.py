@@ -114,17 +114,10 @@ def token_figures(lists: dict[str, pa.Array | pa.ChunkedArray]) -> dict[str, np.
 
 def strings(values: Sequence[str]) -> pa.Array:
     """Normalised strings. Most columns need no change, which is quicker to see for all values at once."""
-    if not _is_normal(" ".join(["a", *filter(None, values), "a"])):
+    text = " ".join(["a", *filter(None, values), "a"])
+    if not (text.isprintable() and "  " not in text and unicodedata.is_normalized("NFC", text)):
         values = [value and normalize(value) for value in values]
     return pa.array(values, pa.large_string())
-
-
-def _is_normal(text: str) -> bool:
-    if not text.isascii():
-        return text.isprintable() and "  " not in text and unicodedata.is_normalized("NFC", text)
-    codes = np.frombuffer(text.encode(), np.uint8)
-    spaces = codes == ord(" ")
-    return bool(codes.min() >= ord(" ") and codes.max() <= ord("~") and not (spaces[1:] & spaces[:-1]).any())
 
 
 def complete(source: str, columns: dict[str, Any]) -> pa.Table:

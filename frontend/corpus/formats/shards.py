@@ -23,7 +23,7 @@ from .tars import is_tar, read_tar, read_tar_group
 logger = logging.getLogger("lockstep.frontend")
 
 ALL_COLUMNS = "*"
-_TARS = (".tar", ".tar.gz", ".tgz")
+TARS = (".tar", ".tar.gz", ".tgz")
 _SHARD = re.compile(r"""\.(tar|tar\.gz|tgz|parquet)["']?\s*$""")
 
 #: Gives the values of a row group's row.
@@ -54,19 +54,11 @@ def is_huggingface(source: Source) -> bool:
     return bool(source.tree.paths(".parquet")) if source.is_folder else is_parquet(source.path)
 
 
-def read_huggingface(source: Source) -> pa.Table:
-    return _read_all(source, _below(source, ".parquet"))
-
-
 def is_webdataset(source: Source) -> bool:
     if not source.is_folder:
         return is_tar(source.path)
     # An archive beside audio files is what they were unpacked from.
-    return bool(source.tree.paths(*_TARS)) and not source.tree.has_audio and not has_manifests(source)
-
-
-def read_webdataset(source: Source) -> pa.Table:
-    return _read_all(source, _below(source, *_TARS))
+    return bool(source.tree.paths(*TARS)) and not source.tree.has_audio and not has_manifests(source)
 
 
 def read_group(path: str, group: int, columns: Sequence[str]) -> Group:
@@ -83,17 +75,14 @@ def _parquet_in(source: Source) -> list[str]:
     return [path for path in shards if os.path.isfile(path) and is_parquet(path)]
 
 
-def _below(source: Source, *suffixes: str) -> list[str]:
-    if not source.is_folder:
-        return [source.path]
-    paths = source.tree.paths(*suffixes)
-    paths = files_of_split(source, paths) if paths else []
+def read_below(source: Source, suffixes: Sequence[str]) -> pa.Table:
+    """A shard, or those of the right split below a folder."""
+    paths = source.tree.paths(*suffixes) if source.is_folder else [source.path]
+    paths = files_of_split(source, paths) if paths and source.is_folder else paths
     if len(folders := sorted({os.path.relpath(os.path.dirname(path), source.path) for path in paths})) > 1:
-        logger.warning(
-            "%s has shards in %.300s, and all are read. For one of them, give its folder.",
-            *(source.path, ", ".join(folders)),
-        )
-    return paths
+        message = "%s has shards in %.300s, and all are read. For one of them, give its folder."
+        logger.warning(message, source.path, ", ".join(folders))
+    return _read_all(source, paths)
 
 
 def _listed(source: Source) -> Iterator[str]:
