@@ -46,7 +46,8 @@ def test_splitting_loses_nothing_and_keeps_the_limit():
         )
         pieces = split_sentences(text, longest)
         assert "".join("".join(pieces).split()) == "".join(text.split())
-        assert all(0 < len(piece) <= longest and piece == piece.strip() for piece in pieces)
+        for piece in pieces:  # A blank text has none.
+            assert 0 < len(piece) <= longest and piece == piece.strip()
 
 
 @pytest.mark.parametrize(
