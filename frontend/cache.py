@@ -63,12 +63,7 @@ class Lease:
                 fcntl.flock(self._descriptor, fcntl.LOCK_SH)
                 if os.path.samestat(os.fstat(self._descriptor), marker.stat()):
                     os.pwrite(self._descriptor, os.fsencode(about + "\n"), 0)
-                    return self.renew()
-
-    def renew(self) -> None:
-        """Note that the folder is used now."""
-        with suppress(OSError):
-            os.utime(self._descriptor)
+                    return os.utime(self._descriptor)
 
     def release(self, close: Any = os.close) -> None:
         descriptor, self._descriptor = self._descriptor, -1

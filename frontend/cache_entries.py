@@ -17,7 +17,7 @@ _REMOVED = ".removed-"
 #: Kinds with a folder per entry.
 _NESTED = ("features", "embeddings", "corpora", "onnx", "text-tokens")
 #: Kinds that are one entry, and the names of their files. The cache may share a folder with a user's files.
-_FLAT = {"durations": r"(v1-)?[0-9a-f]{16,32}\.(keys|places|records)", "tokens": _DIGEST + r"\.bin(\..*)?"}
+_FLAT = {"durations": r"[0-9a-f]{16}\.(places|records)", "tokens": _DIGEST + r"\.bin(\..*)?"}
 KINDS = (*_NESTED, *_FLAT)
 
 

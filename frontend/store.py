@@ -56,11 +56,10 @@ class Store:
     def places(self, rows: np.ndarray) -> list[Place]:
         """What `read_records` needs, in any process."""
         slots = self._slot[rows]
-        found = (each[slots].tolist() for each in (self._distinct, self._file, self._places))
-        return [
-            (key, self._files[file] if file >= 0 else None, *place[1:])
-            for key, file, place in zip(*found, strict=True)
-        ]
+        keys, files = self._distinct[slots].tolist(), self._file[slots].tolist()
+        paths = (self._files[file] if file >= 0 else None for file in files)
+        rest = (self._places[name][slots].tolist() for name in ("offset", "size", "check"))
+        return list(zip(keys, paths, *rest, strict=True))
 
     def folders(self) -> set[Path]:
         """Those that hold some row's record."""
@@ -129,8 +128,8 @@ class RecordStore(Store):
 
     def get(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The (n, width) values of some rows, and (n,) whether each was found."""
-        values, found = np.zeros((len(rows), self._width), self._dtype), self.has(rows)
-        size = self._width * values.itemsize
+        values: np.ndarray = np.zeros((len(rows), self._width), self._dtype)
+        found, size = self.has(rows), self._width * values.itemsize
         for part in np.array_split(np.flatnonzero(found), len(rows) // 1024 + 1):
             records = [bytes(record or b"") for record in read_records(self.places(rows[part]))]
             found[part] = [len(record) == size for record in records]
@@ -141,7 +140,7 @@ class RecordStore(Store):
     def put(self, rows: np.ndarray, values: np.ndarray) -> None:
         if not self._writable or not len(rows):
             return
-        keys, records = self._distinct[self._slot[rows]].tolist(), np.asarray(values, self._dtype)
+        keys, records = self._distinct[self._slot[rows]].tolist(), values.astype(self._dtype)
         try:
             self._note(
                 self.append({key: record.tobytes() for key, record in zip(keys, records, strict=True)})

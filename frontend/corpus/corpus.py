@@ -17,9 +17,9 @@ from torch import Tensor
 from ..audio import resample
 from ..cache import digest, locked, replacing
 from ..errors import BadClip, DataError
-from ..loading.workers import Workers
 from ..mel import MelConfig, MelSpectrogram
 from ..text.vocabulary import TextConfig, Vocabulary
+from ..workers import Workers
 from .changes import describe_changes, index_for_resume
 from .clips import Clip, GroupName, ShardBuffer, clips_of, shard_groups
 from .config import DataConfig

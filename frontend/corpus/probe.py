@@ -14,9 +14,9 @@ import pyarrow as pa
 from ..audio import decode_speech
 from ..cache import cache_folder
 from ..errors import BadClip
-from ..loading.workers import Workers
 from ..progress import progress
 from ..store import RecordStore
+from ..workers import Workers
 from .clips import Clip, clips_of, shard_groups
 from .config import DataConfig
 from .formats.shards import read_group

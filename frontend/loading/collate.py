@@ -63,10 +63,14 @@ class Collated:
     to_encode: list[tuple[int, int, np.ndarray]] = field(default_factory=list)
     again: CollateJob | None = None  # the job, if it met a `StaleCache`
 
+    def pin_memory(self) -> "Collated":
+        self.batch = {k: v.pin_memory() if torch.is_tensor(v) else v for k, v in self.batch.items()}
+        return self
+
 
 @dataclass
 class Collator:
-    """Arrays stay in NumPy here, because tensors would cross to the parent as open file descriptors."""
+    """Makes the batch of a job, of NumPy arrays."""
 
     mel: MelConfig
     vocabulary: Vocabulary

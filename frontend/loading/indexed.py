@@ -3,7 +3,7 @@
 import hashlib
 import random
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from .workers import Workers
+from .dealt import DealtLoader
 
-MAX_BATCHES_AHEAD = 32
 _WIDTH_BITS = 22  # An example's id is its start, and then its width in so many bits.
 
 
@@ -24,28 +23,7 @@ def _seed_globally(*key: Any) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def _map_leaves(value: Any, function: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _map_leaves(item, function) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_map_leaves(item, function) for item in value)
-    return function(value)
-
-
-class _Array:
-    """A tensor on its way from a worker, as plain bytes instead of shared memory."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.dtype, self.shape = tensor.dtype, tensor.shape
-        self.data = tensor.detach().reshape(-1).contiguous().view(torch.uint8).numpy()
-
-    def tensor(self) -> torch.Tensor:
-        if not self.data.size:
-            return torch.empty(self.shape, dtype=self.dtype)
-        return torch.from_numpy(self.data).view(self.dtype).view(self.shape)
-
-
-class IndexedLoader:
+class IndexedLoader(DealtLoader):
     """Batches of a dataset with a length and items, shuffled by epoch and dealt round robin.
 
     The dataset may have `collate(items)` and `set_epoch(epoch)`. Random numbers that it draws are seeded
@@ -53,36 +31,11 @@ class IndexedLoader:
     side in a stream, its `tiling` is the start of the first and the width of each.
     """
 
-    def __init__(
-        self,
-        dataset: Any,
-        batch_size: int,
-        *,
-        train: bool,
-        rank: int = 0,
-        world_size: int = 1,
-        seed: int = 0,
-        num_workers: int = 0,
-        prefetch: int = 2,
-        pin_memory: bool = False,
-    ) -> None:
-        self._dataset, self._size, self._train, self._seed = dataset, batch_size, train, seed
-        self._rank, self._world_size = rank, world_size
-        self._num_workers = num_workers
-        self._ahead = min(num_workers * prefetch, max(MAX_BATCHES_AHEAD, num_workers))
-        self._pin_device = torch.cuda.current_device() if pin_memory and torch.cuda.is_available() else None
-        self._workers: Workers | None = None
-        self._epoch = self._first = 0
-        self._left_out = np.zeros(0, np.int64)
+    def __init__(self, dataset: Any, batch_size: int, **options: Any) -> None:
+        super().__init__(**options)
+        self._dataset, self._size = dataset, batch_size
         self.total_batches = -(-len(dataset) // batch_size)
-
-    @property
-    def plan(self) -> str:
-        without = f" without={len(self._left_out)}" if len(self._left_out) else ""
-        return f"v1 batch_size={self._size} examples={len(self._dataset)} seed={self._seed}{without}"
-
-    def set_epoch(self, epoch: int) -> None:
-        self._epoch, self._first, self._left_out = epoch if self._train else 0, 0, self._left_out[:0]
+        self._name = f"v1 batch_size={batch_size} examples={len(dataset)} seed={self.seed}"
 
     def cut(self, step_size: int, left_out: torch.Tensor) -> None:
         """Until `set_epoch`: batches without some examples. They are always dealt round robin."""
@@ -102,43 +55,37 @@ class IndexedLoader:
         size, seed = map(int, stated.groups())
         return torch.from_numpy(self._ids(self._shuffled(seed)[: size * sum(map(sum, consumed))]))
 
-    def skip(self, consumed: Sequence[Sequence[int]]) -> None:
-        """As `SpeechLoader.skip`."""
-        self._first = sum(map(sum, consumed[:-1])) + consumed[-1][self._rank] * self._world_size
-
     def __len__(self) -> int:
-        return len(range(self._rank, self.total_batches, self._world_size))
+        return len(range(self.rank, self.total_batches, self.world_size))
 
     def __iter__(self) -> Iterator[Any]:
-        first, self._first = self._first, 0
+        *earlier, present = self._consumed
+        first = sum(map(sum, earlier)) + present[self.rank] * self.world_size
+        self._consumed = [[0] * self.world_size]
         order, size = self._order(), self._size
-        numbers = range(first + self._rank, -(-len(order) // size), self._world_size)
+        numbers = range(first + self.rank, -(-len(order) // size), self.world_size)
         # The number seeds the batch, so those of a new cut go on beyond those before it.
         tasks = ((self._epoch, n + len(self._left_out), order[n * size :][:size].tolist()) for n in numbers)
-        if not self._num_workers:
-            return (self._arrived(self._make(task)) for task in tasks)
-        if self._workers is None:
-            self._workers = Workers(self._make_portable, self._num_workers, finish=self._arrived)
-        return self._workers.map(tasks, self._ahead)
+        return (
+            self._pool().map(tasks, self._ahead) if self._num_workers or self._pin else map(self._make, tasks)
+        )
 
     def largest_batch(self) -> Any:
         """A full batch; nothing is known here about the size of each example."""
         return self._make((0, 0, list(range(min(self._size, len(self._dataset))))))
 
-    def close(self) -> None:
-        if self._workers is not None:
-            self._workers.close()
-            self._workers = None
+    def _work(self) -> Callable[[Any], Any]:
+        return self._make
 
     def _shuffled(self, seed: int) -> np.ndarray:
         count = len(self._dataset)
         return (
-            np.random.default_rng([seed, self._epoch]).permutation(count) if self._train else np.arange(count)
+            np.random.default_rng([seed, self._epoch]).permutation(count) if self.train else np.arange(count)
         )
 
     def _order(self) -> np.ndarray:
         """The examples of this epoch. One is left out if its middle lies in any that was taken."""
-        order = self._shuffled(self._seed)
+        order = self._shuffled(self.seed)
         if not len(self._left_out):
             return order
         (starts, widths), (taken, spans) = (
@@ -158,22 +105,9 @@ class IndexedLoader:
         epoch, number, indices = task
         if hasattr(self._dataset, "set_epoch"):
             self._dataset.set_epoch(epoch)
-        _seed_globally(self._seed, epoch, number)
+        _seed_globally(self.seed, epoch, number)
         collate = getattr(self._dataset, "collate", default_collate)
         return collate([self._dataset[index] for index in indices])
-
-    def _make_portable(self, task: tuple[int, int, list[int]]) -> Any:
-        return _map_leaves(self._make(task), lambda v: _Array(v) if isinstance(v, torch.Tensor) else v)
-
-    def _arrived(self, batch: Any) -> Any:
-        def finish(value: Any) -> Any:
-            value = value.tensor() if isinstance(value, _Array) else value
-            if self._pin_device is None or not isinstance(value, torch.Tensor):
-                return value
-            with torch.cuda.device(self._pin_device):
-                return value.pin_memory()
-
-        return _map_leaves(batch, finish)
 
 
 class DealtStream:

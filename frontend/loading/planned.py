@@ -6,7 +6,7 @@ import math
 import re
 import sys
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -23,23 +23,21 @@ from ..corpus.config import DataConfig
 from ..corpus.corpus import Corpus
 from ..errors import DataError
 from .collate import Collated, CollateJob, StaleCache
+from .dealt import DealtLoader
 from .feature_cache import FeatureCache
 from .plan import VERSION, Plan, Planner, places_of
 from .shapes import padded_lengths
-from .workers import Workers
 
 logger = logging.getLogger("lockstep.frontend")
 
-MAX_BATCHES_AHEAD = 32  # whatever `prefetch` and `num_workers` multiply to; more only costs memory
 _RECENT_CLIPS = 200  # a run stops when 90% of this many clips in a row are lost
 _MAX_WARNINGS = 100
-_BURST = 16
 _REFRESH_SECONDS = 30.0  # how often a cold feature cache is searched for the work of other runs
 
 Batch = dict[str, Any]
 
 
-class PlannedLoader(ABC):
+class PlannedLoader(DealtLoader):
     """Iterates over one rank's share of an epoch. A batch whose clips all broke is `None`.
 
     A worker calls `collate` on each result of `_task`. It returns an object with a `batch` of NumPy arrays,
@@ -53,50 +51,17 @@ class PlannedLoader(ABC):
         collate: Callable[[Any], Any],
         columns: Sequence[str],
         features: FeatureCache | None = None,
-        *,
-        train: bool,
-        rank: int = 0,
-        world_size: int = 1,
-        seed: int = 0,
-        num_workers: int = 0,
-        prefetch: int = 2,
-        pin_memory: bool = False,
+        **options: Any,
     ) -> None:
         """`columns` are those of the shards that batches need. Rows that are in `features` do without."""
-        if not 0 <= rank < world_size or num_workers < 0:
-            raise ValueError(f"got rank {rank} of {world_size}, with {num_workers} workers")
-        self.corpus, self.train, self.rank, self.world_size, self.seed = corpus, train, rank, world_size, seed
-        self._num_workers = num_workers
-        self._ahead = min(num_workers * max(prefetch, 1), max(MAX_BATCHES_AHEAD, 2 * num_workers))
-        self._pin_device = torch.cuda.current_device() if pin_memory and torch.cuda.is_available() else None
-        self._planner, self._collate, self._columns = planner, collate, columns
+        super().__init__(**options)
+        self.corpus, self._planner, self._collate, self._columns = corpus, planner, collate, columns
         self._clip_columns, self._buffer = clip_columns(corpus.table), ShardBuffer(columns)
         self._features, self._refreshed, self._trusts_cache = features, 0.0, True
-        self._workers: Workers | None = None
-        self._epoch = 0
         self._planned: tuple[int, Plan] | None = None
-        self._step_size: int | None = None
         self._count: int | None = None
-        self._left_out = np.zeros(0, np.int64)
-        self._consumed = [[0] * world_size]
         self._recent: deque[bool] = deque(maxlen=_RECENT_CLIPS)
         self._warned: set[str] = set()
-
-    def set_epoch(self, epoch: int) -> None:
-        self._epoch, self._step_size, self._left_out = epoch if self.train else 0, None, self._left_out[:0]
-        self._consumed = [[0] * self.world_size]
-
-    def skip(self, consumed: Sequence[Sequence[int]]) -> None:
-        """Leave out, in the next iteration, what earlier launches of this epoch took. Nothing is decoded.
-
-        Each inner list has the batches that each rank of one launch consumed. The last belongs to the present
-        world size and continues its dealing; after each earlier one, what was left is dealt anew.
-        """
-        if not consumed or len(consumed[-1]) != self.world_size or any(not c or min(c) < 0 for c in consumed):
-            raise ValueError(
-                f"expected batch counts that end with a list of {self.world_size}, got {consumed}"
-            )
-        self._consumed = [list(counts) for counts in consumed]
 
     def cut(self, step_size: int, left_out: torch.Tensor) -> range | None:
         """Until `set_epoch`: batches without some utterances, and of streamed shards in lanes for such steps.
@@ -143,12 +108,6 @@ class PlannedLoader(ABC):
         """The batches of all ranks in this epoch."""
         return len(self._plan())
 
-    @property
-    def plan(self) -> str:
-        """The settings that decide what each batch holds. A position in an epoch is valid under one plan."""
-        lanes = f" step_size={self._step_size}" if self._step_size else ""
-        return self._name + lanes + (f" without={len(self._left_out)}" if len(self._left_out) else "")
-
     def share(self, count: int | None) -> Iterator[int] | None:
         """Of streamed shards, the next iteration gives a stretch of the first `count` batches, or of all.
 
@@ -179,13 +138,10 @@ class PlannedLoader(ABC):
         self._refresh()
         buffer = ShardBuffer(self._columns)
         task = self._task(plan.rows[starts[best] : starts[best] + sizes[best]], buffer)
-        return self._finish(self._redone(self._pool().submit(task).result(), buffer))
+        return self._finish(self._redone(self._pool().run(task), buffer))
 
     def close(self) -> None:
-        """End the workers and free the shards. Iterating again starts new ones."""
-        if self._workers is not None:
-            self._workers.close()
-            self._workers = None
+        super().close()
         self._buffer.hold([])
 
     def _plan(self) -> Plan:
@@ -204,7 +160,7 @@ class PlannedLoader(ABC):
         return plan.in_lanes(self._step_size) if self._step_size else plan
 
     @cached_property
-    def _name(self) -> str:
+    def _name(self) -> str:  # type: ignore[override]
         return _name_of(self._planner, self.corpus.data, self.seed)
 
     @cached_property
@@ -219,11 +175,8 @@ class PlannedLoader(ABC):
         """What an earlier launch may have given `planner_for` as `frames`."""
         yield self._planner.frames - (self._planner.shapes is not None and self.corpus.trusted > 0)
 
-    def _pool(self) -> Workers:
-        if self._workers is None:
-            finish = partial(_to_tensors, self._pin_device)
-            self._workers = Workers(partial(_collate, self._collate), self._num_workers, finish=finish)
-        return self._workers
+    def _work(self) -> Callable[[Any], Any]:
+        return partial(_collate, self._collate)
 
     def _batches(self, plan: Plan, numbers: np.ndarray) -> Iterator[Batch | None]:
         if not len(numbers):
@@ -232,10 +185,7 @@ class PlannedLoader(ABC):
         self._trusts_cache = True
         kept = lost = 0
         cause = ""
-        tasks = self._tasks(plan, numbers)
-        if self._features is not None and self._features.has(plan.rows).all():
-            tasks = _in_bursts(tasks)
-        for result in self._pool().map(tasks, self._ahead):
+        for result in self._pool().map(self._tasks(plan, numbers), self._ahead):
             result = self._redone(result, self._buffer)
             count = len(result.batch.get("utts", ()))
             kept, lost = kept + count, lost + len(result.dropped)
@@ -314,7 +264,7 @@ class PlannedLoader(ABC):
             return result
         self._trusts_cache, task.unread = False, None
         buffer.fill(task.clips)
-        return self._pool().submit(task).result()
+        return self._pool().run(task)
 
     def _finish(self, result: Any) -> Batch | None:
         return result.batch or None
@@ -354,26 +304,14 @@ def _name_of(planner: Planner, data: DataConfig, seed: int) -> str:
     )
 
 
-def _in_bursts(tasks: Iterator[Any]) -> Iterator[Any]:
-    """Tasks for cached batches are small, and cost less in a row, while the processor's caches are warm."""
-    while burst := list(islice(tasks, _BURST)):
-        yield from burst
-
-
 def _collate(collate: Callable[[Any], Any], task: Any) -> Any:
     try:
-        return collate(task)
+        result = collate(task)
     except StaleCache:
         return Collated(again=task)
-
-
-def _to_tensors(pin_device: int | None, result: Any) -> Any:
-    for name, value in result.batch.items():
-        if isinstance(value, np.ndarray):
-            result.batch[name] = torch.from_numpy(value)
-            if pin_device is not None:
-                with torch.cuda.device(pin_device):  # or this thread would open a context on GPU 0
-                    result.batch[name] = result.batch[name].pin_memory()
+    result.batch = {
+        k: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for k, v in result.batch.items()
+    }
     return result
 
 

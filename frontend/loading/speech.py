@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ class SpeechLoader(PlannedLoader):
 
     With a `feature_cache_gb` above 0, each utterance is decoded once, and read from a `FeatureCache` after
     that. With a `mel_device`, workers only decode, and the mel is made there for a whole batch, uncached.
+    The `options` are `rank`, `world_size`, `seed`, `num_workers`, `prefetch` and `pin_memory`.
     """
 
     def __init__(
@@ -38,18 +40,13 @@ class SpeechLoader(PlannedLoader):
         embeddings: SpeakerEmbeddings | None = None,
         *,
         train: bool,
-        rank: int = 0,
-        world_size: int = 1,
-        seed: int = 0,
         labels: Mapping[str, Sequence[str]] | None = None,
         speech_tokens: bool = False,
         wav_16k: bool | None = None,
-        num_workers: int = 0,
-        prefetch: int = 2,
-        pin_memory: bool = False,
         feature_cache_gb: float = 0.0,
         mel_device: torch.device | str | None = None,
         pairs: bool = False,
+        **options: Any,
     ) -> None:
         if embeddings is not None and not np.array_equal(
             embeddings.corpus.column("key"), corpus.column("key")
@@ -91,12 +88,7 @@ class SpeechLoader(PlannedLoader):
             ["audio_data"] * needs_audio + self._collator.token_columns + [*(stored or ())][:1],
             features,
             train=train,
-            rank=rank,
-            world_size=world_size,
-            seed=seed,
-            num_workers=num_workers,
-            prefetch=prefetch,
-            pin_memory=pin_memory,
+            **options,
         )
 
     def largest_batch(self) -> Batch | None:

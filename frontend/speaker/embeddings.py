@@ -18,9 +18,9 @@ from ..cache import cache_folder, digest, writing
 from ..corpus.clips import Clip
 from ..corpus.corpus import Corpus
 from ..errors import BadClip, DataError
-from ..loading.workers import Workers
 from ..progress import progress
 from ..store import RecordStore
+from ..workers import Workers
 from .encoder import RATE, SpeakerEncoder, SpeakerEncoderConfig
 from .onnx_network import OnnxNetwork, runtime_of
 

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import multiprocessing
 import os
 import shutil
 import time
@@ -17,7 +18,6 @@ from lockstep.frontend.corpus import clips
 from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.errors import DataError
 from lockstep.frontend.loading import feature_cache
-from lockstep.frontend.loading.workers import Workers
 from lockstep.frontend.mel import MelConfig
 from lockstep.frontend.speaker.embeddings import SpeakerEmbeddings
 from lockstep.frontend.speaker.encoder import SpeakerEncoderConfig
@@ -189,16 +189,16 @@ def test_writers_that_are_killed_at_any_moment_leave_only_true_records(files):
     paths, arrays = files.table["path"].to_pylist(), [{"x": np.full(9000, row)} for row in rows]
     cache.refresh()
 
-    def write_for_ever(_):
+    def write_for_ever():
         while True:
             cache.write(cache.places(rows), paths, arrays)
 
     for count in range(1, 4):
-        workers = Workers(write_for_ever, 1)
-        workers.submit(None)
+        (writer := multiprocessing.get_context("fork").Process(target=write_for_ever)).start()
         while len(list(cache.folder.glob("*.places"))) < count or not cache.has(rows).all():
             cache.refresh()
-        workers.close()
+        writer.kill()
+        writer.join()
     cache.refresh()
     found = cache.read(cache.places(rows), paths)
     assert all(np.array_equal(each["x"], own["x"]) for each, own in zip(found, arrays, strict=True))

@@ -1,21 +1,23 @@
-"""What keeps a GPU fed: few shapes, mels in batches, results without copies, and enough workers."""
+"""What keeps a GPU fed: few shapes, mels in batches, results without /dev/shm, and enough workers."""
 
 import itertools
 import os
 import resource
-from pathlib import Path
+import sys
+import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 
+from lockstep.frontend import workers as workers_module
 from lockstep.frontend.corpus.config import DataConfig
 from lockstep.frontend.corpus.corpus import Corpus
-from lockstep.frontend.loading import workers as workers_module
 from lockstep.frontend.loading.plan import Planner
 from lockstep.frontend.loading.shapes import padded_lengths
-from lockstep.frontend.loading.workers import Workers, default_workers
 from lockstep.frontend.mel import MelConfig
+from lockstep.frontend.workers import Workers, default_workers
 from lockstep.tools.core.recipe import load_recipe
 from tests.frontend import corpora
 from tests.frontend.corpora import load, loader
@@ -92,39 +94,24 @@ def test_a_mel_made_for_a_whole_batch_is_that_of_each_clip(tmp_path, rows, devic
     assert together.largest_batch()["mel"].is_cpu
 
 
-def arrays(number):
-    return {
-        "large": np.full((20_000 + 999 * number, 3), number, np.float32),
-        "odd": np.full(70_001, number, "u1"),
-    }
-
-
-def assert_right(result, number):
-    assert all(np.array_equal(result[name], array) for name, array in arrays(number).items())
-
-
-@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="results come through the pipe here")
-def test_large_results_share_memory_but_never_while_a_view_of_one_lives():
-    workers = Workers(arrays, 1)
-    places = {workers.submit(0).result()["large"].ctypes.data for _ in range(20)}
-    assert len(places) <= 2 and "memfd:lockstep-batches" in Path("/proc/self/maps").read_text()
-    views = [torch.from_numpy(result["large"])[-1] for result in workers.map(range(40), 2)]
-    results = list(workers.map(range(3), 2))
-    workers.close()
-    assert [int(view[0]) for view in views] == list(range(40))
-    for number, result in enumerate(results):
-        assert_right(result, number)
-
-
-def test_results_arrive_under_a_limit_on_the_size_of_files():
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are processes on Linux only")
+def test_results_need_no_room_in_shared_memory():
     def limited(number):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-        return arrays(number)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))  # It holds for /dev/shm too.
+        return torch.utils.data.default_collate([torch.full((70_001,), number).bfloat16()] * 2)
 
     workers = Workers(limited, 1)
-    if workers.pids:
-        for number, result in enumerate(list(workers.map(range(3), 2))):
-            assert_right(result, number)
+    results = list(workers.map(range(3), 2))
+    workers.close()
+    assert [(each.shape, each.unique().tolist()) for each in results] == [
+        ((2, 70_001), [n]) for n in range(3)
+    ]
+
+
+def test_a_result_that_cannot_be_sent_is_an_error_and_no_hang():
+    workers = Workers(lambda _: threading.Lock(), 1)
+    with pytest.raises(TypeError, match="cannot pickle") if sys.platform == "linux" else nullcontext():
+        next(workers.map([0], 1))
     workers.close()
 
 

@@ -15,6 +15,7 @@ import torch
 from lockstep.frontend.corpus import clips
 from lockstep.frontend.errors import DataError
 from lockstep.frontend.mel import MelSpectrogram
+from lockstep.frontend.workers import Workers
 from tests.frontend import corpora
 from tests.frontend.corpora import MEL, RATE, load, loader, plain
 from tests.frontend.test_corpus import count_calls
@@ -162,22 +163,34 @@ def test_workers_persist_ignore_stop_signals_and_end_on_close(tmp_path, rows):
     assert plain(batches) == whole
     for pid in batches._workers.pids:
         os.kill(pid, signal.SIGKILL)
-    with pytest.raises(DataError, match="a data worker died while it read 00"):
+    with pytest.raises(DataError, match="a data worker died.*lower --num_workers"):
         list(batches)
     batches.close()
 
 
+@linux
+def test_a_worker_that_is_killed_halfway_through_a_result_is_an_error_and_no_hang():
+    workers = Workers(bytes, 1)
+    results = workers.map([1, 10**7], 2)
+    assert next(results) == bytes(1)
+    (pid,) = workers.pids
+    time.sleep(0.3)  # The next result fills the pipe, and is stuck there.
+    os.kill(pid, signal.SIGSTOP)
+    threading.Timer(0.3, os.kill, (pid, signal.SIGKILL)).start()
+    with pytest.raises(DataError, match="a data worker died"):
+        next(results)
+    workers.close()
+
+
 BUSY_WORKERS = """
 import os, sys, time
-from lockstep.frontend.loading.workers import Workers
+from lockstep.frontend.workers import Workers
 for killed in (True, False):
     if killed and os.fork():
         os.wait()
         continue
     workers = Workers(time.sleep, 2)
-    tasks = [workers.submit(600) for _ in range(5)]
-    while not tasks[1].running():
-        time.sleep(0.01)
+    next(workers.map([0, 600, 600, 600], 4))
     print(*workers.pids, file=open(sys.argv[1], "a"), flush=True)
     if killed:
         os.kill(os.getpid(), 9)

@@ -25,10 +25,10 @@ from lockstep.conf.validation import Section, validate
 from lockstep.executor.config import LoopSettings
 from lockstep.executor.optim.build import OptimSettings
 from lockstep.frontend.corpus.config import DataConfig
-from lockstep.frontend.loading.workers import cores_per_rank, default_workers
 from lockstep.frontend.mel import MelConfig
 from lockstep.frontend.speaker.encoder import SpeakerEncoderConfig
 from lockstep.frontend.text.vocabulary import TextConfig
+from lockstep.frontend.workers import cores_per_rank, default_workers
 from lockstep.models.lm.preference import DpoConfig
 
 from . import table

@@ -17,10 +17,10 @@ from lockstep.frontend.cache import cache_folder, digest, file_hash, locked
 from lockstep.frontend.corpus.clips import Clip
 from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.errors import BadClip, DataError
-from lockstep.frontend.loading.workers import Workers
 from lockstep.frontend.progress import progress
 from lockstep.frontend.speaker.onnx_network import OnnxModel, runtime_of
 from lockstep.frontend.store import RecordStore
+from lockstep.frontend.workers import Workers
 
 VERSION = 1  # Raise it with any change that alters a result.
 RATE = 16000
