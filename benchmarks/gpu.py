@@ -18,11 +18,10 @@ from lockstep.tools.training.assembly import Launch, assemble
 
 from .team import spread
 
-RECIPES = ("flow_large", "flow_base")
 #: A recipe and its overrides, by the name of the run.
 RUNS = {
     f"{recipe}_{mode}": (recipe, [f"train_conf.compile={mode == 'compiled'}"])
-    for recipe in RECIPES
+    for recipe in ("flow_large", "flow_base")
     for mode in ("eager", "compiled")
 }
 HOURS, EPOCHS, RATE = 5.0, 3, 24_000

@@ -14,27 +14,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from lockstep.executor.files import write_atomically
-from lockstep.frontend.audio import write_audio
-from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.tools.core.errors import UsageError
-from lockstep.tools.core.recipe import load_recipe
 
-from . import PARTS, cv, epochs, feed, gpu, loops, saving, speaker
+from . import PARTS, cv, feed, gpu, loops, saving, speaker
 from .team import Team
 
 FORMAT_VERSION = 1
-ROUNDS = {"loop": 20, "feed": 7, "job": 1, "epochs": 2, "campplus": 15, "cv": 5, "save": 5, "loader": 7}
+ROUNDS = {"loop": 20, "feed": 7, "job": 1, "campplus": 15, "cv": 5, "save": 5, "loader": 7}
 #: The packages that a ratio needs.
 PEERS = {
     "loop_vs_accelerate": ("accelerate",),
     "loop_vs_lightning": ("lightning",),
     **dict.fromkeys(PARTS["campplus"], ("onnx", "onnxruntime")),
 }
-NEED_WEIGHTS = {"epochs", "flow_base", "campplus", "cv", "loader"}
+NEED_WEIGHTS = {"campplus", "cv", "loader"}
 NEED_CHECKOUT = {"feed", "job"}
 CHECKOUT_VARIABLE = "LOCKSTEP_TEST_COSYVOICE"
 
@@ -49,34 +45,6 @@ class _Part:
     ratios: list[str]
     rounds: int
     scratch: Path
-
-    def setting(self, recipe: str, share: float, *overrides: str) -> epochs.Setting:
-        """`share` of --minutes of the training data, and a twentieth as much CV data."""
-        args, seconds = self.args, self.args.minutes * 60 * share
-        train, held = (
-            _excerpt(args.data / n, seconds / cut, self.scratch / n) for n, cut in (("train", 1), ("cv", 20))
-        )
-        common = [
-            f"speaker_encoder.weights={json.dumps(str(args.campplus))}",
-            "text.kind=characters",
-            "train_conf.threads=1",
-            "loader.num_workers=0",
-            "listening.utterances=0",  # The peer does not synthesise at each CV.
-        ]
-        return epochs.Setting(recipe, [*common, *overrides], train, held, args.campplus, self.scratch)
-
-
-def _excerpt(source: Path, seconds: float, folder: Path) -> str:
-    """A seeded sample of a corpus, as a folder of clips with their transcripts."""
-    recipe = load_recipe("digits")
-    corpus = Corpus.load(source, recipe.data, recipe.mel)
-    rows = np.random.default_rng(0).permutation(len(corpus))
-    count = max(8, int(np.searchsorted(corpus.column("seconds")[rows].cumsum(), seconds)))
-    folder.mkdir(parents=True)
-    for row in map(int, rows[:count]):
-        write_audio(folder / f"{row}.wav", corpus.audio(row, recipe.mel.sample_rate), recipe.mel.sample_rate)
-        (folder / f"{row}.txt").write_text(corpus.utterance(row).text, encoding="utf-8")
-    return str(folder)
 
 
 def _loop(part: _Part) -> Results:
@@ -100,20 +68,6 @@ def _job(part: _Part) -> Results:
     return {"job_vs_cosyvoice": result}
 
 
-def _epochs(part: _Part) -> Results:
-    with Team(2) as pair:
-        setting = part.setting("digits", 1, "train_conf.max_epoch=5")
-        return {"epochs_vs_cosyvoice_style": epochs.measure(pair, setting, part.rounds)}
-
-
-def _flow_base(part: _Part) -> Results:
-    # What a CPU can bear: short batches in fp32. The peer has no EMA, so neither side does.
-    small = [f"train_conf.{each}" for each in ("max_epoch=2", "precision=fp32", "ema_decay=null")]
-    with Team(2) as pair:
-        setting = part.setting("flow_base", 0.15, "data.max_frames=400", "data.frame_shapes=null", *small)
-        return {"flow_base_epochs_vs_cosyvoice_style": epochs.measure(pair, setting, part.rounds)}
-
-
 def _campplus(part: _Part) -> Results:
     with Team(1) as single:
         args = part.args
@@ -122,8 +76,7 @@ def _campplus(part: _Part) -> Results:
 
 def _cv(part: _Part) -> Results:
     with Team(2) as pair, Team(1) as single:
-        setting = part.setting("digits", 1)
-        return cv.measure(pair, single, setting, setting.train, part.rounds)
+        return cv.measure(pair, single, part.args, part.scratch, part.rounds)
 
 
 def _save(part: _Part) -> Results:
@@ -136,12 +89,6 @@ def _loader(part: _Part) -> Results:
         return {"loader": single.run(feed.measure, part.args.data / "train", part.args.campplus, part.rounds)}
 
 
-def _traffic(part: _Part) -> Results:
-    from . import traffic
-
-    return {"traffic": {recipe: traffic.measure(recipe) for recipe in gpu.RECIPES}}
-
-
 def _gpu(part: _Part) -> Results:
     corpus, results = gpu.write_corpus(part.scratch / "corpus"), {}
     for name, (recipe, overrides) in gpu.RUNS.items():
@@ -151,7 +98,7 @@ def _gpu(part: _Part) -> Results:
 
 _MEASURE: dict[str, Callable[[_Part], Results]] = {
     each.__name__.removeprefix("_"): each
-    for each in (_loop, _feed, _job, _epochs, _flow_base, _campplus, _cv, _save, _loader, _traffic, _gpu)
+    for each in (_loop, _feed, _job, _campplus, _cv, _save, _loader, _gpu)
 }
 
 

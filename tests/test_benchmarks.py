@@ -94,7 +94,7 @@ def test_one_ratio_runs_alone_and_needs_only_its_own_peer():
     def chosen(*names):
         return chosen_parts(benchmark.parse(["--out=x", "--only", *names]), {}, {"gpu": "needs a GPU"})
 
-    assert chosen("loop_vs_bare_ddp", "traffic") == {"loop": ["loop_vs_bare_ddp"], "traffic": []}
+    assert chosen("loop_vs_bare_ddp", "save") == {"loop": ["loop_vs_bare_ddp"], "save": [*PARTS["save"]]}
     assert chosen("save") == {"save": ["save_vs_async_dcp", "save_vs_blocking"]}
     for name, message in (("loop", "accelerate, lightning are not installed"), ("gpu", "needs a GPU")):
         with pytest.raises(UsageError, match=message):

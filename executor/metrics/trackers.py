@@ -183,7 +183,7 @@ class WandbLogger(Tracker):
         # W&B's notes on the machine hold the command line.
         given = [sys.argv, [logger.args for logger in self.config.loggers]]
         settings = {"console": "off", "x_disable_meta": without_secrets(given) != given}
-        options = {
+        options: dict[str, Any] = {
             "project": "lockstep",
             "name": self.model_dir.name,
             "dir": self.model_dir,

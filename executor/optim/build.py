@@ -122,14 +122,6 @@ def build_optimizers(
     return [_construct(settings.optim, groups, conf, create), *others] if groups else others
 
 
-def build_optimizer(parameters: Iterable[nn.Parameter], settings: OptimSettings) -> torch.optim.Optimizer:
-    """Adam or AdamW over all of `parameters`."""
-    trained = [parameter for parameter in parameters if parameter.requires_grad]
-    return _adam(
-        settings.optim, _groups(trained, settings.optim, settings.optim_conf, {}), settings.optim_conf
-    )
-
-
 def _groups(
     parameters: list[nn.Parameter], name: str, conf: OptimConf, changes: dict[str, Any]
 ) -> list[dict[str, Any]]:

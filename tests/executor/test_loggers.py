@@ -137,6 +137,7 @@ def run_with_a_password(folder, address):
         WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_BASE_URL="http://127.0.0.1:9"
     )
     os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", HOME=str(folder))
+    os.chdir(folder)  # The server names no place for artifacts.
     sys.argv, trackers.END_SECONDS = ["train", f"tracking_uri={address}"], 100
     logging.getLogger().handlers.clear()
     loggers = ["tensorboard", "wandb", mlflow_at(address)]

@@ -17,7 +17,7 @@ from lockstep.executor import Executor, ExecutorConfig, ExecutorError, Hook
 from lockstep.executor.distributed.ranks import choose_device
 from lockstep.executor.forward import tf32
 from lockstep.executor.metrics.progress import ProgressReporter
-from lockstep.executor.optim.build import OptimSettings, build_optimizer, build_scheduler
+from lockstep.executor.optim.build import OptimSettings, build_optimizers, build_scheduler
 from lockstep.executor.progress import Progress
 from tests.executor import toy
 from tests.launch import launch
@@ -185,7 +185,7 @@ def test_early_stopping_holds_across_a_restart(tmp_path):
 def test_schedules(name, rates):
     conf = {"warmup_steps": 4, "min_lr": 0.1}
     settings = OptimSettings(optim_conf={"lr": 1}, scheduler=name, scheduler_conf=conf)
-    optimizer = build_optimizer(toy.Net().parameters(), settings)
+    (optimizer,) = build_optimizers(dict(toy.Net().named_parameters()), settings, create=None)
     scheduler, seen = build_scheduler(optimizer, settings, 20), {}
     for step in range(64):
         seen[step] = optimizer.param_groups[0]["lr"]

@@ -14,7 +14,7 @@ from torch import nn
 from lockstep.executor import Executor, ExecutorConfig, Hook
 from lockstep.executor.distributed.fsdp import is_sharded, shard
 from lockstep.executor.distributed.ranks import Ranks
-from lockstep.executor.optim.build import OptimSettings, build_optimizer, build_scheduler
+from lockstep.executor.optim.build import OptimSettings, build_optimizers, build_scheduler
 
 
 def rank():
@@ -125,7 +125,7 @@ def build(model_dir=None, model=None, hooks=(), lr=0.01, optim="adamw", fsdp=Fal
         scheduler="warmuplr",
         scheduler_conf={"warmup_steps": 3},
     )
-    optimizer = build_optimizer(model.parameters(), settings)
+    (optimizer,) = build_optimizers(dict(model.named_parameters()), settings, create=None)
     scheduler = build_scheduler(optimizer, settings, None)
     return Executor(model, optimizer, scheduler, ExecutorConfig(model_dir=model_dir, **config), hooks=hooks)
 

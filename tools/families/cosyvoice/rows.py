@@ -52,7 +52,7 @@ class Rows:
     """Screens the corpus as the YAML's stages would, ahead of planning, so that no batch is left short."""
 
     def __init__(self, corpus: Corpus, needs: Needs) -> None:
-        self.corpus, self.needs, self.streams = corpus, needs, corpus.streams
+        self.corpus, self.needs = corpus, needs
         self.kept = np.ones(len(corpus), bool)
         #: The row, the reason and the cause.
         self.dropped: list[tuple[int, str, str]] = []
