@@ -99,8 +99,8 @@ def test_a_damaged_or_newer_export_is_refused(speech_run, tmp_path):
 
 
 def modules_missing_from_the_small_installation():
-    """What is installed here, but not by the pip command that docs/export.md gives for OnnxVoice."""
-    (line,) = re.findall(r"^pip install (onnxruntime .*)$", (ROOT / "docs/export.md").read_text(), re.M)
+    """What is installed here, but not by the pip command that docs/synthesis.md gives for OnnxVoice."""
+    (line,) = re.findall(r"^pip install (onnxruntime .*)$", (ROOT / "docs/synthesis.md").read_text(), re.M)
     names, kept = line.split(), {"lockstep-tts"}
     for name in names:
         kept.add(canonicalize_name(name))

@@ -1,6 +1,6 @@
 """Speaking from an exported folder's graphs with ONNX Runtime.
 
-This must work with only the few packages that docs/export.md names, so without torch or the recipe loader.
+This must work with only the few packages that docs/synthesis.md names, so without torch or the recipe loader.
 """
 
 import logging
