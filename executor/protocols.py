@@ -1,4 +1,4 @@
-"""What the executor asks of models and loaders. Only `Model` and iterating are required of them."""
+"""What models and loaders may offer the executor, beyond being called and being iterated."""
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,11 +10,6 @@ T = TypeVar("T")
 
 #: Any iterable of one rank's batches. A batch of None keeps its place and counts for nothing.
 Loader = Iterable[Any]
-
-
-class Model(Protocol):
-    def __call__(self, batch: Any, device: torch.device) -> Mapping[str, Any]:
-        """A scalar tensor `loss`, other scalars to log, and optionally `weight`, the loss's denominator."""
 
 
 class DerivesMetrics(Protocol):

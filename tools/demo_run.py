@@ -11,7 +11,7 @@ import torch
 
 from lockstep.conf.loader import FOLDER
 
-from .. import score, synthesize
+from . import score, synthesize
 from .core.errors import UsageError
 
 CORPUS = FOLDER / "demo_corpus"
@@ -30,47 +30,22 @@ def demo(args: Any) -> None:
     folder, device = args.model_dir, ["--device", args.device]
 
     environment = {"OMP_NUM_THREADS": "1", **os.environ}  # As torchrun would set it, without its warning.
-    with subprocess.Popen(
-        [*train_command(folder, args.device), *args.overrides], env=environment
-    ) as training:
-        if training.wait():
-            raise UsageError(
-                "Training failed; the cause is above. To start afresh, give another --model_dir."
-            )
+    with subprocess.Popen([*train_command(folder, args.device), *args.overrides], env=environment) as job:
+        if job.wait():
+            raise UsageError("Training failed; the cause is above. To start anew, give another --model_dir.")
 
     best, wav = folder / "best.pt", folder / "hello.wav"
     first, *_, last = sorted((CORPUS / "audio").iterdir())
-    score.main(
-        [
-            "--checkpoint",
-            str(best),
-            "--cv_data",
-            str(CORPUS / "cv"),
-            "--out",
-            str(folder / "score.json"),
-            *device,
-        ]
-    )
-    synthesize.main(
-        ["--checkpoint", str(best), "--text", TEXT, "--prompt", str(first), "--out", str(wav), *device]
-    )
+    scores = folder / "score.json"
+    score.main([f"--checkpoint={best}", f"--cv_data={CORPUS / 'cv'}", f"--out={scores}", *device])
+    synthesize.main([f"--checkpoint={best}", f"--text={TEXT}", f"--prompt={first}", f"--out={wav}", *device])
 
     installed = Path(sys.executable).parent
     prefix = "" if str(installed) in os.environ.get("PATH", "").split(os.pathsep) else f"{installed}{os.sep}"
-    speak = [
-        "synthesize",
-        "--checkpoint",
-        str(best),
-        "--text",
-        TEXT,
-        "--prompt",
-        str(last),
-        "--out",
-        "other.wav",
-    ]
+    speak = ["synthesize", f"--checkpoint={best}", f"--text={TEXT}", f"--prompt={last}", "--out=other.wav"]
     print(
         f"\nListen to {wav}: '{TEXT}' in the voice of {first.name}.\n"
-        f"The CV score is in {folder / 'score.json'}.\n"
+        f"The CV score is in {scores}.\n"
         f"\nTry another voice:\n  {prefix}lockstep {shlex.join(speak)}"
         f"\nSee the curves:\n  {prefix}tensorboard --logdir {shlex.quote(str(folder))}"
         f"\nCheck your own corpus, then train on it:\n  {prefix}lockstep check_data --config flow_base DATA"

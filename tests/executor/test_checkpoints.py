@@ -232,12 +232,18 @@ def test_a_kill_between_two_renames_or_deletions_is_repaired(tmp_path, name, cal
     assert sorted(os.listdir(tmp_path / "broken")) == sorted(os.listdir(tmp_path / "whole"))
 
 
-def test_metadata_may_use_any_key(tmp_path):
-    options = {"keep_last": 1, "metadata": {"run_id": "mine", "format_version": 7}}
+def test_metadata_does_not_displace_the_yamls_own_keys(tmp_path):
+    options = {"keep_last": 1, "metadata": {"step": "mine", "format_version": 7}}
     toy.train(tmp_path, max_epoch=2, **options)
     toy.train(tmp_path, **options)
     assert [path.name for path in tmp_path.glob("epoch*.pt")] == ["epoch_2_whole.pt"]
-    assert read_info(tmp_path / "best.pt")["run_id"] == "mine" and not (tmp_path / "earlier").exists()
+    with pytest.raises(ValueError, match="give yours another name"):
+        toy.train(tmp_path, metadata={"run_id": "mine"})
+
+
+def test_a_yaml_with_two_run_ids_opens_with_lockstep_s_own(tmp_path):
+    (tmp_path / "best.yaml").write_text("format_version: 1\nlockstep_run_id: ours\nrun_id: mine\n")
+    assert read_info(tmp_path / "best.pt") == {"format_version": 1, "run_id": "ours"}
 
 
 class WithReference(toy.Net):

@@ -27,7 +27,7 @@ def test_check_data_reports_without_the_speaker_encoder(tmp_path, rows, capsys):
     assert (result["kept"], result["skipped"], result["speakers"]) == (5, {"missing_audio": 1, "in_cv": 1}, 2)
     assert result["hours"] == pytest.approx(sum(row["duration"] for row in rows[:5]) / 3600)
     assert [bar["count"] for bar in result["histogram"]] == [4, 1]  # one clip lasts over 0.5 s
-    assert result["cv"]["unknown"] == dict.fromkeys("qptzr", 1)  # "one point one zero" is left to the CV.
+    assert result["cv"]["unknown"] == {"q": 1}
     assert result["overlap"] == {"ids": 1, "audio": 1, "texts": 1, "speakers": 1}
     assert f"{train}\t7\tgone\tmissing_audio" in (tmp_path / "bad.tsv").read_text()
     check_data.main(argv)

@@ -129,7 +129,7 @@ def test_dpo_is_refused_without_rejected_tokens(tmp_path):
 
 
 def test_dpo_is_refused_for_other_models(speech_run, tmp_path):
-    with pytest.raises(UsageError, match="DPO is for speech_lm"):
+    with pytest.raises(UsageError, match="DPO is for models of speech tokens, not flow_tts"):
         runs.fit(speech_run.words, tmp_path, "--dpo")
 
 

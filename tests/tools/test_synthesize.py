@@ -50,7 +50,7 @@ def test_sentences_are_spoken_one_by_one_and_unknown_characters_reported(speech_
     assert "unknown to the model" not in caplog.text
     both = speak(speech_run, out, text="Hello. Goo€d!")
     assert np.array_equal(both, np.concatenate([first, np.zeros(int(8000 * PAUSE_SECONDS)), second]))
-    assert "unknown to the model: '.', '€', '!'" in caplog.text
+    assert "unknown to the model in 'Hello. Goo€d!': '.', '€', '!'" in caplog.text
 
 
 def test_requests_find_prompts_beside_the_file_and_then_here(speech_run, tmp_path, monkeypatch):
