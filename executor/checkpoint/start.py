@@ -54,6 +54,8 @@ def _refuse_another_start(state: Path, given: Path, flag: str) -> None:
     """The flag may name what the run began with, or the very place that it has come to."""
     stored, folder = state_files.StoredState(state), state.parent.parent
     origin = Origin(**stored.read("origin")) if "origin" in stored.outlines else Origin()
+    if not origin.known:
+        log.warning("%s does not say what its run began from, so %s cannot be checked.", state, flag)
     if origin.is_from(given) or given.resolve() in (path.resolve() for path in (folder, state.parent, state)):
         return
     if (

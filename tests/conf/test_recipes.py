@@ -144,3 +144,9 @@ def test_only_an_encoding_other_than_unicode_is_named(tmp_path, caplog, folder, 
     (tmp_path / "a.yaml").write_bytes(f"extends: demo\ndata:\n  cache_dir: /data/{folder}\n".encode(encoding))
     assert load_recipe(tmp_path / "a.yaml").data.cache_dir == f"/data/{folder}"
     assert [f"reading it as {named}" in message for message in caplog.messages] == [True] * bool(named)
+
+
+def test_running_text_is_never_spelt_out():
+    assert not load_recipe("gpt_char").text.normalize and load_recipe("digits").text.normalize
+    with pytest.raises(RecipeError, match="text.normalize is for speech"):
+        load_recipe("gpt_char", ["text.normalize=true"])

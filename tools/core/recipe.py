@@ -173,6 +173,19 @@ class Recipe(Section):
     def _allow_bare_names(cls, hooks: Any) -> Any:
         return [{"name": h} if isinstance(h, str) else h for h in hooks] if isinstance(hooks, list) else hooks
 
+    @model_validator(mode="before")
+    @classmethod
+    def _take_running_text_as_written(cls, values: Any) -> Any:
+        dataset, text = (values.get(key, {}) for key in ("dataset", "text"))
+        if (
+            not (isinstance(dataset, dict) and isinstance(text, dict))
+            or (dataset.get("name") or cls.family.dataset) != "text"
+        ):
+            return values
+        if text.get("normalize"):
+            raise ValueError("text.normalize is for speech; a language model takes its text as it is written")
+        return values | {"text": text | {"normalize": False}}
+
     @model_validator(mode="after")
     def _check_dataset(self) -> "Recipe":
         needed = self.dataset_name if names_code(self.model.name) else self.family.dataset
