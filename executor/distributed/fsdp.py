@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from ..batches import to_cpu
 from ..errors import ExecutorError
@@ -84,14 +85,12 @@ class FSDPStrategy(Strategy):
                 )
         self._numbers = {name: number for number, (name, _) in enumerate(model.named_parameters())}
         self._watched: set[str] = set()
-        self._real_uses, self._all_uses = [0] * len(self._numbers), [0] * len(self._numbers)
+        self._real_uses = [0] * len(self._numbers)
         self.pass_is_real = False
         self._first_calls: dict[nn.Module, Any] = {}
 
     def prepare(self, phases: Mapping[str, Parameters]) -> None:
         for unit in self._units():
-            if self._pads_gradients:
-                unit.set_reduce_scatter_unused_params(True, recurse=False)
             self._first_calls[unit] = unit.register_forward_pre_hook(self._watch_gathered)
         super().prepare(phases)
 
@@ -114,17 +113,11 @@ class FSDPStrategy(Strategy):
 
     def drop_gradients_except(self, wanted: set[str]) -> None:
         """Drop those of other phases, and the zeros of parameters that no real batch has used."""
-        count, world_size = len(self._numbers), self.ranks.world_size
-        uses = self.ranks.all_sum(self._real_uses + self._all_uses)
-        if not self._pads_gradients and uses[count:] != [each * world_size for each in self._all_uses]:
-            raise ExecutorError(
-                "The ranks have used different parameters, which FSDP in this torch cannot reduce. "
-                "Upgrade torch, or use every parameter in every forward."
-            )
-        for (name, parameter), used in zip(self.model.named_parameters(), uses[:count], strict=True):
+        uses = self.ranks.all_sum(self._real_uses)
+        for (name, parameter), used in zip(self.model.named_parameters(), uses, strict=True):
             if not used or name not in wanted:
                 parameter.grad = None
-        self._real_uses, self._all_uses = [0] * count, [0] * count
+        self._real_uses = [0] * len(uses)
 
     def after_evaluation(self) -> None:
         for unit in self._units():
@@ -135,21 +128,36 @@ class FSDPStrategy(Strategy):
 
         return [module for module in self.model.modules() if isinstance(module, FSDPModule)]
 
-    @property
-    def _pads_gradients(self) -> bool:
-        return hasattr(self.model, "set_reduce_scatter_unused_params")
-
     def _reducer(self, phase: str, parameters: Parameters) -> Reducer:
         return _ShardedReducer(self, parameters)
 
-    def _watch_gathered(self, unit: nn.Module, inputs: Any) -> None:
+    def _watch_gathered(self, unit: Any, inputs: Any) -> None:
         """Autograd works on the gathered parameters, which can be reached only during a forward."""
         self._first_calls.pop(unit).remove()
+        gathered = []
         for name, parameter in self.model.named_parameters():
             if name not in self._watched and parameter.requires_grad and not is_sharded(parameter):
                 self._watched.add(name)
+                gathered.append(parameter)
                 parameter.register_post_accumulate_grad_hook(partial(self._note_use, self._numbers[name]))
+        # Ranks may use different parameters, but must reduce the same ones. Older torch cannot see to that.
+        if hasattr(unit, "set_reduce_scatter_unused_params"):
+            unit.set_reduce_scatter_unused_params(True, recurse=False)
+        else:
+            unit.register_forward_hook(partial(_begin_backward_with_zeros, gathered))
 
     def _note_use(self, number: int, parameter: torch.Tensor) -> None:
         self._real_uses[number] += self.pass_is_real
-        self._all_uses[number] += 1
+
+
+def _begin_backward_with_zeros(
+    parameters: list[nn.Parameter], unit: nn.Module, inputs: Any, output: Any
+) -> None:
+    def give_zeros(gradient: torch.Tensor) -> None:
+        for parameter in parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+    for value in tree_leaves(output):
+        if isinstance(value, torch.Tensor) and value.requires_grad:
+            value.register_hook(give_zeros)
