@@ -37,11 +37,17 @@ def overrides_of(args: Any) -> list[str]:
     return [*args.overrides, *(f"synthesis.{name}={json.dumps(value)}" for name, value in given.items())]
 
 
+def add_pretrained(group: Any) -> None:
+    purpose = "a CosyVoice model's folder or its ModelScope id; its YAML is run as code"
+    group.add_argument("--pretrained", metavar="DIR|ID", help=purpose)
+
+
 def add_model_flags(parser: Parser) -> Any:
     """Returns their group in the help."""
     group = parser.add_argument_group("CosyVoice's models")
     add = group.add_argument
-    add("--model", choices=PARTS, help="take this model from --config, a CosyVoice YAML, and run its code")
+    add_pretrained(group)
+    add("--model", choices=PARTS, help="the part of --pretrained, or of --config if that is a CosyVoice YAML")
     add("--qwen_pretrain_path", type=Path, metavar="DIR", help="by default CosyVoice-BlankEN in --onnx_path")
     add(
         "--onnx_path",
@@ -61,8 +67,10 @@ def add_engine_flags(group: Any) -> None:
 
 
 def check_model_flags(parser: Parser, args: Any) -> None:
+    if args.pretrained is not None:
+        return
     if args.model is not None and args.config is None:
-        parser.error("--model needs the CosyVoice YAML as --config")
+        parser.error("--model needs --pretrained, or the CosyVoice YAML as --config")
     for name in _NEED_MODEL:
         if args.model is None and getattr(args, name) is not None:
             parser.error(f"--{name} is for CosyVoice's models; add --model {'|'.join(PARTS)}")

@@ -66,6 +66,10 @@ class Source:
         """The YAML of a weights file, or the reason that it cannot be used."""
         return describe(path)
 
+    def baselines(self) -> list[Path]:
+        """The files of the pretrained model, which `score` adds as the rows to beat."""
+        return []
+
     def open(self, paths: Sequence[Path], device: torch.device) -> Trained:
         """What the files, runs or exports of --checkpoint come to, together."""
         if len(paths) != 1:

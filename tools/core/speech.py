@@ -27,6 +27,8 @@ class Recording:
     #: The (N,) samples and their rate, or the corpus and the row.
     audio: tuple[Tensor, int] | None = None
     place: tuple[Corpus, int] | None = None
+    #: What is said in it, where a corpus tells.
+    text: str | None = None
     #: For what a family has computed from it.
     cache: dict[Any, Any] = field(default_factory=dict)
 
@@ -37,7 +39,7 @@ class Recording:
 
     @classmethod
     def of_row(cls, corpus: Corpus, row: int) -> "Recording":
-        return cls(corpus.utterance(row).utt, place=(corpus, row))
+        return cls(corpus.utterance(row).utt, place=(corpus, row), text=corpus.table["text"][row].as_py())
 
     def samples(self, rate: int) -> Tensor:
         """(N,) on the CPU."""
@@ -61,6 +63,9 @@ class Request:
     recording: Recording | None = None
     #: Whatever a family's `prepare` wants its `speak` to know.
     prepared: Any = None
+    #: What is said in the prompt, and how the text is to be said.
+    prompt_text: str | None = None
+    instruct: str | None = None
 
     def sentences(self) -> list["Request"]:
         """One for each sentence. The text of a real utterance stays whole."""
@@ -79,6 +84,8 @@ class Speech:
     sample_rate: int
     mel: np.ndarray  # (T, n_mels), a log-mel; pauses have no frames
     text: str
+    #: False if the model ran to its limit. One that ends at once gives no samples.
+    ended: bool = True
 
     @property
     def seconds(self) -> float:

@@ -31,7 +31,10 @@ def require_speech(family: Family) -> None:
 
 def mel_of(family: Family, samples: torch.Tensor) -> torch.Tensor:
     """(N,) at the family's rate to the (T, n_mels) log-mel of its recipe."""
-    return family.spectrogram(resample(samples, family.sample_rate, family.recipe.mel.sample_rate))
+    mel = family.recipe.mel
+    if not len(samples):
+        return samples.new_zeros(0, mel.n_mels)
+    return family.spectrogram(resample(samples, family.sample_rate, mel.sample_rate))
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class Script:
         samples, mel = (
             np.concatenate([getattr(part, name) for part in parts]) for name in ("samples", "mel")
         )
-        return Speech(samples, self.family.sample_rate, mel, self.text)
+        return Speech(samples, self.family.sample_rate, mel, self.text, all(part.ended for part in parts))
 
     def mel(self) -> np.ndarray:
         mels = []
