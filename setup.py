@@ -22,6 +22,7 @@ EXTRAS = {
     ],
     "lora": ["peft>=0.17"],
     "mlflow": ["mlflow-skinny", "sqlalchemy", "alembic"],  # Without a server, it logs into SQLite.
+    "mos": ["distillmos"],
     "onnx": ["onnx", "onnxruntime", "onnxscript"],
     "phonemes": ["espeakng-loader", "phonemizer>=3.4"],  # Both bring in GPL-3.0 code.
     "tokenizers": ["tokenizers"],

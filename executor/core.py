@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,14 @@ from . import preflight
 from .checkpoint.manager import CheckpointManager
 from .checkpoint.start import StartPoint
 from .config import ExecutorConfig
+from .contest import Contest
 from .distributed.ranks import Ranks
 from .distributed.signals import PAUSES, Request, Requests
 from .distributed.wrappers import strategy_for
 from .errors import CvInterrupted, Diverged, ExecutorError
 from .evaluation import evaluate, with_derived
 from .forward import ForwardRunner, Frontend, tf32
-from .hooks import EarlyStopping, Hook, named_hooks, warn_of_unknown_events
+from .hooks import EarlyStopping, Hook, Judge, named_hooks, warn_of_unknown_events
 from .join import Join
 from .loader_workers import shield_workers
 from .loaders import LoaderCursor
@@ -81,7 +83,9 @@ class Executor:
 
         self._stage, self._progress = _Stage.NEW, Progress()
         patience = config.early_stop_patience
-        self._hooks = [*([EarlyStopping(config, patience)] if patience else []), *hooks]
+        judge = next((hook for hook in hooks if isinstance(hook, Judge)), None)
+        self._contest = contest = Contest(judge and judge.terms, config.identity.get("cv_data"))
+        self._hooks = [*([EarlyStopping(config, patience, contest)] if patience else []), *hooks]
         self._runner = ForwardRunner(strategy, config, frontend, cv_turn=last.name)
         self._updaters = [Updater(phase, strategy, config) for phase in self.phases]
         self._ema = Ema(self.model, config.ema_decay) if config.ema_decay else None
@@ -92,12 +96,16 @@ class Executor:
         #: Takes scalars, audio, images and text for the run's loggers. On other ranks than 0 it does nothing.
         self.logger = self._reporter.logger
         self._profiler = StepProfiler(config.profile_steps, config.model_dir or Path(), ranks)
-        self._validator = Validator(self._runner, self._ema, self.phases, self._progress, self._reporter)
+        self._validator = Validator(
+            self._runner, self._ema, self.phases, self._progress, self._reporter, contest
+        )
+        if judge is not None:
+            self._validator.judge = partial(judge.samples, self), judge.interval
         self._optimizers = {
             f"optimizer {p.name}".strip(): OptimizerState(p, self.model, ranks) for p in self.phases
         }
         self._checkpoints = CheckpointManager(
-            config, ranks, self.model, self._ema, self._progress, self._parts()
+            config, ranks, self.model, self._ema, self._progress, contest, self._parts()
         )
         for hook in hooks if self.rank == 0 else ():
             warn_of_unknown_events(hook)
@@ -112,6 +120,7 @@ class Executor:
             "data": self._cursor,
             "metrics": self._metrics,
             "loggers": self.logger,
+            **({"contest": self._contest} if self._contest.terms else {}),
         }
         return {**self._optimizers, **scales, **own, **named_hooks(self._hooks)}  # type: ignore[dict-item]
 
@@ -296,7 +305,7 @@ class Executor:
         self._log()
         last = count >= (config.max_epoch or math.inf) or self.step >= (config.max_steps or math.inf)
         if last or _due(count, config.save_per_epoch if config.cv_per_epoch is None else config.cv_per_epoch):
-            self._validate()
+            self._validate(judged=last)
         progress.position = replace(progress.position, next="epoch")
         self._call_hooks("on_epoch_end")
         due = last or _due(count, config.save_per_epoch)
@@ -332,9 +341,9 @@ class Executor:
             self._checkpoints.release_fallback()
             self._call_hooks("on_log", means)
 
-    def _validate(self) -> None:
+    def _validate(self, judged: bool = False) -> None:
         self._metrics.settle()
-        if (losses := self._validator.run(lambda: self._requests.signalled)) is not None:
+        if (losses := self._validator.run(lambda: self._requests.signalled, judged=judged)) is not None:
             self._call_hooks("on_cv_end", losses)
 
     def _validate_start(self) -> None:
@@ -344,9 +353,9 @@ class Executor:
             return
         try:
             if self.step == 0:
-                self._validate()
+                self._validate(judged=True)
             else:  # The hooks and the schedule of a run that goes on here have had this step's events.
-                self._validator.run(lambda: self._requests.signalled, steers=False)
+                self._validator.run(lambda: self._requests.signalled, steers=False, judged=True)
         except CvInterrupted:
             self._progress.stop = Request.SIGNAL
         if self._progress.scored:
@@ -439,7 +448,7 @@ class Executor:
             try:
                 if not progress.paused:
                     self._log()
-                    self._validate()
+                    self._validate(judged=True)
             except CvInterrupted:
                 progress.stop = Request.SIGNAL
             saved = (progress.saved_step, progress.saved_scored) == (self.step, progress.scored)

@@ -4,10 +4,11 @@ import difflib
 import logging
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .config import ExecutorConfig
+from .contest import Contest
 from .errors import ExecutorError
 
 if TYPE_CHECKING:
@@ -57,6 +58,24 @@ class Hook:
         """Take back what `state_dict` returned."""
 
 
+class Judge(Hook):
+    """Gives some CVs the monitored figure, where that is too costly for all of them. Only those compete.
+
+    They are the CV at the start, the last one, and the first one in every `interval` steps.
+    """
+
+    interval: int
+    #: Figures can be compared only where this is equal.
+    terms: str
+
+    def samples(self, executor: "Executor", interrupted: Callable[[], bool]) -> list[float]:
+        """What the figure is the mean of, for the model as it is now, equal on all ranks. All take part.
+
+        Each sample must be of the same thing in every call. Once `interrupted()`, the result is not used.
+        """
+        raise NotImplementedError
+
+
 def named_hooks(hooks: Sequence[Hook]) -> dict[str, Hook]:
     """By the name of their part in the training state. Hooks of one class without a key are numbered."""
     named: dict[str, Hook] = {}
@@ -88,8 +107,8 @@ def warn_of_unknown_events(hook: Hook) -> None:
 class EarlyStopping(Hook):
     state_key = "EarlyStopping"
 
-    def __init__(self, config: ExecutorConfig, patience: int) -> None:
-        self._config, self._patience = config, patience
+    def __init__(self, config: ExecutorConfig, patience: int, contest: Contest) -> None:
+        self._config, self._patience, self._contest = config, patience, contest
         #: What the scores are of. Those of another figure, or on other data, cannot be compared.
         self._basis = [config.monitor, config.monitor_mode, config.identity.get("cv_data")]
         self._best, self._misses = math.inf, 0
@@ -98,6 +117,8 @@ class EarlyStopping(Hook):
         self._check(executor)
 
     def on_cv_end(self, executor: "Executor", loss_dict: dict[str, float]) -> None:
+        if self._contest.terms is not None:
+            return self._check(executor)
         if (score := self._config.score(loss_dict)) < self._best - self._config.early_stop_min_delta:
             self._best, self._misses = score, 0
         else:
@@ -112,8 +133,13 @@ class EarlyStopping(Hook):
             self._best, self._misses = state["best"], state["misses"]
 
     def _check(self, executor: "Executor") -> None:
-        if self._misses >= self._patience:
+        config, misses = self._config, self._misses
+        best = f"{self._best if config.monitor_mode == 'min' else -self._best:.6f}"
+        if self._contest.terms is not None:
+            winner = self._contest.winner(config.early_stop_min_delta)
+            misses = sum(winner is None or step > winner for step in self._contest.rounds.get("", ()))
+            best = f"step {winner}"
+        if misses >= self._patience:
             executor.request_stop()
             if executor.rank == 0:
-                best = self._best if self._config.monitor_mode == "min" else -self._best
-                log.info("Stopping early: %d validations have not beaten %.6f.", self._misses, best)
+                log.info("Stopping early: %d validations have not beaten %s.", misses, best)

@@ -3,10 +3,13 @@
 import logging
 from collections.abc import Callable, Sequence
 from itertools import islice
+from statistics import fmean
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from .errors import ExecutorError
+from .checkpoint.weights_files import EMA_SUFFIX
+from .contest import Contest, Standing
+from .errors import CvInterrupted, ExecutorError
 from .evaluation import evaluate
 from .forward import ForwardRunner
 from .metrics.progress import ProgressReporter
@@ -16,6 +19,9 @@ from .progress import Progress
 from .protocols import Loader
 
 log = logging.getLogger("lockstep.executor")
+
+Interrupted = Callable[[], bool]
+_SUFFIXES = {"CV": "", "CV_EMA": EMA_SUFFIX}
 
 
 class Validator:
@@ -28,9 +34,12 @@ class Validator:
         phases: Sequence[Phase],
         progress: Progress,
         reporter: ProgressReporter,
+        contest: Contest,
     ) -> None:
         self._runner, self._config, self._ema = runner, runner.config, ema
-        self._progress, self._reporter = progress, reporter
+        self._progress, self._reporter, self._contest = progress, reporter, contest
+        #: The `samples` and the `interval` of the run's judge, if the contest has one.
+        self.judge: tuple[Callable[[Interrupted], list[float]], int] | None = None
         self.plateaus = [
             each for phase in phases for each in phase.schedulers if isinstance(each, ReduceLROnPlateau)
         ]
@@ -47,40 +56,98 @@ class Validator:
     def check_monitor(self) -> None:
         """Find a wrong `monitor` now, and not at the first CV."""
         monitor, loader = self._config.monitor, self.loader
-        if monitor == "loss" or loader is None or monitor in evaluate(self._runner, islice(loader, 1)).means:
+        if monitor == "loss" or loader is None:
+            return
+        if monitor in evaluate(self._runner, islice(loader, 1)).means:
+            self.judge = self._contest.terms = None  # The model's own figure of that name goes first.
+            return
+        if self.judge is not None:
             return
         if (means := evaluate(self._runner, loader).means) and monitor not in means:
             raise ExecutorError(
                 f"monitor is '{monitor}', but CV gives no such figure. Use one of: {', '.join(means)}."
             )
 
-    def run(self, interrupted: Callable[[], bool], steers: bool = True) -> dict[str, float] | None:
+    def run(
+        self, interrupted: Interrupted, steers: bool = True, judged: bool = False
+    ) -> dict[str, float] | None:
         """The result, or None if there is no new one. Raises CvInterrupted, and then leaves no trace.
 
-        If it `steers`, ReduceLROnPlateau gets the result.
+        If it `steers`, ReduceLROnPlateau gets the result. With `judged`, a judge does not wait for its turn.
         """
-        progress, reporter = self._progress, self._reporter
-        if self.loader is None or progress.scored:
+        progress, reporter, new = self._progress, self._reporter, not self._progress.scored
+        judged = self._judge_is_due(judged)
+        if self.loader is None or not (new or judged):
             return None
         reporter.status.write("validating")
         with reporter.off_the_clock():
-            results = {"CV": evaluate(self._runner, self.loader, interrupted).means}
-            if self._ema is not None:
-                with self._ema.swapped_in():
-                    results["CV_EMA"] = evaluate(self._runner, self.loader, interrupted).means
-            if self.estimate_loader is not None:
-                results["TRAIN_EVAL"] = evaluate(self._runner, self.estimate_loader, interrupted).means
+            results = self._losses(self.loader, interrupted) if new else {}
+            samples = self._samples(interrupted) if judged and (not new or results["CV"]) else {}
         reporter.status.write("training")
-        if not results["CV"]:
+        if new and not results["CV"]:
             if self._runner.strategy.ranks.rank == 0:
                 log.warning(
                     "The CV loader gave no batch on any rank, so step %d has no score.", progress.step
                 )
             return None
+        for tag, values in samples.items():
+            results.setdefault(tag, {})[self._config.monitor] = fmean(values)
         for tag, losses in results.items():
             reporter.evaluation(tag, losses)
-        progress.cv_step, progress.cv_losses = progress.step, results["CV"]
-        progress.ema_losses = results.get("CV_EMA", {})
-        for scheduler in self.plateaus if steers and self._config.monitor in results["CV"] else ():
-            scheduler.step(results["CV"][self._config.monitor])
-        return results["CV"]
+        raw, ema = ({}, {}) if new else (progress.cv_losses, progress.ema_losses)
+        progress.cv_step, progress.cv_losses = progress.step, raw | results["CV"]
+        progress.ema_losses = ema | results.get("CV_EMA", {})
+        if samples:
+            progress.saved_scored = False  # A file of this step lacks the figure.
+            self._enter(samples)
+        if steers and self._config.monitor in results["CV"]:
+            self._steer(results["CV"][self._config.monitor])
+        return results["CV"] if new else None
+
+    def _judge_is_due(self, at_once: bool) -> bool:
+        step, last = self._progress.step, self._contest.last_step
+        if self.judge is None or step == last:
+            return False
+        return at_once or step // self.judge[1] > (last or 0) // self.judge[1]
+
+    def _losses(self, loader: Loader, interrupted: Interrupted) -> dict[str, dict[str, float]]:
+        results = {"CV": evaluate(self._runner, loader, interrupted).means}
+        if self._ema is not None:
+            with self._ema.swapped_in():
+                results["CV_EMA"] = evaluate(self._runner, loader, interrupted).means
+        if self.estimate_loader is not None:
+            results["TRAIN_EVAL"] = evaluate(self._runner, self.estimate_loader, interrupted).means
+        return results
+
+    def _samples(self, interrupted: Interrupted) -> dict[str, list[float]]:
+        assert self.judge is not None
+        samples = {"CV": self.judge[0](interrupted)}
+        if self._ema is not None:
+            with self._ema.swapped_in():
+                samples["CV_EMA"] = self.judge[0](interrupted)
+        if any(self._runner.strategy.ranks.all_gather(interrupted())):
+            raise CvInterrupted
+        return samples
+
+    def _enter(self, samples: dict[str, list[float]]) -> None:
+        progress, contest, step = self._progress, self._contest, self._progress.step
+        held = contest.winner()
+        for tag, values in samples.items():
+            losses = progress.cv_losses if tag == "CV" else progress.ema_losses
+            contest.rounds.setdefault(_SUFFIXES[tag], {})[step] = Standing.of(self._config, losses, values)
+        if {held, step} <= {*contest.level()} and self._runner.strategy.ranks.rank == 0:
+            log.info(
+                "The %s of steps %d and %d differs by no more than its noise, so the loss decides: step %d.",
+                *(self._config.monitor, held, step, contest.winner()),
+            )
+
+    def _steer(self, figure: float) -> None:
+        """A judge's figure is an improvement if it wins the contest, whatever its value."""
+        for scheduler in self.plateaus:
+            if self.judge is None:
+                scheduler.step(figure)
+            elif self._contest.winner() == self._progress.step:
+                scheduler.best = scheduler.mode_worse
+                scheduler.step(figure)
+            else:
+                scheduler.step(scheduler.mode_worse)

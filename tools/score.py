@@ -12,7 +12,7 @@ if not __package__:  # Run as a script, perhaps from a checkout that is not inst
 from lockstep.tools.cli import run
 from lockstep.tools.core.arguments import Parser, positive
 from lockstep.tools.core.flags import add_model_flags, add_settings, check_model_flags
-from lockstep.tools.scoring.options import MEASURES
+from lockstep.tools.core.measures import ASR_MODEL, MEASURES
 
 
 def parse(argv: Sequence[str]) -> Any:
@@ -25,11 +25,15 @@ def parse(argv: Sequence[str]) -> Any:
     )
     add("--out", type=Path, metavar="FILE.json", help="write all results, per utterance and speaker too")
     add("--html", type=Path, metavar="FILE.html", help="write one page with curves, the table and audio")
-    add("--samples", type=positive, default=6, metavar="N", help="utterances to hear on the page (default 6)")
+    add("--samples", type=positive, default=10, metavar="N", help="the worst utterances to play (default 10)")
     add("--measures", action="extend", nargs="+", default=[], metavar="NAME", help=", ".join(MEASURES))
-    add("--rank_by", default="loss", metavar="NAME", help="a measure, or a key of loss_dict (default loss)")
+    add(
+        "--rank_by",
+        metavar="NAME",
+        help="a measure or a key of loss_dict; by default loss, with --pretrained a measure",
+    )
     add("--max_utts", type=positive, default=100, metavar="N", help="utterances to synthesise (default 100)")
-    add("--asr_model", default="openai/whisper-small", help="a Whisper model: a Hugging Face id or a folder")
+    add("--asr_model", default=ASR_MODEL, help="a Whisper model: a Hugging Face id or a folder")
     add("--asr_language", metavar="CODE", help="such as en; by default each row's label, or Whisper's guess")
     add_settings(parser)
     add("--watch", action="store_true", help="score each new checkpoint of a run, until the run ends")
@@ -46,8 +50,7 @@ def parse(argv: Sequence[str]) -> Any:
     if unknown := sorted(asked - set(MEASURES)):
         parser.error(f"there is no measure '{unknown[0]}'; choose from {', '.join(MEASURES)}")
     args.measures = [name for name in MEASURES if name in asked or name == args.rank_by]
-    if args.model and args.measures:
-        parser.error("a part of CosyVoice does not speak alone, so with --model only losses are scored")
+    args.rank_by = args.rank_by or (args.measures[0] if args.pretrained and args.measures else "loss")
     if args.watch and (len(args.checkpoint) > 1 or args.checkpoint[0].is_file()):
         parser.error("--watch follows one run; give its folder as --checkpoint")
     if not (0 < args.poll_seconds < 1e6 and args.grace_seconds >= 0):

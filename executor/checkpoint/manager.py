@@ -11,6 +11,7 @@ from torch import nn
 
 from .. import files
 from ..config import ExecutorConfig
+from ..contest import Contest, Standing
 from ..distributed.ranks import Ranks
 from ..errors import ExecutorError
 from ..optim.ema import Ema
@@ -49,16 +50,19 @@ class CheckpointManager:
         model: nn.Module,
         ema: Ema | None,
         progress: Progress,
+        contest: Contest,
         parts: Mapping[str, Stateful],
     ) -> None:
         """Each of `parts` is stored under its key. Rank 0's state is restored on all ranks."""
         self._config, self._ranks, self._ema, self._progress = config, ranks, ema, progress
-        self._model = ModelState(model, ranks)
+        self._model, self._contest = ModelState(model, ranks), contest
         self.origin = Origin()
         self._parts = {**parts, "origin": self.origin, **({} if ema is None else {"ema": ema})}
         #: The batches in a step, over all ranks. `load` settles it.
         self.step_size = config.step_size(ranks.world_size)
         self.writer: BackgroundWriter | None = None
+        #: What the best files hold, by their suffix.
+        self._best: dict[str, Standing] = {}
         #: The progress that the newest state holds.
         self._stored: dict[str, Any] | None = None
         #: The step of that state, until a later step has been taken.
@@ -97,20 +101,17 @@ class CheckpointManager:
             own = start.path if start.kind == "own_state" else None
             ranks.on_rank_zero(lambda: state_files.discard_newer(folder, own))
             self._stored = None if own is None else progress.state_dict()
-        self._weights = weights = RunWeights(folder, progress.run_id, config)
+        self._weights = weights = RunWeights(folder, progress.run_id, config, self._contest)
         ranks.on_rank_zero(weights.repair)
         if start.kind in ("fresh", "init") and not config.resumes_itself:
             ranks.on_rank_zero(weights.set_aside_others)
-        self._best = ranks.on_rank_zero(
-            lambda: {end: weights.score_of(f"best{end}") for end in ("", EMA_SUFFIX)}
-        )
         self.writer = BackgroundWriter(folder, weights, config.keep_states, ranks, self._model.parameter_keys)
 
     def verdict(self) -> str | None:
         """On rank 0, after `finish`: a sentence on the best file, if there is one."""
         if self.writer is None:
             return None
-        return self._weights.verdict(self.origin.losses, self._progress.cv_losses)
+        return self._weights.verdict(self.origin, self._progress.cv_losses)
 
     def check_storable(self) -> None:
         """Raise now, and not at a save hours later, if some part could not be stored or read back."""
@@ -125,14 +126,23 @@ class CheckpointManager:
             ("", self._model.model.state_dict, progress.cv_losses)
         ]
         kinds += [] if self._ema is None else [(EMA_SUFFIX, self._ema.weights, progress.ema_losses)]
+        if self.writer is not None and not self._best:  # Only now is it settled whether a judge has a say.
+            self._best = self._ranks.on_rank_zero(
+                lambda: {end: self._weights.standing_of(f"best{end}") for end in ("", EMA_SUFFIX)}
+            )
         for suffix, weights, losses in kinds if self.writer is not None else ():
             names, losses = [] if name is None else [name + suffix], losses if progress.scored else {}
-            if (score := self._config.score(losses)) < self._best[suffix]:
-                self._best[suffix] = score
+            judged = self._contest.at(progress.step, suffix) if losses else None
+            standing = judged or Standing.of(self._config, {} if self._contest.terms else losses, ())
+            if standing.beats(self._best[suffix], self._contest.record(suffix)):
+                self._best[suffix] = standing
                 names.append("best" + suffix)
             if names:
                 shipped = {key: value for key, value in weights().items() if key not in self._model.unshipped}
-                due.append(WeightsFiles(names, shipped, self._info(losses, ema=bool(suffix)), convert))
+                info = self._info(losses, ema=bool(suffix))
+                if judged is not None:
+                    info["judged"] = {"terms": self._contest.terms, "samples": list(judged.samples)}
+                due.append(WeightsFiles(names, shipped, info, convert))
         return due
 
     def save(self, weights: list[WeightsFiles], with_state: bool) -> None:
@@ -140,7 +150,9 @@ class CheckpointManager:
         if self.writer is None:
             return
         progress = self._progress
-        checkpoint = Checkpoint(progress.step, progress.last_good_step, weights)
+        checkpoint = Checkpoint(
+            progress.step, progress.last_good_step, weights, record=self._contest.record()
+        )
         if with_state and self._config.keep_states and self._stored != progress.state_dict():
             checkpoint.outlines, checkpoint.tensors = self._capture()
             self._stored, self._unproven = progress.state_dict(), progress.step

@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from ..config import ExecutorConfig
+from ..contest import Contest, Standing, ordered
 from ..differences import differences
 from ..errors import ExecutorError
 from ..files import PARTIAL, move_aside, writing
+from .origin import Origin
 from .weights_files import EMA_SUFFIX, NUMBERED, info_path, read_info, write_weights
 
 
 class RunWeights:
-    def __init__(self, model_dir: Path, run_id: str, config: ExecutorConfig) -> None:
-        self._folder, self._run_id, self._config = model_dir, run_id, config
+    def __init__(self, model_dir: Path, run_id: str, config: ExecutorConfig, contest: Contest) -> None:
+        self._folder, self._run_id, self._config, self._contest = model_dir, run_id, config, contest
         #: The YAML of each numbered file, by its name.
         self._numbered: dict[str, dict[str, Any]] | None = None
 
@@ -34,18 +36,25 @@ class RunWeights:
         for leftover in self._folder.glob(f".*{PARTIAL}"):
             leftover.unlink(missing_ok=True)
 
-    def score_of(self, name: str) -> float:
-        """Lower is better. It is infinite for a file that is absent."""
-        return self._score(self._own_info(name)) if (self._folder / f"{name}.pt").exists() else math.inf
+    def standing_of(self, name: str) -> Standing:
+        return self._standing(self._own_info(name)) if (self._folder / f"{name}.pt").exists() else Standing()
 
-    def verdict(self, start: Mapping[str, float], last: Mapping[str, float]) -> str | None:
+    def verdict(self, start: Origin, last: Mapping[str, float]) -> str | None:
         """Which file is the best, and by how much it beats the `start` of the run, or else its `last` CV."""
-        name = min(("best", f"best{EMA_SUFFIX}"), key=self.score_of)
-        if (best := self.score_of(name)) == math.inf:
+        standings = {name: self.standing_of(name) for name in ("best", f"best{EMA_SUFFIX}")}
+        name = ordered(standings)[0]
+        if (best := standings[name].figure) == math.inf:
             return None
         config, info, path = self._config, self._own_info(name), self._folder / f"{name}.pt"
         figure = f"{config.monitor} {info['loss_dict'][config.monitor]:.6g}"
-        gain, lead = (config.score(losses) - best for losses in (start, last))
+        gain, lead = (config.score(losses) - best for losses in (start.losses, last))
+        level = self._contest.level(name.removeprefix("best"))
+        if len(level) > 1 and info["step"] in level:
+            held = "the starting weights" if info["step"] == start.step else f"step {info['step']}"
+            return (
+                f"The best file is {path}, from {held}: {figure}. The {config.monitor} of steps "
+                f"{', '.join(map(str, level))} is not told apart, so the loss has decided."
+            )
         if gain == 0:
             behind = f" The last step is worse by {lead:.3g}." if 0 < lead < math.inf else ""
             return f"No step has beaten the starting weights, so {path} holds those ({figure}).{behind}"
@@ -80,7 +89,7 @@ class RunWeights:
         if self._numbered is not None and NUMBERED.fullmatch(name):
             self._numbered[name] = dict(info)
 
-    def prune(self, step: int, last_good_step: int) -> None:
+    def prune(self, step: int, last_good_step: int, record: Standing | None) -> None:
         """The newest file always stays; with `keep_best` alone, so do those without a score.
 
         While steps are being skipped, so does the newest from before that. Files from beyond `step` are
@@ -94,10 +103,12 @@ class RunWeights:
             (name for name in infos if infos[name]["step"] <= step),
             key=lambda name: (infos[name]["step"], infos[name]["epoch"], name),
         )
-        scores = {name: score for name in by_age if (score := self._score(infos[name])) < math.inf}
+        standings = {name: self._standing(infos[name]) for name in by_age}
+        scores = {name: standing for name, standing in standings.items() if standing.figure < math.inf}
+        passed_over = [name for name in by_age if self._contest.terms and self._is_unjudged(infos[name])]
         healthy = [name for name in by_age if infos[name]["step"] < last_good_step < step]
-        kept = {*by_age[-(keep_last or 1) :], *sorted(scores, key=scores.__getitem__)[: keep_best or 0]}
-        for name in by_age if keep_last else scores:
+        kept = {*by_age[-(keep_last or 1) :], *ordered(scores, record)[: keep_best or 0]}
+        for name in by_age if keep_last else [*scores, *passed_over]:
             if name not in (*kept, *healthy[-1:]):
                 del infos[name]
                 self._delete(name)
@@ -121,11 +132,15 @@ class RunWeights:
                 for suffix in (".pt", ".yml", ".yaml"):
                     (self._folder / f"{each}{suffix}").unlink(missing_ok=True)
 
-    def _score(self, info: Mapping[str, Any]) -> float:
+    @staticmethod
+    def _is_unjudged(info: Mapping[str, Any]) -> bool:
+        return bool(info.get("loss_dict")) and "judged" not in info
+
+    def _standing(self, info: Mapping[str, Any]) -> Standing:
         """Scores on other CV data cannot be compared with today's."""
         now = self._config.identity.get("cv_data")
         changed = now is not None and differences(info.get("identity", {}).get("cv_data", now), now)
-        return math.inf if changed else self._config.score(info.get("loss_dict", {}))
+        return Standing() if changed else Standing.in_yaml(self._config, info, self._contest.terms)
 
     def _own_info(self, name: str) -> dict[str, Any]:
         try:

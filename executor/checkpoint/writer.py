@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ..contest import Standing
 from ..distributed.dtensor import is_sharded, local_part
 from ..distributed.ranks import Ranks
 from ..errors import Diverged, ExecutorError
@@ -42,6 +43,8 @@ class Checkpoint:
     #: The training state, if it is to be saved: its tensors by key, and the rest of each part.
     tensors: Mapping[str, Any] | None = None
     outlines: Mapping[str, Any] = field(default_factory=dict)
+    #: The best figure that a judge has given so far.
+    record: Standing | None = None
 
 
 class _HostCopies:
@@ -168,7 +171,7 @@ class BackgroundWriter:
                 raise
             self._prune_states(checkpoint.last_good_step)
         if rank == 0:
-            self._files.prune(step, checkpoint.last_good_step)
+            self._files.prune(step, checkpoint.last_good_step, checkpoint.record)
 
     def _refuse_nonfinite(self, tensors: Mapping[str, Any], prefix: str, step: int) -> None:
         for name in self._trained:

@@ -13,8 +13,10 @@ from lockstep.frontend.audio import read_audio
 from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.speaker.encoder import SpeakerEncoder
 from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.speech import Speech
 from lockstep.tools.families.mel.family import MelFamily
 from lockstep.tools.inference.samples import sample_of
+from lockstep.tools.scoring.comparison import badness
 from lockstep.tools.scoring.distances import edit_distance, mel_cepstral_distortion, warped_mean
 from lockstep.tools.scoring.recognition import Recognizer
 from tests.tools.test_score import scored
@@ -70,7 +72,14 @@ def test_the_sample_takes_speakers_in_turn_with_another_text_as_prompt(speech_ru
 
 
 def test_measures_do_not_depend_on_the_ranks(speech_run, tmp_path):
-    words = [speech_run.folder / "best.pt", speech_run.cv, "--measures", "mcd,similarity", "--max_utts", 3]
+    words = [
+        speech_run.folder / "best.pt",
+        speech_run.cv,
+        "--measures",
+        "mcd,similarity,runaway",
+        "--max_utts",
+        3,
+    ]
     (alone,), (shared,) = (scored(tmp_path, *words, ranks=ranks) for ranks in (1, 2))
     for kind in ("measures", "ceiling"):
         assert alone[kind] == pytest.approx(shared[kind], rel=1e-2)
@@ -91,6 +100,31 @@ def test_similarity_is_the_cosine_to_the_prompt(speech_run, tmp_path, monkeypatc
         assert each["similarity"] == pytest.approx(float(spoken @ prompt), abs=1e-4)
 
 
+def test_speech_that_runs_away_is_counted(speech_run, tmp_path, monkeypatch):
+    """Each way to fail, beside speech that is as long as the recording and twice as fast."""
+    ways = iter([(0, True), (1, False), (0.2, True), (9, True), (1, True), (0.5, True)])
+
+    def speak(family, model, request):
+        (share, ended), real = next(ways), request.recording.samples(8000).numpy()
+        return Speech(np.resize(real, int(share * len(real))), 8000, np.zeros((1, 1)), request.text, ended)
+
+    monkeypatch.setattr(MelFamily, "speak", speak)
+    more = ["--measures=runaway,mcd,similarity", "--max_utts=6"]
+    (row,) = scored(tmp_path, speech_run.folder / "best.pt", speech_run.cv, *more)
+    assert (row["measures"]["runaway"], row["ceiling"]["runaway"]) == (4 / 6, 0)
+    assert None not in row["measures"].values()
+
+
+def test_mos_is_that_of_distillmos_and_higher_is_better(speech_run, tmp_path, monkeypatch, capsys):
+    distillmos = pytest.importorskip("distillmos")
+    monkeypatch.setattr(MelFamily, "vocode", lambda *_: read_audio(speech_run.prompt, 8000) / 2)
+    (row,) = scored(tmp_path, speech_run.folder / "best.pt", speech_run.cv, "--rank_by=mos", "--max_utts=1")
+    assert capsys.readouterr().out.startswith("#") and badness("mos", 4) < badness("mos", 3)
+    with torch.no_grad():
+        expected = distillmos.ConvTransformerSQAModel().eval()(read_audio(speech_run.prompt, 16000)[None])
+    assert row["measures"]["mos"] == pytest.approx(float(expected), abs=1e-3)
+
+
 @pytest.fixture(scope="module")
 def whisper():
     pytest.importorskip("transformers")
@@ -100,32 +134,36 @@ def whisper():
 
 
 def test_error_rates_ignore_spelling_conventions(whisper, tmp_path):
-    recognizer = Recognizer(whisper, None, torch.device("cpu"))
+    recognizer = Recognizer(whisper, None)
     assert recognizer.error_rates("seven", " 7.") == {"wer": (0, 1), "cer": (0, 1)}
     assert recognizer.error_rates("The red cat sat", "the red hat, sat!") == {
         "wer": (1 / 4, 4),
         "cer": (1 / 12, 12),
     }
-    assert recognizer.error_rates("你好，世界", "你好世间")["cer"] == (1 / 4, 4)
+    assert recognizer.error_rates("你好，世界", "你好世间") == {"wer": (1 / 4, 4), "cer": (1 / 4, 4)}
+    assert recognizer.error_rates("我用Python写", "我用 python 学")["wer"] == (1 / 4, 4)
+    assert recognizer.error_rates("がっこうへ", "かっこうへ")["wer"] == (1 / 5, 5)
+    assert recognizer.error_rates("학교에 간다", "학교에 산다")["wer"] == (1 / 2, 2)
+    assert recognizer.error_rates("red cat", "red cat " + "on and " * 99)["wer"] == (1, 2)
     assert recognizer.error_rates(
         "He didn’t pay twenty dollars at the café", "he did not pay $20 at the cafe"
     )["wer"] == (0, 8)
     assert recognizer.error_rates("मैं किताब पढ़ता हूँ।", "मैं कातिब पढ़ता हूँ")["wer"] == (1 / 4, 4)
     assert recognizer.error_rates("um zwei Uhr", "zwei Uhr", "de-AT")["wer"] == (1 / 3, 3)
     with pytest.raises(UsageError, match="no language 'english'"):
-        Recognizer(whisper, "english", torch.device("cpu"))
+        Recognizer(whisper, "english")
     with pytest.raises(UsageError, match="Cannot load the Whisper model"):
-        Recognizer(str(tmp_path), None, torch.device("cpu"))
+        Recognizer(str(tmp_path), None)
 
 
 def test_whisper_has_room_for_a_script_that_takes_many_tokens(whisper, monkeypatch):
-    recognizer, limits = Recognizer(whisper, "bn", torch.device("cpu")), []
+    recognizer, limits = Recognizer(whisper, "bn"), []
 
     def generate(*_, max_new_tokens, **__):
         limits.append(max_new_tokens)
         return torch.zeros(1, 1, dtype=torch.long)
 
-    monkeypatch.setattr(recognizer._model, "generate", generate)
+    monkeypatch.setattr(recognizer.model, "generate", generate)
     for repeats in (1, 9):
         text = "আমি প্রতিদিন সকালে বাংলা বই পড়ি " * repeats
         needed = len(recognizer._processor.tokenizer(text).input_ids)

@@ -19,7 +19,8 @@ from lockstep.frontend.loading.collate import Collator
 from lockstep.tools import score
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.scoring import losses
-from lockstep.tools.scoring.ranking import Score, paired_interval, rows_of, table_of
+from lockstep.tools.scoring.comparison import compared, conclusions
+from lockstep.tools.scoring.ranking import Score, names_of, rows_of, table_of
 from tests.launch import launch
 from tests.tools import runs
 
@@ -163,10 +164,11 @@ def test_mistakes(speech_run, tmp_path, more, message):
 def test_the_interval_is_paired_and_as_wide_as_theory_says():
     random = np.random.default_rng(1)
     hard, weights, gap = random.normal(5, 2, 400), random.integers(10, 99, 400), random.normal(0.02, 0.1, 400)
-    low, high = paired_interval(np.stack([hard + gap, weights], 1), np.stack([hard, weights], 1))
     mean = np.average(gap, weights=weights)
+    own, other = (dict(enumerate(zip(values, weights, strict=True))) for values in (hard + gap, hard))
+    low, high = compared(mean, own, other)["interval"]
     error = np.linalg.norm(weights * (gap - mean)) / weights.sum()
-    assert (low, high) == pytest.approx((mean - 1.96 * error, mean + 1.96 * error), abs=0.2 * error)
+    assert (low, high) == pytest.approx((mean - 1.96 * error, mean + 1.96 * error), abs=0.02 * error)
 
 
 def test_similarity_ranks_downwards_and_noise_is_not_told_apart():
@@ -178,6 +180,57 @@ def test_similarity_ranks_downwards_and_noise_is_not_told_apart():
     table = table_of(rows_of(scores, "similarity"))
     assert [row[1] for row in table[1:]] == ["high", "near", "low"]
     assert table[2][-1].endswith("not told apart") and table[3][-1].endswith("worse")
+
+
+def test_the_loss_decides_within_the_noise_and_one_sentence_judges_the_fine_tune():
+    def made(name, loss, values, baseline=False):
+        examples = {str(n): {"speaker": "", "wer": (v, 5), "loss": (loss, 1)} for n, v in enumerate(values)}
+        return Score(
+            name, 1, 0, False, {"loss": loss}, "", examples, {"wer": np.mean(values)}, baseline=baseline
+        )
+
+    def said(*scores):
+        rows = rows_of(scores, "wer")
+        return [row["rank"] for row in rows], conclusions(rows, names_of(rows))
+
+    lucky, fitted = made("lucky", 0.9, [0, 0.2] * 5), made("fitted", 0.7, [0.24, 0] * 5)
+    ranks, (noise, verdict) = said(lucky, fitted, made("llm.pt", 0.5, [0.6, 0.8] * 5, True))
+    assert ranks == [2, 1, 3] and "fitted, lucky differs by no more than its noise" in noise
+    assert verdict.startswith("The fine-tune fitted is better than the pretrained model by wer (-0.5800 [")
+    assert verdict.endswith("; it is worse by loss.")
+    assert (
+        "is not told apart from the pretrained" in said(lucky, made("llm.pt", 1, [0.2, 0] * 5, True))[1][-1]
+    )
+    assert "is worse than the pretrained" in said(lucky, made("llm.pt", 1, [0] * 10, True))[1][-1]
+
+
+def test_a_fine_tune_is_held_against_its_source(speech_run, tmp_path, capsys, caplog):
+    for suffix in (".pt", ".yaml"):
+        shutil.copy(speech_run.folder / f"epoch_0_whole{suffix}", tmp_path / f"source{suffix}")
+    run, source = tmp_path / "run", tmp_path / "source.pt"
+    words = [*speech_run.words, "train_conf.save_per_step=0", "train_conf.ema_decay=null"]
+    runs.fit(words, run, "--init_from", source, "train_conf.max_epoch=1")
+    runs.fit(words, run, "train_conf.max_epoch=2")
+    capsys.readouterr()
+    more = ["--measures=runaway", "--max_utts=2", "--samples=1", "--html", tmp_path / "page.html"]
+    *tuned, base = scored(tmp_path, run, speech_run.cv, *more)
+    assert (base["checkpoint"], base["baseline"], len(tuned)) == (str(source), True, 2)
+    assert base["loss_dict"] == pytest.approx(read_info(source)["loss_dict"], abs=1e-5)
+    gain = tuned[1]["loss_dict"]["loss"] - base["loss_dict"]["loss"]
+    assert tuned[1]["against_baseline"]["loss"]["difference"] == gain < 0
+    sentence = capsys.readouterr().out.splitlines()[-1]
+    assert sentence.startswith("The fine-tune epoch_1_whole.pt is better than the pretrained model by loss")
+    page = Page(tmp_path / "page.html")
+    tags = [tag for tag, _ in page.tags]
+    assert sentence in page.text and (tags.count("audio"), tags.count("details")) == (3 + 3, 3)
+    assert [row["baseline"] for row in scored(tmp_path, run, speech_run.cv, "--watch")] == [
+        False,
+        False,
+        True,
+    ]
+
+    shutil.copy(run / "best.pt", source)
+    assert len(scored(tmp_path, run, speech_run.cv)) == 2 and "is gone or has changed" in caplog.text
 
 
 class Page(HTMLParser):
@@ -202,17 +255,18 @@ def test_the_page_stands_alone_and_keeps_transcripts_as_text(speech_run, tmp_pat
     (tmp_path / "cv.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     first, last = (speech_run.folder / f"epoch_{epoch}_whole.pt" for epoch in (0, 3))
     more = ["--checkpoint", last, "--html", tmp_path / "page.html", "--measures", "mcd"]
-    scored(tmp_path, first, tmp_path / "cv.jsonl", *more)
+    results = scored(tmp_path, first, tmp_path / "cv.jsonl", *more)
     page = Page(tmp_path / "page.html")
     assert markup in page.text and not {"em", "u", "i", "script", "link"} & {tag for tag, _ in page.tags}
     sources = [(tag, attributes["src"]) for tag, attributes in page.tags if "src" in attributes]
     assert all(source.startswith("data:") for _, source in sources)
-    # Two curves; then with its mel each: five clips of both samples, and two of both worst examples.
-    assert [tag for tag, _ in sources] == ["img"] * 2 + ["audio", "img"] * (10 + 4)
+    # Two curves; then with its mel each: both checkpoints, the prompt, the recording and the vocoder's.
+    assert [tag for tag, _ in sources] == ["img"] * 2 + ["audio", "img"] * 10
     played = [soundfile.read(io.BytesIO(base64.b64decode(s.partition(",")[2])))[0] for _, s in sources[2::2]]
-    originals = sorted(soundfile.info(row["audio"]).duration for row in rows)
-    for recordings in (played[1:10:5], played[10::2]):
-        assert sorted(len(wav) / 8000 for wav in recordings) == pytest.approx(originals, abs=1e-3)
+    seconds = {row["utt"]: soundfile.info(row["audio"]).duration for row in rows}
+    worst_first = sorted(results[1]["per_utterance"], key=lambda each: -each["loss"])
+    expected = [seconds[each["utt"]] for each in worst_first]
+    assert [len(wav) / 8000 for wav in played[3::5]] == pytest.approx(expected, abs=1e-3)
 
 
 def test_one_call_uses_one_set_of_utterances_and_of_synthesis_settings(speech_run, tmp_path, caplog):

@@ -32,6 +32,7 @@ from lockstep.frontend.text.vocabulary import TextConfig
 from lockstep.models.lm.preference import DpoConfig
 
 from . import table
+from .measures import MEASURES
 from .plugins import names_code
 from .settings import ListeningSection, SynthesisSection
 
@@ -118,6 +119,12 @@ class TrainConf(LoopSettings, OptimSettings):
     def _gathering_needs_autocast(cls, values: Any) -> Any:
         narrow = isinstance(values, dict) and values.get("fsdp_gather") == "bf16"
         return {"cv_autocast": True, **values} if narrow else values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_measure_knows_its_direction(cls, values: Any) -> Any:
+        mode = MEASURES.get(str(values.get("monitor"))) if isinstance(values, dict) else None
+        return {"monitor_mode": mode, **values} if mode else values
 
     @model_validator(mode="after")
     def _check_together(self) -> "TrainConf":

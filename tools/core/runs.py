@@ -16,6 +16,7 @@ from lockstep.executor.checkpoint.start import StartPoint
 from lockstep.executor.checkpoint.state_files import StoredState, list_states
 from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.executor.config import LoopSettings
+from lockstep.executor.contest import Standing, ordered
 
 from . import exported
 from .errors import UsageError
@@ -25,6 +26,8 @@ log = logging.getLogger("lockstep.tools")
 Info = dict[str, Any]
 Infos = dict[Path, Info]
 
+#: The key of a run's metadata with the `path` and the `hash` of the weights that it was fine-tuned from.
+STARTED_FROM = "started_from"
 #: A status.json whose time is further than this from the time written in it has been copied.
 _COPIED_SECONDS = 1.0
 
@@ -128,8 +131,8 @@ def _last(infos: Infos) -> Info:
     return max(infos.values(), key=lambda info: info["step"])
 
 
-def cv_scores(infos: Infos) -> dict[Path, float]:
-    """Of one run's files, those that had its last CV data, by the figure it monitored. Lower is better."""
+def cv_order(infos: Infos) -> list[Path]:
+    """Of one run's files, those that had its last CV data, by the figure it monitored. The best first."""
 
     def conf(info: Info) -> Info:
         return info.get("recipe", {}).get("train_conf", {}) | info
@@ -138,11 +141,23 @@ def cv_scores(infos: Infos) -> dict[Path, float]:
         return info.get("identity", {}).get("cv_data"), conf(info).get("max_cv_batches")
 
     if not (scored := {path: info for path, info in infos.items() if info.get("loss_dict")}):
-        return {}
+        return []
     last = _last(scored)
     loop = LoopSettings(**{key: conf(last)[key] for key in ("monitor", "monitor_mode") if key in conf(last)})
-    scores = {p: loop.score(info["loss_dict"]) for p, info in scored.items() if terms(info) == terms(last)}
-    return {path: score for path, score in scores.items() if math.isfinite(score)}
+    scored = {path: info for path, info in scored.items() if terms(info) == terms(last)}
+    if not any(loop.monitor in info["loss_dict"] for info in scored.values()):
+        loop = LoopSettings()  # The run has stopped before its first round of speech.
+    judged = {path: info for path, info in scored.items() if loop.monitor in info["loss_dict"]}
+    judge = _last(judged).get("judged", {}).get("terms") if judged else None
+    standings = {path: Standing.in_yaml(loop, info, judge) for path, info in judged.items()}
+    order = [path for path in ordered(standings) if math.isfinite(standings[path].figure)]
+    # Training could only ever choose between the file that it held and the newest one. Its choice stands.
+    chosen = [_place(judged[path]) for path in order if judge and path.stem in ("best", "best_ema")]
+    return sorted(order, key=lambda path: _place(judged[path]) not in chosen[:1])
+
+
+def _place(info: Info) -> tuple[int, bool]:
+    return info["step"], bool(info.get("ema"))
 
 
 def best_in(folder: Path) -> Path:
@@ -156,9 +171,8 @@ def best_in(folder: Path) -> Path:
         raise UsageError(
             f"{folder} holds no checkpoint. Give a weights file, a run's folder or an exported one."
         )
-    scores = cv_scores({path: info for path, info in infos.items() if "step" in info})
-    if scores:
-        path = min(scores, key=lambda each: (not each.name.startswith("best"), scores[each]))
+    if order := cv_order({path: info for path, info in infos.items() if "step" in info}):
+        path = min(order, key=lambda each: not each.name.startswith("best"))
     else:
         path = max(infos, key=lambda each: (infos[each].get("step", 0), not infos[each].get("ema")))
     log.info("Taking %s, from step %s.", path, infos[path].get("step"))

@@ -7,6 +7,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from lockstep.conf.validation import Section
 from lockstep.frontend.text.sentences import LONGEST
 
+from .measures import ASR_MODEL
+
 
 class SynthesisSection(Section):
     steps: PositiveInt = 16
@@ -25,3 +27,13 @@ class ListeningSection(Section):
 
     utterances: NonNegativeInt = 2
     sentences: list[str] = []
+
+    # The rest is for a `train_conf.monitor` that is a measure on speech.
+    asr_model: str = ASR_MODEL
+    asr_language: str | None = None
+    #: The CV utterances that a round speaks.
+    requests: Annotated[int, Field(ge=2)] = 32
+    #: The budget: each request is paid for by training on so many utterances.
+    utterances_per_request: PositiveInt = 2000
+    #: A run that cannot pay for so many rounds after its start gets them even so.
+    rounds: PositiveInt = 4

@@ -23,6 +23,7 @@ _PER_LAUNCH = (
     *(("train_conf", key) for key in ("max_hours", "allow_changed", "timeout", "threads", "loggers")),
 )
 _ENDS = (("train_conf", "max_steps"), ("train_conf", "max_epoch"))
+_MONITOR, _MODE = ("train_conf", "monitor"), ("train_conf", "monitor_mode")
 _STEP_SIZE = {("train_conf", "accum_grad"), ("train_conf", "batches_per_step")}
 
 
@@ -69,6 +70,7 @@ class Asked:
         changed = [*_PER_LAUNCH, *self.overridden, *self._edited(record)]
         changed += [key for key, value in before.items() if HIDDEN in str(value)]
         changed += _STEP_SIZE if _STEP_SIZE & {*changed} else ()
+        changed += [_MODE] if _MONITOR in changed and before.get(_MONITOR) != today[_MONITOR] else []
         if any(done >= (before.get(key) or done + 1) for key, done in zip(_ENDS, (step, epoch), strict=True)):
             # Leaving out an end that the run has reached lets it go on.
             changed += [key for key in _ENDS if record is None or list(key) in record["overridden"]]

@@ -19,7 +19,7 @@ from lockstep.executor.checkpoint.weights_files import (
 
 from ..core.errors import UsageError
 from ..core.outputs import check_target
-from ..core.runs import Infos, cv_scores, name_order, newest_run, run_of
+from ..core.runs import Infos, cv_order, name_order, newest_run, run_of
 from ..core.table import has_family
 from .checkpoints import fingerprint
 from .ranking import FORMAT_VERSION
@@ -28,7 +28,7 @@ log = logging.getLogger("lockstep.tools")
 
 
 def candidates(folder: Path, ema: bool) -> Infos:
-    """One file for each step of the folder's newest run, oldest first. No earlier average is among them."""
+    """The files of the folder's newest run, oldest first. No earlier average is among them."""
     if not folder.is_dir():
         raise UsageError(f"{folder} is no folder. Give the run's folder as --src_path.")
     infos = {
@@ -38,17 +38,14 @@ def candidates(folder: Path, ema: bool) -> Infos:
     }
     if not infos:
         raise UsageError(f"{folder} holds no {'EMA ' * ema}checkpoint with its YAML. Check --src_path.")
-    scores = cv_scores(infos)
-    steps: dict[int, Path] = {}
-    for path in sorted(infos, key=lambda path: (infos[path]["step"], path not in scores, name_order(path))):
-        steps.setdefault(infos[path]["step"], path)
-    return {path: infos[path] for path in steps.values()}
+    return dict(sorted(infos.items(), key=lambda item: (item[1]["step"], name_order(item[0]))))
 
 
 def _ranks_in(path: Path, infos: Infos) -> dict[Path, float]:
     try:
         rows = json.loads(path.read_bytes())
         check_version(rows[0]["format_version"], FORMAT_VERSION, path)
+        rows = [row for row in rows if not row.get("baseline")]
         ranks = {(Path(row["checkpoint"]).name, row["step"]): float(row["rank"]) for row in rows}
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise UsageError(f"{path} is not a file from `lockstep score --out` ({error!r}).") from None
@@ -59,14 +56,17 @@ def _ranks_in(path: Path, infos: Infos) -> dict[Path, float]:
 
 def choose(infos: Infos, args: Any) -> list[Path]:
     if args.scores is not None or args.val_best:
-        marks = _ranks_in(args.scores, infos) if args.scores else cv_scores(infos)
-        order = sorted(marks, key=marks.__getitem__)
+        marks = _ranks_in(args.scores, infos) if args.scores else {}
+        order = sorted(marks, key=marks.__getitem__) if args.scores else cv_order(infos)
         kind = "scored checkpoints" + " of its last CV data" * (not args.scores)
         hint = "Lower --num, or run `lockstep score --out F` and pass --scores F."
     else:
         order = [path for path in reversed(infos) if not path.name.startswith("best")]
         kind, hint = "checkpoints", "Lower --num."
-    if len(order) < args.num:
+    steps: dict[int, Path] = {}
+    for path in order:  # Of several names for one step's weights, the one that will not be overwritten.
+        steps[step] = min(steps.get(step := infos[path]["step"], path), path, key=name_order)
+    if len(order := list(steps.values())) < args.num:
         raise UsageError(f"--num is {args.num}, but {args.src_path} holds {len(order)} {kind}. {hint}")
     return [path for path in infos if path in order[: args.num]]
 
@@ -127,7 +127,7 @@ def write_average(args: Any) -> None:
     paths = choose(infos, args)
     # Without a run_id, no run takes the file for its own. The sources' losses say nothing of their average.
     last, weights = infos[paths[-1]], average(paths)
-    info = {key: value for key, value in last.items() if key != "run_id"}
+    info = {key: value for key, value in last.items() if key not in ("run_id", "judged")}
     sources = [{"checkpoint": path.name, "step": infos[path]["step"], "run": run_of(last)} for path in paths]
     info |= {"tag": "AVERAGE", "loss_dict": {}, "averaged": sources, "fingerprint": fingerprint(weights)}
     write_weights(args.dst_model, weights, info, unlisted=not has_family(info))

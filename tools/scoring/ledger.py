@@ -5,7 +5,7 @@ import logging
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from lockstep.executor.checkpoint.weights_files import check_version, info_path, read_info
+from lockstep.executor.checkpoint.weights_files import check_version, info_path
 from lockstep.executor.files import move_aside, write_atomically
 
 from ..core.runs import name_order, run_of
@@ -14,7 +14,7 @@ from .ranking import Score
 
 log = logging.getLogger("lockstep.tools")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass
@@ -41,9 +41,7 @@ class Ledger:
             try:
                 stored = json.loads(path.read_bytes())
                 check_version(stored.pop("format_version"), FORMAT_VERSION, path)
-                entry = self.entries[path.stem] = Entry(**{**stored, "score": Score(**stored["score"])})
-                if "run" not in stored:
-                    entry.run = run_of(read_info([*self._present(entry), self.folder / "best.pt"][0]))
+                self.entries[path.stem] = Entry(**{**stored, "score": Score(**stored["score"])})
             except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
                 log.warning("%s is damaged (%s), so its checkpoint will be scored again.", path, error)
 

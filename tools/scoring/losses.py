@@ -22,14 +22,12 @@ from lockstep.executor.forward import ForwardRunner, tf32
 
 from ..core.data import Data
 from ..core.errors import UsageError
+from .ranking import Examples
 
 log = logging.getLogger("lockstep.tools")
 
 MEMORY_SHARE = 0.25  # Of the machine's, for the batches that all its ranks keep.
 _KEYS = ("per_example", "per_example_weight")
-
-#: By the name of each example: its `speaker`, and for each measure a value and a weight.
-Examples = dict[str, dict[str, Any]]
 
 
 class Features:

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-MEASURES = ("similarity", "mcd", "wer", "cer")
-
 
 @dataclass(frozen=True)
 class Options:
@@ -18,5 +16,5 @@ class Options:
     max_utts: int = 100
     asr_model: str = ""
     asr_language: str | None = None
-    #: Utterances whose audio is kept for the page.
+    #: How many of the worst utterances the page plays.
     samples: int = 0

@@ -8,27 +8,29 @@ from pathlib import Path
 
 from lockstep.executor.files import write_atomically
 
-from .ranking import HIGHER_IS_BETTER, Row, Score, short_names, table_of
+from .comparison import Row, badness, conclusions
+from .ranking import Examples, Score, names_of, short_names, table_of
 
-HEARD = 3  # The best checkpoints whose speech is played. So is the earliest one's.
 CURVE_POINTS = 2000
 
 
-def write_page(path: Path, scores: Sequence[Score], rows: list[Row]) -> None:
-    """`rows` belong to `scores`, in the same order."""
+def write_page(path: Path, scores: Sequence[Score], rows: list[Row], audio: dict[str, Examples]) -> None:
+    """`audio` has, by checkpoint and utterance, the base64 of FLACs and of their JPEGs `NAME_mel`."""
     import jinja2
 
-    order = sorted(zip(rows, scores, strict=True), key=lambda pair: pair[0]["rank"])
-    best, heard = order[0][0], [score for _, score in order[:HEARD]]
-    earliest = min((score for _, score in order), key=lambda score: score.step or 0)
+    order, names = sorted(rows, key=lambda row: row["rank"]), names_of(rows)
+    best = order[0]
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     page = environment.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8")).render(
         best=best,
         counted=sum(best["rank_by"] in each for each in best["per_utterance"]) or len(best["per_utterance"]),
         table=table_of(rows),
         curves=_curves(scores),
-        heard=heard if any(score is earliest for score in heard) else [*heard, earliest],
-        names=short_names([score.checkpoint for score in scores]),
+        order=order,
+        conclusions=conclusions(rows, names),
+        audio=audio,
+        examples={row["checkpoint"]: {each["utt"]: each for each in row["per_utterance"]} for row in rows},
+        names=names,
         figures_of=_figures_of,
     )
     write_atomically({path: page + "\n"})
@@ -44,6 +46,8 @@ def _curves(scores: Sequence[Score]) -> dict[str, str]:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
+    baselines = [score for score in scores if score.baseline]
+    scores = [score for score in scores if not score.baseline] or scores
     runs = short_names([str(Path(score.checkpoint).parent / "_") for score in scores])
     images = {}
     for measure in ("loss", *scores[0].measures):
@@ -59,11 +63,14 @@ def _curves(scores: Sequence[Score]) -> dict[str, str]:
             )
         if measure == "loss" and len(runs) == 1 and (points := _training_loss(Path(next(iter(runs))).parent)):
             axes.plot(*zip(*points, strict=True), color="0.7", linewidth=1, zorder=1, label="training")
+        for baseline in baselines:
+            if measure != "loss" or baseline.loss_scale == scores[0].loss_scale:
+                axes.axhline(baseline.value(measure), color="firebrick", linewidth=1, label="pretrained")
         if measure in scores[0].ceiling:
             axes.axhline(
                 scores[0].ceiling[measure], color="0.3", linestyle="--", linewidth=1, label="ceiling"
             )
-        title = f"{measure} ({'higher' if measure in HIGHER_IS_BETTER else 'lower'} is better)"
+        title = f"{measure} ({'higher' if badness(measure, 1) < 0 else 'lower'} is better)"
         axes.set(title=title, xlabel="step")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.grid(alpha=0.25)

@@ -1,29 +1,30 @@
-"""From scores to a ranking: paired intervals, the rows of the JSON file, and the table."""
+"""From scores to a ranking: the rows of the JSON file, and the table."""
 
 import json
 import logging
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lockstep.executor.contest import Standing, ordered
 from lockstep.executor.files import write_atomically
 
 from ..core.errors import UsageError
-from .options import MEASURES
+from ..core.measures import MEASURES
+from .comparison import Row, badness, compared, figures, outcome, samples_of
 
 log = logging.getLogger("lockstep.tools")
 
 FORMAT_VERSION = 1
-HIGHER_IS_BETTER = ("similarity", "accuracy")
-RESAMPLES = 2000
 WORST = 10
 
-Row = dict[str, Any]
+#: By name: `speaker`, perhaps `text`, `prompt` and `heard`, and a (value, weight) for each measure.
+Examples = dict[str, dict[str, Any]]
 
 
 @dataclass
@@ -37,15 +38,12 @@ class Score:
     loss_dict: dict[str, float] = field(default_factory=dict)
     #: Losses can be compared only where this is equal.
     loss_scale: str = ""
-    #: By name: `speaker`, perhaps `text`, `prompt` and `heard`, and a (value, weight) for each measure.
-    examples: dict[str, dict[str, Any]] = field(default_factory=dict)
+    examples: Examples = field(default_factory=dict)
     measures: dict[str, float] = field(default_factory=dict)
     ceiling: dict[str, float] = field(default_factory=dict)
-    #: By utterance, in base64: FLACs `prompt`, `real`, `vocoded` and `synthesised`, and JPEGs `NAME_mel`.
-    audio: dict[str, dict[str, str]] = field(default_factory=dict)
     deleted: bool = False
-    #: Like `audio`, for the worst utterances of a checkpoint that was the best so far.
-    worst_audio: dict[str, dict[str, str]] = field(default_factory=dict)
+    #: Whether these are the weights that the others were fine-tuned from.
+    baseline: bool = False
     #: The settings that it spoke with, if it spoke.
     synthesis: dict[str, Any] = field(default_factory=dict)
 
@@ -57,34 +55,32 @@ class Score:
             )
         return values[measure]
 
+    def pairs(self, measure: str) -> dict[str, Sequence[float]]:
+        """The (value, weight) of each example that has the measure, sorted by name."""
+        return {name: each[measure] for name, each in sorted(self.examples.items()) if measure in each}
+
+    def against(self, other: "Score", measure: str) -> Row:
+        return compared(self.value(measure) - other.value(measure), self.pairs(measure), other.pairs(measure))
+
 
 def weighted_mean(pairs: Iterable[Sequence[float]]) -> float:
     values, weights = np.array([*pairs, (0.0, 0.0)]).T
     return float(values @ weights / weights.sum()) if weights.sum() else math.nan
 
 
-def paired_interval(own: np.ndarray, best: np.ndarray) -> tuple[float, float]:
-    """The 95% bootstrap interval of a difference of weighted means, from (N, 2) values and weights of each.
-
-    A resample takes the same examples from both, so that their difficulty cancels.
-    """
-    sums = np.stack([own.prod(1), own[:, 1], best.prod(1), best[:, 1]], axis=1)
-    random, count = np.random.default_rng(0), len(sums)
-    draws = (np.bincount(random.integers(count, size=count), minlength=count) for _ in range(RESAMPLES))
-    totals = np.stack([times @ sums for times in draws])
-    low, high = np.quantile(totals[:, 0] / totals[:, 1] - totals[:, 2] / totals[:, 3], [0.025, 0.975])
-    return float(low), float(high)
+def means_of(examples: Collection[dict[str, Any]], measures: Iterable[str]) -> dict[str, float]:
+    return {name: weighted_mean(each[name] for each in examples if name in each) for name in measures}
 
 
-def badness(measure: str, value: float) -> float:
-    return math.inf if math.isnan(value) else -value if measure in HIGHER_IS_BETTER else value
-
-
-def ranked(scores: Iterable[Score], measure: str) -> list[Score]:
-    """The best first. The loss breaks ties."""
-    return sorted(
-        scores, key=lambda s: (badness(measure, s.value(measure)), badness("loss", s.value("loss")))
-    )
+def ranked(scores: Sequence[Score], measure: str) -> list[Score]:
+    """The best first. The loss breaks ties, and decides where a measure on speech is within its noise."""
+    standings, one_scale = {}, len({score.loss_scale for score in scores}) == 1
+    for number, score in enumerate(scores):
+        figure, loss = (badness(name, score.value(name)) for name in (measure, "loss"))
+        noisy = measure in MEASURES and one_scale and math.isfinite(figure)
+        samples = samples_of(list(score.pairs(measure).values())) if noisy else []
+        standings[number] = Standing(figure, loss, samples)
+    return [scores[number] for number in ordered(standings)]
 
 
 def rows_of(scores: Sequence[Score], measure: str) -> list[Row]:
@@ -93,29 +89,42 @@ def rows_of(scores: Sequence[Score], measure: str) -> list[Row]:
     if len({frozenset(score.examples) for score in scores}) > 1:
         log.warning("These checkpoints were scored on different examples, so their ranking is not paired.")
     places = {id(score): place for place, score in enumerate(order, 1)}
-    return [_row(score, places[id(score)], order[0], measure) for score in scores]
+    baseline = next((score for score in scores if score.baseline), None)
+    one_scale = len({score.loss_scale for score in scores}) == 1
+    rows = [_row(score, places[id(score)], measure) for score in scores]
+    for score, row in zip(scores, rows, strict=True):
+        if score is not (best := order[0]):
+            against = score.against(best, measure)
+            level = not against["significant"] or outcome(measure, against) == "better"
+            by_loss = measure in MEASURES and one_scale and level and score.value("loss") > best.value("loss")
+            row["against_best"] = {"best": best.checkpoint, **against, "decided_by_loss": by_loss}
+        if baseline is not None and score is not baseline:
+            names = [measure, *score.measures, *["loss"] * (score.loss_scale == baseline.loss_scale)]
+            row["against_baseline"] = {name: score.against(baseline, name) for name in dict.fromkeys(names)}
+    return rows
 
 
-def worst_of(score: Score, measure: str) -> list[str]:
+def worst_of(score: Score, measure: str, count: int = WORST) -> list[str]:
     """The names of the examples that are worst by a measure on speech, or else by their loss."""
     key = measure if measure in MEASURES else "loss"
-    values = {name: example[key][0] for name, example in sorted(score.examples.items()) if key in example}
-    return sorted(values, key=lambda name: -badness(key, values[name]))[:WORST]
+    pairs = score.pairs(key)
+    return sorted(pairs, key=lambda name: -badness(key, pairs[name][0]))[:count]
 
 
-def _row(score: Score, place: int, best: Score, measure: str) -> Row:
+def _row(score: Score, place: int, measure: str) -> Row:
     return {
         "format_version": FORMAT_VERSION,
         **{
             name: getattr(score, name)
-            for name in ("checkpoint", "step", "epoch", "ema", "deleted", "loss_dict")
+            for name in ("checkpoint", "step", "epoch", "ema", "deleted", "baseline", "loss_dict")
         },
         "measures": score.measures,
         "ceiling": score.ceiling,
         "synthesis": score.synthesis,
         "rank": place,
         "rank_by": measure,
-        "against_best": None if score is best else _against(score, best, measure),
+        "against_best": None,
+        "against_baseline": None,
         "per_speaker": _per_speaker(score),
         "worst": [_flat(name, score.examples[name]) for name in worst_of(score, measure)],
         "per_utterance": [_flat(name, example) for name, example in sorted(score.examples.items())],
@@ -143,23 +152,6 @@ def _per_speaker(score: Score) -> dict[str, Row]:
     }
 
 
-def _against(score: Score, best: Score, measure: str) -> Row:
-    difference = score.value(measure) - best.value(measure)
-    own, other = ({k: v[measure] for k, v in each.examples.items() if measure in v} for each in (score, best))
-    interval = None
-    if len(own) > 1 and own.keys() == other.keys() and math.isfinite(difference):
-        interval = paired_interval(
-            *(np.array([pairs[name] for name in sorted(own)]) for pairs in (own, other))
-        )
-    significant = None if interval is None else not interval[0] <= 0 <= interval[1]
-    return {
-        "best": best.checkpoint,
-        "difference": difference,
-        "interval": interval,
-        "significant": significant,
-    }
-
-
 def write_json(path: Path, rows: list[Row]) -> None:
     """Strict JSON: what is not finite becomes null."""
     strict = json.loads(json.dumps(rows), parse_constant=lambda _: None)
@@ -172,17 +164,30 @@ def short_names(paths: Sequence[str]) -> dict[str, str]:
     return {path: os.path.relpath(path, shared) for path in paths}
 
 
+def names_of(rows: Sequence[Row]) -> dict[str, str]:
+    """What the table, the page and the conclusions call each checkpoint."""
+    names = short_names([row["checkpoint"] for row in rows if not row["baseline"]] or ["."])
+    return names | {
+        row["checkpoint"]: f"pretrained {Path(row['checkpoint']).name}" for row in rows if row["baseline"]
+    }
+
+
 def table_of(rows: list[Row]) -> list[list[str]]:
     """The cells, with a header, the best checkpoint first, and the ceiling last."""
     rows = sorted(rows, key=lambda row: row["rank"])
-    names, measure = short_names([row["checkpoint"] for row in rows]), rows[0]["rank_by"]
+    names, measure = names_of(rows), rows[0]["rank_by"]
     shown = [key for key in ("loss", "perplexity") if key in rows[0]["loss_dict"]]
     shown = list(dict.fromkeys([*shown, *rows[0]["measures"], measure]))
-    table = [["#", "checkpoint", "step", *shown, f"{measure} against the best [95% interval]"]]
+    beaten = any(row["against_baseline"] for row in rows)
+    rival = "the pretrained" if beaten else "the best"
+    table = [["#", "checkpoint", "step", *shown, f"{measure} against {rival} [95% interval]"]]
     for row in rows:
         name = names[row["checkpoint"]] + " (deleted)" * row["deleted"]
         values = _cells({**row["loss_dict"], **row["measures"]}, shown)
-        table.append([str(row["rank"]), name, str(row["step"]), *values, _verdict(row["against_best"])])
+        against = (row["against_baseline"] or {}).get(measure) if beaten else row["against_best"]
+        verdict = _verdict(measure, against) if against else "the row to beat" if beaten else "best"
+        step = "" if row["step"] is None or row["baseline"] else str(row["step"])
+        table.append([str(row["rank"]), name, step, *values, verdict])
     ceilings = [row["ceiling"] for row in rows if row["ceiling"]]
     for cells in dict.fromkeys(tuple(_cells(ceiling, shown)) for ceiling in ceilings):
         table.append(["", "recordings through the vocoder", "", *cells, "ceiling"])
@@ -193,14 +198,8 @@ def _cells(values: dict[str, float], shown: list[str]) -> list[str]:
     return [f"{values[key]:.{3 if key in MEASURES else 6}f}" if key in values else "" for key in shown]
 
 
-def _verdict(against: Row | None) -> str:
-    if against is None:
-        return "best"
-    if against["interval"] is None:
-        return f"{against['difference']:+.4f}"
-    low, high = against["interval"]
-    word = "worse" if against["significant"] else "not told apart"
-    return f"{against['difference']:+.4f} [{low:+.4f}, {high:+.4f}] {word}"
+def _verdict(measure: str, against: Row) -> str:
+    return figures(against) + (f" {outcome(measure, against)}" if against["interval"] else "")
 
 
 def format_table(table: list[list[str]]) -> str:

@@ -28,10 +28,15 @@ _PLAIN_MARKS = str.maketrans(dict.fromkeys("’‘ʼ`´′", "'") | dict.fromkey
 _UNSPOKEN = re.compile(
     r"[<\[(][^>\])]*[>\])]|[\u200c\u200d\u0591-\u05bd\u05bf\u05c1\u05c2\u05c7\u0640\u064b-\u0652\u0670]"
 )
+# Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han, which are written without spaces between words.
+_UNSPACED = re.compile(
+    "[\u0e00-\u109f\u1780-\u17ff\u3005-\u3007\u3040-\u30ff\u31f0-\u31ff\u3400-\u9fff\uf900-\ufaff"
+    "\U00020000-\U000323af]"
+)
 
 
 class Recognizer:
-    def __init__(self, name: str, language: str | None, device: torch.device) -> None:
+    def __init__(self, name: str, language: str | None) -> None:
         try:
             from transformers import AutoConfig, WhisperForConditionalGeneration, WhisperProcessor
         except ImportError:
@@ -43,14 +48,14 @@ class Recognizer:
                 ) != "whisper":
                     raise ValueError(f"it is a {kind} model")
                 self._processor: Any = WhisperProcessor.from_pretrained(name, trust_remote_code=False)
-                self._model: Any = WhisperForConditionalGeneration.from_pretrained(name)
+                self.model: Any = WhisperForConditionalGeneration.from_pretrained(name)
         except Exception as error:  # The hub and the library fail in many ways.
             raise UsageError(
                 f"Cannot load the Whisper model {name}: {str(error).strip().partition(chr(10))[0]}\n"
                 "Give --asr_model a Hugging Face id, or a folder that holds such a model."
             ) from error
-        self._model.to(device, torch.float32).eval()
-        languages = getattr(self._model.generation_config, "lang_to_id", None) or ["<|en|>"]
+        self.model.to(torch.float32).eval()
+        languages = getattr(self.model.generation_config, "lang_to_id", None) or ["<|en|>"]
         if language is not None and f"<|{language}|>" not in languages:
             known = " ".join(sorted(token[2:-2] for token in languages))
             raise UsageError(f"{name} has no language '{language}'. Give --asr_language one of: {known}")
@@ -79,8 +84,8 @@ class Recognizer:
         for part in wav_16k.tensor_split(parts):
             features = self._processor(part.numpy(), sampling_rate=RATE, return_tensors="pt").input_features
             with _quiet():
-                ids = self._model.generate(
-                    features.to(self._model.device),
+                ids = self.model.generate(
+                    features.to(self.model.device),
                     **task,
                     max_new_tokens=limit,
                     num_beams=1,
@@ -90,16 +95,24 @@ class Recognizer:
         return " ".join(texts)
 
     def error_rates(self, text: str, heard: str, language: str = "") -> dict[str, tuple[float, float]]:
-        """`wer` and `cer`, each with the length of `text` as its weight. `language` is the row's label."""
+        """`wer` and `cer`, each with the length of `text` as its weight. `language` is the row's label.
+
+        Neither exceeds 1, or a single transcript that runs on would outweigh all the others.
+        """
         known = self._known(language)
         english = known == "en" if known else _looks_english(text)
         normalize = self._processor.tokenizer.normalize if english else _normalize_any_script
-        words, heard_words = (normalize(each.translate(_PLAIN_MARKS)).split() for each in (text, heard))
+        if _UNSPACED.search(text):  # The rule for English would strip the marks of Thai and of kana.
+            normalize = _normalize_any_script
+        words, heard_words = (
+            _UNSPACED.sub(r" \g<0> ", normalize(each.translate(_PLAIN_MARKS))).split()
+            for each in (text, heard)
+        )
         pairs: dict[str, tuple[Sequence[str], Sequence[str]]] = {
             "wer": (words, heard_words),
             "cer": ("".join(words), "".join(heard_words)),
         }
-        return {name: (edit_distance(a, b) / len(a), len(a)) for name, (a, b) in pairs.items() if a}
+        return {name: (min(1, edit_distance(a, b) / len(a)), len(a)) for name, (a, b) in pairs.items() if a}
 
 
 def _looks_english(text: str) -> bool:

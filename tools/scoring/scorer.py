@@ -1,13 +1,14 @@
 """Scoring one checkpoint after another, while the data, its features and the model are reused."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
+from lockstep.conf.loader import RecipeError
 from lockstep.executor import ExecutorError
 from lockstep.executor.distributed.ranks import Ranks
 from lockstep.frontend.cache import digest
@@ -19,17 +20,18 @@ from ..core.networks import build_model
 from ..core.source import Source
 from ..core.voices import prompt_encoder
 from ..inference.speaker import require_speech
-from .checkpoints import Checkpoint
+from .baselines import baseline_of
+from .checkpoints import Checkpoint, stamp_of
+from .listeners import Listeners
 from .losses import Features, evaluate, full_precision
 from .options import Options
-from .ranking import Score, ranked, worst_of
+from .ranking import Examples, Score, means_of, ranked, worst_of
+from .speech import SpeechBench
 from .terms import Terms, common_terms, refuse_other_scales, scale_of
 
-if TYPE_CHECKING:
-    from .recognition import Recognizer
-    from .speech import SpeechBench
-
 log = logging.getLogger("lockstep.tools")
+
+HEARD = 3  # The best checkpoints whose speech is played. So is the pretrained or the earliest one's.
 
 
 @dataclass
@@ -37,7 +39,7 @@ class _Inputs:
     key: str
     data: Any
     features: Features
-    benches: "dict[str, SpeechBench]" = field(default_factory=dict)
+    benches: dict[str, SpeechBench] = field(default_factory=dict)
 
 
 class Scorer:
@@ -47,10 +49,10 @@ class Scorer:
         self.options, self._source, self._ranks, self._rank_by = options, source, ranks, rank_by
         self.describe = source.describe
         self.terms = Terms()
-        self._best: Score | None = None
         self._inputs: _Inputs | None = None
         self._model: tuple[str, nn.Module] | None = None
-        self._recognizer: Recognizer | None = None
+        self._listeners: Listeners | None = None
+        self._played: tuple[Any, dict[str, Examples]] = None, {}
 
     def read(self, path: Path) -> Checkpoint:
         """Raises ExecutorError on all ranks unless all have read the same whole file."""
@@ -66,6 +68,27 @@ class Scorer:
             )
         return checkpoint
 
+    def baseline(self, infos: Mapping[Path, dict[str, Any]]) -> dict[Path, dict[str, Any]]:
+        """The file to beat for the checkpoints with these YAMLs, with its own, if it can be compared."""
+        if (path := self._ranks.broadcast_object(self._baseline(infos))) is None:
+            return {}
+        try:
+            found = {path: self.describe(path)}
+            families = {each: self._family_of(each, info) for each, info in (dict(infos) | found).items()}
+            refuse_other_scales(families, self._rank_by)
+        except (ExecutorError, UsageError, RecipeError) as error:
+            if self._source.baselines():
+                raise
+            log.warning("The fine-tune is not compared with its source. %s", error)
+            return {}
+        return found
+
+    def _baseline(self, infos: Mapping[Path, dict[str, Any]]) -> Path | None:
+        """Under the name that it has in `infos`, if it is among them."""
+        if self._ranks.rank > 0 or (path := baseline_of(self._source, infos.values())) is None:
+            return None
+        return next((each for each in infos if each.resolve() == path.resolve()), path)
+
     def agree_on_terms(self, infos: Mapping[Path, dict[str, Any]]) -> None:
         """Find one set of utterances and one of synthesis settings for the checkpoints with these YAMLs."""
         speaking = bool(self.options.measures or self.options.samples)
@@ -77,27 +100,60 @@ class Scorer:
 
     def score(self, checkpoint: Checkpoint) -> Score:
         options, info = self.options, checkpoint.info
-        family = self._family_of(checkpoint.path, info)
-        family.recipe.share_threads(self._ranks.device)
-        model = self._model_of(family)
-        family.load(model, checkpoint.weights, checkpoint.path)
+        family, model = self._loaded(checkpoint)
         with full_precision():
             inputs = self._inputs_of(family)
-            bench = self._bench_of(family, inputs) if options.measures or options.samples else None
+            bench = self._bench_of(family, inputs) if options.measures else None
             losses, examples = evaluate(model, inputs.features, family.data, self._ranks)
             meaning = digest(scale_of(family, "loss"))
             score = Score(str(checkpoint.path), info.get("step"), info.get("epoch"), bool(info.get("ema")))
             score = replace(score, loss_dict=losses, examples=examples, loss_scale=meaning)
             _add_texts(score, family.data.corpus_of(inputs.data))
-            if bench is not None:
+            if bench is not None or (options.samples and family.speaks):
                 score.synthesis = family.recipe.synthesis.model_dump()
-                bench.add_to(score, model)
-                self._best = ranked([self._best or score, score], self._rank_by)[0]
-                if options.samples and self._best is score:  # The page shows the worst of the best alone.
-                    bench.add_worst(score, model, worst_of(score, self._rank_by))
+            if bench is not None:
+                spoken = bench.measure(model, score.checkpoint)
+                for utt, example in spoken.items():
+                    score.examples.setdefault(utt, {}).update(example)
+                score.measures, score.ceiling = means_of(spoken.values(), options.measures), bench.ceiling
         values = {"loss": losses["loss"], **score.measures}
         log.info("Scored %s: %s", checkpoint.path, ", ".join(f"{k} {v:.6g}" for k, v in values.items()))
         return score
+
+    def audio(self, scores: Sequence[Score]) -> dict[str, Examples]:
+        """For the page, by checkpoint: how a few say what the best says worst. Rank 0's `scores` count."""
+        plan = self._ranks.broadcast_object(self._to_play(scores) if self._ranks.rank == 0 else ({}, []))
+        if plan == self._played[0]:
+            return self._played[1]
+        paths, utts = plan
+        audio: dict[str, Examples] = {}
+        self._played = plan, audio
+        for path in paths:
+            try:
+                family, model = self._loaded(self.read(Path(path)))
+            except ExecutorError:  # A live run has deleted it meanwhile.
+                continue
+            with full_precision():
+                bench = self._bench_of(family, self._inputs_of(family))
+                audio[path] = bench.audio(model, path, utts, originals=not audio)
+        return audio
+
+    def _to_play(self, scores: Sequence[Score]) -> tuple[dict[str, str | None], list[str]]:
+        """The files with their stamps, and the utterances."""
+        order = [score for score in ranked(scores, self._rank_by) if score.synthesis and not score.deleted]
+        if not (self.options.samples and order):
+            return {}, []
+        tuned = [score for score in order if not score.baseline] or order
+        first = min(order, key=lambda score: (not score.baseline, score.step or 0))
+        paths = {score.checkpoint: stamp_of(Path(score.checkpoint)) for score in [*tuned[:HEARD], first]}
+        return paths, worst_of(tuned[0], self._rank_by, self.options.samples)
+
+    def _loaded(self, checkpoint: Checkpoint) -> tuple[Family, nn.Module]:
+        family = self._family_of(checkpoint.path, checkpoint.info)
+        family.recipe.share_threads(self._ranks.device)
+        model = self._model_of(family)
+        family.load(model, checkpoint.weights, checkpoint.path)
+        return family, model
 
     def data_identity(self, path: Path, info: dict[str, Any]) -> str:
         """Changes when the CV data does, as this checkpoint reads it. One rank may ask alone."""
@@ -122,7 +178,7 @@ class Scorer:
         recipe, learnt = family.recipe, family.data.learnt
         key = digest(
             recipe.model_dump(mode="json", include={"dataset", "data", "mel", "text", "speaker_encoder"}),
-            (recipe.model.name, getattr(recipe.model, "context", None)),
+            (recipe.model.name, *(getattr(recipe.model, key, None) for key in ("context", "part"))),
             (recipe.train_conf.seed, recipe.train_conf.max_cv_batches),
             [learnt.get(name) for name in ("vocabulary", "codec", "labels")],
             learnt.get("speaker_encoder", {}).get("identity"),
@@ -140,21 +196,17 @@ class Scorer:
             self._inputs = _Inputs(key, data, Features(family.data, data, self._ranks))
         return self._inputs
 
-    def _bench_of(self, family: Family, inputs: _Inputs) -> "SpeechBench | None":
-        from .recognition import Recognizer
-        from .speech import SpeechBench
-
+    def _bench_of(self, family: Family, inputs: _Inputs) -> SpeechBench:
         options = self.options
-        if not options.measures and not family.speaks:
-            return None  # Its page has no audio.
         require_speech(family)
-        if self._recognizer is None and {"wer", "cer"} & set(options.measures):
-            log.info("Loading %s.", options.asr_model)
-            self._recognizer = Recognizer(options.asr_model, options.asr_language, family.device)
+        if self._listeners is None:
+            self._listeners = Listeners(options.measures, options.asr_model, options.asr_language)
+            self._listeners.to(family.device)
         key = digest(family.recipe.synthesis.model_dump(), family.recipe.model.model_dump(mode="json"))
         if key not in inputs.benches:
+            corpus = family.data.corpus_of(inputs.data)
             inputs.benches[key] = SpeechBench(
-                family, family.data.corpus_of(inputs.data), options, self._recognizer, self._ranks
+                family, corpus, options.max_utts, options.measures, self._listeners, self._ranks
             )
         return inputs.benches[key]
 

@@ -4,15 +4,16 @@ import base64
 import io
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import soundfile
 import torch
-from matplotlib.image import imsave
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lockstep.executor.distributed.ranks import Ranks
@@ -24,29 +25,57 @@ from lockstep.models import ModelError
 
 from ..core.errors import UsageError
 from ..core.family import Family
-from ..core.pictures import mel_picture
 from ..core.speech import Request, levelled
 from ..inference.samples import prompts_for, request_for, sample_of
 from ..inference.speaker import Script, mel_of
 from .distances import mel_cepstral_distortion
-from .options import Options
-from .ranking import Score, weighted_mean
-from .recognition import Recognizer
+from .listeners import Listeners
+from .ranking import Examples, means_of
 
 log = logging.getLogger("lockstep.tools")
 
-#: An utterance that a checkpoint cannot speak is measured as this much silence.
-SILENCE_SECONDS = 0.5
+T = TypeVar("T")
+
+#: Speech that is no longer than this has ended at once. It is measured as `SILENCE_SECONDS` of silence.
+AT_ONCE_SECONDS, SILENCE_SECONDS = 0.1, 0.5
+#: Speech has run away below this share of its recording's length, or above this multiple and a second.
+SHORTEST, LONGEST = 1 / 3, 2
+#: Each request has seeds of its own, or all would be lucky or unlucky together. Its pieces count upwards.
+_SEEDS_APART = 1000
 _MEL_INCHES = (3.2, 1.4)
+
+
+def is_runaway(seconds: float, expected: float, ended: bool) -> bool:
+    return not (ended and max(AT_ONCE_SECONDS, SHORTEST * expected) < seconds <= LONGEST * expected + 1)
 
 
 @dataclass
 class _Item:
     utt: str
-    request: Request
-    mel: Tensor  # (T, n_mels), of the recording
-    embedding: Tensor | None  # (D,), of the prompt, if that is another utterance
-    audio: dict[str, str]  # empty unless the page plays this one
+    #: It has a prompt and a recording.
+    request: Any
+    family: Family
+
+    @property
+    def real(self) -> Tensor:
+        return self.request.recording.samples(self.family.sample_rate)
+
+    @cached_property
+    def seconds(self) -> float:
+        return len(self.real) / self.family.sample_rate
+
+    @cached_property
+    def mel(self) -> Tensor:
+        return mel_of(self.family, self.real)
+
+    @cached_property
+    def voice(self) -> Tensor:
+        """The (D,) embedding of the prompt."""
+        return self.family.data.encoder.embed(self.request.prompt.samples(RATE))[0]
+
+    @torch.no_grad()
+    def vocoded(self) -> Tensor:
+        return levelled(self.family.resynthesize(self.real))
 
 
 class SpeechBench:
@@ -56,113 +85,115 @@ class SpeechBench:
         self,
         family: Family,
         corpus: Corpus,
-        options: Options,
-        recognizer: Recognizer | None,
+        count: int,
+        measures: Collection[str],
+        listeners: Listeners,
         ranks: Ranks,
     ) -> None:
         self._family, self._corpus, self._rate = family, corpus, family.sample_rate
-        self._measures, self._recognizer, self._ranks = options.measures, recognizer, ranks
-        self._pairs = pairs = sample_of(corpus, options.max_utts if options.measures else options.samples)
-        if "similarity" in self._measures and all(row == prompt for row, prompt in pairs):
+        self._measures, self._listeners, self._ranks = measures, listeners, ranks
+        pairs = sample_of(corpus, count)
+        if "similarity" in measures and all(row == prompt for row, prompt in pairs):
             raise UsageError(
                 "similarity needs two utterances of one speaker in the CV data. Name the speakers there."
             )
-        own = list(enumerate(pairs))[ranks.rank :: ranks.world_size]
-        self._items, results = [], []
-        with progress("Measuring the recordings", len(own)) as advance:
-            for number, (row, prompt) in own:
-                item, vocoded = self._prepare(row, prompt, played=number < options.samples)
-                self._items.append(item)
-                results.append(self._measure(item, vocoded))
-                advance(1)
-        self._ceiling = self._means(self._gathered(results))
+        self._items = {row: self._item(row, prompt, number) for number, (row, prompt) in enumerate(pairs)}
 
-    def add_to(self, score: Score, model: nn.Module) -> None:
-        results = []
-        with progress("Synthesising", len(self._items)) as advance:
-            for item in self._items:
-                wav = self._speak(model, item, score.checkpoint)
-                asked: Any = item.request
-                text = {"speaker": asked.speaker, "text": asked.text, "prompt": asked.prompt.name}
-                audio = item.audio and item.audio | self._media(synthesised=wav)
-                results.append((item.utt, text | self._measure(item, wav), audio))
-                advance(1)
-        results = self._gathered(results)
-        for utt, values, audio in results:
-            score.examples.setdefault(utt, {}).update(values)
-            if audio:
-                score.audio[utt] = audio
-        score.measures, score.ceiling = self._means([values for _, values, _ in results]), self._ceiling
+    def __len__(self) -> int:
+        return len(self._items)
 
-    def add_worst(self, score: Score, model: nn.Module, utts: Sequence[str]) -> None:
-        """Add the recording and the speech of each of `utts`, which need not be in the sample."""
+    def measure(self, model: nn.Module | None, name: str, interrupted: Callable[[], bool] = bool) -> Examples:
+        """In the order of the sample. `name` is for messages. A rank without a request needs no model."""
+
+        def measured(item: _Item) -> dict[str, Any]:
+            if interrupted():
+                return {}
+            asked, (wav, ended) = item.request, self._speak(model, item, name)
+            labels = {"speaker": asked.speaker, "text": asked.text, "prompt": asked.prompt.name}
+            return labels | self._values(item, wav, ended, item.seconds / asked.settings.speed)
+
+        return self._shared("Synthesising", measured, list(self._items.values()))
+
+    @cached_property
+    def ceiling(self) -> dict[str, float]:
+        def measured(item: _Item) -> dict[str, Any]:
+            return self._values(item, item.vocoded(), True, item.seconds)
+
+        examples = self._shared("Measuring the recordings", measured, list(self._items.values()))
+        return means_of(examples.values(), self._measures)
+
+    def audio(self, model: nn.Module, name: str, utts: Sequence[str], originals: bool) -> Examples:
+        """For the page: the very speech that was measured. `utts` need not be in the sample."""
         ids = self._corpus.table["utt"]
         rows = pc.index_in(pa.array(utts, ids.type), ids).drop_null().to_pylist()
-        prompts, own = prompts_for(self._corpus, rows), {}
-        prompts |= {row: prompt for row, prompt in self._pairs if row in prompts}  # As they were measured.
-        for row in rows[self._ranks.rank :: self._ranks.world_size]:
-            item, real = self._item(row, prompts[row])
-            wav = self._speak(model, item, score.checkpoint)
-            own[item.utt] = self._media(real=real, synthesised=wav)
-        score.worst_audio = {
-            utt: media for part in self._ranks.all_gather(own) for utt, media in part.items()
-        }
+        prompts = prompts_for(self._corpus, rows)
 
-    def _item(self, row: int, prompt: int) -> tuple[_Item, Tensor]:
-        """Also returns the recording."""
-        request = request_for(self._corpus, row, prompt, self._family.recipe.synthesis)
-        real = self._corpus.audio(row, self._rate)
-        return _Item(self._corpus.utterance(row).utt, request, mel_of(self._family, real), None, {}), real
+        def media(item: _Item) -> dict[str, str]:
+            wavs = {"synthesised": self._speak(model, item, name)[0]}
+            if originals:
+                prompt = item.request.prompt.samples(self._rate)
+                wavs |= {"prompt": prompt, "real": item.real, "vocoded": item.vocoded()}
+            return self._media(wavs)
 
-    def _prepare(self, row: int, prompt: int, played: bool) -> tuple[_Item, Tensor]:
-        """Also returns the recording through the vocoder."""
-        corpus = self._corpus
-        item, real = self._item(row, prompt)
-        with torch.no_grad():
-            vocoded = levelled(self._family.resynthesize(real))
-        if "similarity" in self._measures and prompt != row:
-            item.embedding = self._family.data.encoder.embed(corpus.audio(prompt, RATE))[0]
-        if played:
-            item.audio = self._media(prompt=corpus.audio(prompt, self._rate), real=real, vocoded=vocoded)
-        return item, vocoded
+        items = [self._items.get(row) or self._item(row, prompts[row], 0) for row in rows]
+        return self._shared("Speaking for the page", media, items)
 
-    def _speak(self, model: Any, item: _Item, checkpoint: str) -> Tensor:
+    def _item(self, row: int, prompt: int, number: int) -> _Item:
+        settings = self._family.recipe.synthesis
+        settings = settings.model_copy(update={"seed": settings.seed + number * _SEEDS_APART})
+        request: Request = request_for(self._corpus, row, prompt, settings)
+        return _Item(self._corpus.utterance(row).utt, request, self._family)
+
+    def _shared(self, title: str, work: Callable[[_Item], T], items: list[_Item]) -> dict[str, T]:
+        """Each rank works on its share, and gets all results by utterance."""
+        ranks, results = self._ranks, {}
+        own = items[ranks.rank :: ranks.world_size]
+        with progress(title, len(own)) as advance:
+            for item in own:
+                results[item.utt] = work(item)
+                advance(1)
+        results = {utt: result for part in ranks.all_gather(results) for utt, result in part.items()}
+        return {item.utt: results[item.utt] for item in items}
+
+    def _speak(self, model: Any, item: _Item, name: str) -> tuple[Tensor, bool]:
+        """The (N,) samples, and whether the model came to an end by itself."""
         try:
-            return torch.from_numpy(Script.of(self._family, model, item.request).speech().samples)
+            speech = Script.of(self._family, model, item.request).speech()
         except (ModelError, UsageError) as error:  # A diverged checkpoint should rank last, not end the job.
-            log.warning("%s cannot speak %s, which counts as silence: %s", checkpoint, item.utt, error)
-            return item.mel.new_zeros(round(SILENCE_SECONDS * self._rate))
+            log.warning("%s cannot speak %s, which counts as silence: %s", name, item.utt, error)
+            return torch.zeros(0), True
+        return torch.from_numpy(speech.samples), speech.ended
 
-    def _measure(self, item: _Item, wav: Tensor) -> dict[str, Any]:
-        values: dict[str, Any] = {}
+    def _values(self, item: _Item, wav: Tensor, ended: bool, expected: float) -> dict[str, Any]:
+        """A (value, weight) for each measure. `expected` is how many seconds the text should take."""
+        asked, seconds, listeners = item.request, len(wav) / self._rate, self._listeners
+        mute, values = seconds <= AT_ONCE_SECONDS, {}
+        wav = torch.zeros(round(SILENCE_SECONDS * self._rate)) if mute else wav
         wav_16k = resample(wav, self._rate, RATE)
-        if item.embedding is not None:
-            values["similarity"] = float(self._family.data.encoder.embed(wav_16k)[0] @ item.embedding), 1
+        if "runaway" in self._measures:
+            values["runaway"] = float(is_runaway(seconds, expected, ended)), 1
+        if "similarity" in self._measures and asked.prompt.name != item.utt:
+            values["similarity"] = float(self._family.data.encoder.embed(wav_16k)[0] @ item.voice), 1
         if "mcd" in self._measures:
             values["mcd"] = mel_cepstral_distortion(mel_of(self._family, wav), item.mel), 1
-        if self._recognizer is not None:
-            text, config = item.request.text, self._family.recipe.text
-            language = config.languages.get(item.request.language, item.request.language)
-            heard = self._recognizer.transcribe(wav_16k, text, language)
-            rates = self._recognizer.error_rates(text, heard, language)
-            values |= {name: rate for name, rate in rates.items() if name in self._measures}
-            values["heard"] = heard
-        return values
+        if listeners.naturalness is not None:
+            values["mos"] = 1.0 if mute else listeners.naturalness(wav_16k), 1
+        if (recognizer := listeners.recognizer) is None:
+            return values
+        language = self._family.recipe.text.languages.get(asked.language, asked.language)
+        heard = "" if mute else recognizer.transcribe(wav_16k, asked.text, language)  # It invents words.
+        rates = recognizer.error_rates(asked.text, heard, language)
+        return values | {key: rate for key, rate in rates.items() if key in self._measures} | {"heard": heard}
 
-    def _gathered(self, own: list[Any]) -> list[Any]:
-        """All ranks' results, back in the order of the sample."""
-        parts = self._ranks.all_gather(own)
-        return [parts[number % len(parts)][number // len(parts)] for number in range(sum(map(len, parts)))]
-
-    def _means(self, results: list[dict[str, Any]]) -> dict[str, float]:
-        return {
-            name: weighted_mean(each[name] for each in results if name in each) for name in self._measures
-        }
-
-    def _media(self, **wavs: Tensor) -> dict[str, str]:
+    def _media(self, wavs: dict[str, Tensor]) -> dict[str, str]:
         """In base64: each as FLAC under its name, and a picture of its mel as JPEG under `NAME_mel`."""
+        from matplotlib.image import imsave  # It is slow to import, and training does without.
+
+        from ..core.pictures import mel_picture
+
         files: dict[str, io.BytesIO] = defaultdict(io.BytesIO)
         for name, wav in wavs.items():
+            wav = F.pad(wav, (0, max(0, round(AT_ONCE_SECONDS * self._rate) - len(wav))))
             soundfile.write(files[name], wav.clamp(-1, 1).numpy(), self._rate, format="FLAC")
             picture = mel_picture(mel_of(self._family, wav), self._family.recipe.mel, _MEL_INCHES)
             imsave(files[f"{name}_mel"], picture, format="jpeg", pil_kwargs={"quality": 85})

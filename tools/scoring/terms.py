@@ -12,9 +12,9 @@ from lockstep.frontend.corpus.corpus import Corpus
 
 from ..core.errors import UsageError
 from ..core.family import Family
+from ..core.measures import MEASURES
 from ..core.settings import SynthesisSection
 from ..core.speech_data import SpeechData
-from .options import MEASURES
 
 log = logging.getLogger("lockstep.tools")
 
@@ -46,7 +46,7 @@ def scale_of(family: Family, measure: str) -> dict[str, Any]:
     if measure in MEASURES:
         return {}
     return {
-        "kind of model": recipe.model.name,
+        "kind of model": (recipe.model.name, getattr(recipe.model, "part", None)),
         "mel settings": family.identity().get("mel"),
         "mel statistics": learnt.get("mel_statistics"),
         "kind of text": (recipe.text.kind, learnt.get("codec", {}).get("tokenizer")),

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from ..core.errors import UsageError
 from ..core.run_state import run_state
 from ..core.runs import newest_run, read_any_info, run_of
 from .checkpoints import Checkpoint, stamp_of
-from .ledger import Ledger
+from .ledger import FORMAT_VERSION, Ledger
 from .ranking import Score, ranked
 from .scorer import Scorer
 from .terms import Terms
@@ -36,23 +36,43 @@ class Watcher:
         self._run, self._scorer, self._ranks, self._rank_by = run, scorer, ranks, rank_by
         self._events = events or run / "tensorboard" / "score"
         settings = asdict(scorer.options) | {"cv_data": sorted(map(os.path.realpath, scorer.options.cv_data))}
-        self._ledger = Ledger(run / "scores" / digest(settings, rank_by)[:8], run)
+        self._ledger = Ledger(run / "scores" / digest(settings, rank_by, FORMAT_VERSION)[:8], run)
         self._unreadable: dict[Path, str | None] = {}
         self._infos: dict[Path, tuple[str | None, dict[str, Any]]] = {}
         self._writer: Any = None
+        #: The score of the run's source, if it has one, by the run's id.
+        self._baselines: dict[str | None, list[Score]] = {}
 
     def follow(self, poll: float, grace: float, report: Callable[[list[Score]], None]) -> list[Score]:
-        """Return the scores, on rank 0, when the run has ended. `report` gets them after each new one."""
+        """Return the scores, on rank 0, when the run has ended. All ranks `report` after each new one."""
         ranks = self._ranks
         with ExitStack() as stack:
             if ranks.rank == 0:
                 stack.enter_context(self._opened(poll))
             while (path := ranks.on_rank_zero(lambda: self._wait(poll, grace))) is not None:
                 if self._take(path):
-                    ranks.on_rank_zero(lambda: report(self._ledger.scores()))
+                    report(self._scores())
         if not ranks.broadcast_object(bool(self._ledger.entries)):
             raise UsageError(f"The run in {self._run} ended without a checkpoint that could be scored.")
-        return self._ledger.scores()
+        return self._scores()
+
+    def _scores(self) -> list[Score]:
+        """On rank 0: the ledger's, and then the row to beat. All ranks take part."""
+        scores = self._ledger.scores()
+        present = [Path(score.checkpoint) for score in scores if not score.deleted][-1:]
+        for path, info in self._ranks.broadcast_object({path: self._info(path) for path in present}).items():
+            if "step" in info and run_of(info) not in self._baselines:
+                self._keep_terms()
+                found = map(self._scorer.read, self._scorer.baseline({path: info}))
+                self._baselines = {
+                    run_of(info): [replace(self._scorer.score(each), baseline=True) for each in found]
+                }
+        return scores + [score for own in self._baselines.values() for score in own]
+
+    def _keep_terms(self) -> None:
+        """A resumed run may bring other synthesis settings, but a ranking keeps those that it began with."""
+        spoken = (entry.score.synthesis for entry in self._ledger.entries.values())
+        self._scorer.terms = Terms.of_synthesis(self._ranks.broadcast_object(next(filter(None, spoken), {})))
 
     @contextmanager
     def _opened(self, poll: float) -> Iterator[None]:
@@ -134,9 +154,7 @@ class Watcher:
         if ranks.broadcast_object(fingerprint in ledger.entries):
             ranks.on_rank_zero(lambda: ledger.add_name(fingerprint, checkpoint))
             return False
-        # A resumed run may bring other synthesis settings, but one ranking keeps those that it began with.
-        spoken = (entry.score.synthesis for entry in ledger.entries.values())
-        self._scorer.terms = Terms.of_synthesis(ranks.broadcast_object(next(filter(None, spoken), {})))
+        self._keep_terms()
         score = self._scorer.score(checkpoint)
         ranks.on_rank_zero(lambda: self._keep(fingerprint, checkpoint, score))
         return True

@@ -1,6 +1,7 @@
 """The one place where a recipe becomes a run: data, model, optimizer and executor."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -19,18 +20,21 @@ from lockstep.executor.distributed.ranks import Ranks
 from lockstep.executor.errors import ChangedRun
 from lockstep.executor.loaders import indices_of
 from lockstep.executor.secrets import without_secrets
+from lockstep.frontend.cache import file_hash
 from lockstep.frontend.corpus.corpus import Corpus
 
 from ..core import plugins
 from ..core.data import learnt_in
 from ..core.errors import UsageError
 from ..core.family import Family
+from ..core.measures import MEASURES
 from ..core.recipe import Recipe
-from ..core.runs import stored_run
+from ..core.runs import STARTED_FROM, stored_run
 from ..core.stored_recipe import ASKED_KEY, Asked
 from ..core.trained import refuse_other_inputs, weights_file
 from . import finetuning
 from .debugging import debug_options
+from .judging import CannotJudge, SpeechJudge
 from .listening import listening_hooks
 from .networks import build_for_training
 from .phases import build_phases
@@ -117,11 +121,19 @@ def assemble(launch: Launch, asked: Asked, ranks: Ranks) -> Run:
         start.stored.get("step_size") if start.continues else None, ranks.world_size
     )
     run_steps = _run_steps(recipe, loaders[0], step_size)
+    if (judge := _judge(family, cv, asked, start, ranks)) is not None:
+        corpus, batches = family.data.corpus_of(train), getattr(loaders[0], "total_batches", None)
+        judge.pace(
+            len(corpus) / math.ceil(batches / step_size) if corpus and batches else step_size, run_steps
+        )
+        hooks.append(judge)
+    recipe, conf = family.recipe, family.recipe.train_conf
 
     metadata = {
         "recipe": without_secrets(recipe.model_dump(mode="json")),
         ASKED_KEY: asked.record(start.stored if start.continues else {}),
         "run_steps": run_steps,
+        **_started_from(start, ranks),
         **family.data.learnt,
     }
     adapt = None
@@ -257,6 +269,38 @@ def _loaders(family: Family, train: Any, cv: Any, ranks: Ranks) -> list[Any]:
         count = getattr(loaders[1], "total_batches", ESTIMATE_BATCHES)
         loaders.append(_TrainingSample(loader(train, train=True), count, ranks))
     return loaders
+
+
+def _judge(family: Family, cv: Any, asked: Asked, start: _Start, ranks: Ranks) -> SpeechJudge | None:
+    """Where a measure is only the default of a new run and cannot be had, the family's recipe loses it."""
+    recipe, conf = family.recipe, family.recipe.train_conf
+    if conf.monitor not in MEASURES:
+        return None
+    chosen = start.continues or asked.sets("train_conf", "monitor")
+    try:
+        if family.speaks:
+            return SpeechJudge(family, cv, ranks)
+        if chosen and cv is not None:
+            return None  # The model may have a figure of that name. The executor refuses it if not.
+        raise CannotJudge(f"The model {family.settings.name} does not speak, or there is no CV data.")
+    except CannotJudge as error:
+        if chosen:
+            raise UsageError(f"{error}\nOr set train_conf.monitor=loss instead of {conf.monitor}.") from None
+        log.warning("This run chooses its best file by the loss, and not by %s. %s", conf.monitor, error)
+    changes: dict[str, Any] = {"monitor": "loss", "monitor_mode": "min"}
+    if cv is None and not asked.sets("train_conf", "early_stop_patience"):
+        changes["early_stop_patience"] = None
+    family.recipe = recipe.model_copy(update={"train_conf": conf.model_copy(update=changes)})
+    start.settings |= changes
+    return None
+
+
+def _started_from(start: _Start, ranks: Ranks) -> dict[str, Any]:
+    """For the metadata, so that `score` finds the row to beat."""
+    if start.point.kind != "init":
+        return {key: start.stored[key] for key in start.stored.keys() & {STARTED_FROM}}
+    path = start.point.path
+    return {STARTED_FROM: {"path": str(path.absolute()), "hash": ranks.on_rank_zero(lambda: file_hash(path))}}
 
 
 def _own_hook(name: str, args: dict[str, Any]) -> Hook:

@@ -24,6 +24,7 @@ from ..core.networks import CPU, build_model
 from ..core.speech import Request
 from ..inference.samples import request_for, sample_of
 from ..inference.speaker import Script, mel_of
+from ..scoring.speech import AT_ONCE_SECONDS, SILENCE_SECONDS
 
 log = logging.getLogger("lockstep.tools")
 
@@ -77,6 +78,8 @@ class Listen(Hook):
             heard |= {"recording": request.recording.samples(rate)} if request.recording else {}
         pictures = script.pictures()
         for name, samples in heard.items():
+            if len(samples) <= AT_ONCE_SECONDS * rate:
+                samples = torch.zeros(round(SILENCE_SECONDS * rate))
             logger.log_audio(f"{tag}/{name}", samples, rate, step)
             shown = "mel" if name == "synthesised" else f"{name}_mel"
             pictures[shown] = mel_picture(mel_of(family, samples), family.recipe.mel)
