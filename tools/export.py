@@ -11,7 +11,7 @@ if not __package__:  # Run as a script, perhaps from a checkout that is not inst
 
 from lockstep.tools.cli import run
 from lockstep.tools.core.arguments import Parser
-from lockstep.tools.core.flags import add_settings, overrides_of
+from lockstep.tools.core.flags import add_pretrained, add_settings, overrides_of
 
 
 def parse(argv: Sequence[str]) -> Any:
@@ -21,18 +21,16 @@ def parse(argv: Sequence[str]) -> Any:
     add("--out", required=True, type=Path, metavar="DIR", help="a new folder, or an export to replace")
     add("--onnx", action="store_true", help="add graphs that ONNX Runtime runs without torch")
     add("--no_speaker_encoder", action="store_true", help="leave out CAM++, which only prompts need")
-    add(
-        "--pretrained",
-        type=Path,
-        metavar="DIR",
-        help="copy this CosyVoice model's folder, with the checkpoints as its llm, flow or vocoder",
+    add_pretrained(parser)
+    parser.add_data(
+        "--train_data", "with --pretrained: add this corpus's speakers, if no checkpoint has them"
     )
     add_settings(parser)
     args = parser.parse(argv)
     if args.pretrained and (args.onnx or args.no_speaker_encoder or overrides_of(args)):
-        parser.error(
-            "--pretrained takes only --checkpoint and --out; CosyVoice's own export_onnx.py makes graphs"
-        )
+        parser.error("--pretrained takes no settings; CosyVoice's own export_onnx.py makes graphs")
+    if args.train_data and not args.pretrained:
+        parser.error("--train_data is for CosyVoice's speakers; add --pretrained, or leave it out")
     return args
 
 

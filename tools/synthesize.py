@@ -11,15 +11,21 @@ if not __package__:  # Run as a script, perhaps from a checkout that is not inst
 
 from lockstep.tools.cli import run
 from lockstep.tools.core.arguments import Parser
-from lockstep.tools.core.flags import add_settings
+from lockstep.tools.core.flags import add_pretrained, add_settings
 
 
 def parse(argv: Sequence[str]) -> Any:
     parser = Parser("synthesize", __doc__)
     add = parser.add_argument
-    add("--checkpoint", required=True, type=Path, help="a weights file, a run's folder or an exported one")
+    purpose = (
+        "a weights file, a run's folder or an exported one; with --pretrained, one for each trained part"
+    )
+    add("--checkpoint", action="extend", nargs="+", default=[], type=Path, metavar="FILE|DIR", help=purpose)
+    add_pretrained(parser)
     add("--text")
     add("--prompt", type=Path, metavar="WAV", help="a recording of the voice to speak in")
+    add("--prompt_text", metavar="TEXT", help="what is said in the prompt, for CosyVoice")
+    add("--instruct", metavar="TEXT", help="how to say the text, for CosyVoice")
     add("--out", type=Path, metavar="WAV")
     add("--requests", type=Path, metavar="JSONL", help="rows with utt, text, and prompt or speaker")
     add("--out_dir", type=Path, help="takes UTT.wav for each request")
@@ -30,6 +36,8 @@ def parse(argv: Sequence[str]) -> Any:
     add("--config", help="a recipe to lay over the stored one; a model of your own needs it")
     parser.add_device()
     args = parser.parse(argv)
+    if not args.checkpoint and args.pretrained is None:
+        parser.error("the following arguments are required: --checkpoint or --pretrained")
     given = {name for name in ("text", "out", "requests", "out_dir") if getattr(args, name) is not None}
     if given not in ({"text", "out"}, {"requests", "out_dir"}):
         parser.error("give either --text and --out, or --requests and --out_dir")
@@ -38,7 +46,7 @@ def parse(argv: Sequence[str]) -> Any:
 
 def main(argv: Sequence[str]) -> None:
     args = parse(argv)
-    logging.getLogger("lockstep.tools").info("Loading PyTorch and %s.", args.checkpoint)
+    logging.getLogger("lockstep.tools").info("Loading PyTorch and %s.", args.pretrained or args.checkpoint[0])
     from lockstep.tools.inference.requests import speak_requests
 
     speak_requests(args)

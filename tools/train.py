@@ -13,7 +13,7 @@ if not __package__:  # Run as a script, perhaps from a checkout that is not inst
 
 from lockstep.tools.cli import run
 from lockstep.tools.core.arguments import Parser, positive
-from lockstep.tools.core.flags import add_engine_flags, add_model_flags, check_model_flags
+from lockstep.tools.core.flags import add_engine_flags, add_model_flags, check_recipe_flags
 
 
 def _step_range(text: str) -> tuple[int, int]:
@@ -26,7 +26,7 @@ def _step_range(text: str) -> tuple[int, int]:
 def parse(argv: Sequence[str]) -> Any:
     parser = Parser("train", __doc__)
     add = parser.add_argument
-    add("--config", required=True, metavar="FILE|NAME", help="a YAML recipe, or the name of a bundled one")
+    add("--config", metavar="FILE|NAME", help="a YAML recipe, or the name of a bundled one")
     parser.add_data("--train_data", "the training corpus")
     parser.add_data("--cv_data", "the corpus for cross-validation")
     add("--model_dir", type=Path, help="the run's folder; a state in it is resumed")
@@ -59,7 +59,7 @@ def parse(argv: Sequence[str]) -> Any:
     add("--timeout", type=float, metavar="SECONDS", help="end the job after this long without progress")
     add_engine_flags(add_model_flags(parser))
     args = parser.parse(argv)
-    check_model_flags(parser, args)
+    check_recipe_flags(parser, args)
     if args.ref_model and not args.dpo:
         parser.error("--ref_model is DPO's reference; add --dpo, or leave it out")
     if missing := [

@@ -70,8 +70,9 @@ def read_weights(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
     if not isinstance(stored, Mapping):
         raise ExecutorError(f"{path} holds a {type(stored).__name__}, not a state dict.")
     counters = {key: stored[key] for key in ("step", "epoch") if isinstance(stored.get(key), int)}
-    if isinstance(stored.get("model"), Mapping):
-        return dict(stored["model"]), counters
+    for key in ("model", "module"):  # The second is DeepSpeed's.
+        if isinstance(stored.get(key), Mapping):
+            return dict(stored[key]), counters
     return {key: value for key, value in stored.items() if key not in counters}, counters
 
 

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +15,38 @@ from ..errors import DataError
 
 logger = logging.getLogger("lockstep.frontend")
 
-_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+#: A model of one Identity node.
+_PROBE = bytes.fromhex(
+    "08083a330a100a017812017922084964656e74697479120167"
+    "5a0d0a017812080a06080112020a00620d0a017912080a06080112020a004202100d"
+)
 
 
 def runtime_of(path: Path, device: torch.device | None = None) -> tuple[str, str]:
     """The version of ONNX Runtime and the provider that `OnnxModel` would use, for the key of a cache."""
     onnxruntime = _library(path)
-    on_gpu = device is not None and device.type == "cuda" and _CUDA in onnxruntime.get_available_providers()
-    return onnxruntime.__version__, _CUDA if on_gpu else _CPU
+    on_gpu = device is not None and device.type == "cuda" and _loads_on_gpu(onnxruntime, device.index or 0)
+    return onnxruntime.__version__, CUDA if on_gpu else CPU
+
+
+def _providers(index: int) -> list[Any]:
+    """By default cuDNN tries all its algorithms for each new shape, and every clip has another."""
+    return [(CUDA, {"device_id": index, "cudnn_conv_algo_search": "HEURISTIC", "use_tf32": 0}), CPU]
+
+
+@cache
+def _loads_on_gpu(onnxruntime: Any, index: int) -> bool:
+    """A provider that is listed may still lack its libraries, and a session then takes the CPU unasked."""
+    advice = "With onnxruntime-gpu in place of onnxruntime they would use the GPU."
+    if CUDA in onnxruntime.get_available_providers():
+        with suppress(Exception):  # Its errors share no base class.
+            getattr(onnxruntime, "preload_dlls", lambda: None)()  # Finds those that came with torch.
+            if CUDA in onnxruntime.InferenceSession(_PROBE, providers=_providers(index)).get_providers():
+                return True
+        advice = f"Its CUDA provider does not load; install onnxruntime-gpu for CUDA {torch.version.cuda}."
+    logger.warning("ONNX Runtime runs its files on the CPU. %s", advice)
+    return False
 
 
 def _library(path: Path) -> Any:
@@ -42,11 +68,7 @@ class OnnxModel:
         self.path = path
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
-        providers: list[Any] = [_CPU]
-        if device is not None and provider == _CUDA:
-            providers.insert(0, (_CUDA, {"device_id": device.index or 0}))
-        elif device is not None and device.type == "cuda":
-            logger.warning("%s runs on the CPU. With onnxruntime-gpu it would use the GPU.", path.name)
+        providers = _providers(device.index or 0) if device is not None and provider == CUDA else [CPU]
         try:
             # In some versions, that fusion has CAM++ divide a clip's last segment by a whole one's length.
             self._session = onnxruntime.InferenceSession(
@@ -54,6 +76,8 @@ class OnnxModel:
             )
         except Exception as error:  # its errors share no base class
             raise DataError(f"{path} is damaged or no ONNX model ({error}). Download it again.") from None
+        if provider not in self._session.get_providers():
+            logger.warning("%s runs on the CPU, since ONNX Runtime could not put it on the GPU.", path.name)
         self._names = [each.name for each in self._session.get_inputs()]
 
     def __call__(self, *inputs: np.ndarray) -> np.ndarray:

@@ -13,12 +13,12 @@ if real_paths():  # What the checkout is slow to import.
 
 @pytest.fixture(scope="session")
 def shop_of(tmp_path_factory):
-    """From `stand-in`, or a version of the real checkout."""
+    """From `stand-in`, `stand-in 3`, or a version of the real checkout."""
 
     @functools.cache
     def build(kind):
-        if kind == "stand-in":
-            return Workshop.build(tmp_path_factory.mktemp("stand_in"), 2)
+        if kind in ("stand-in", "stand-in 3"):
+            return Workshop.build(tmp_path_factory.mktemp("stand_in"), 2 if kind == "stand-in" else 3)
         if not real_paths():
             pytest.skip(f"set {VARIABLE} to a CosyVoice checkout and Matcha-TTS, joined as in PYTHONPATH")
         return Workshop.build(tmp_path_factory.mktemp(f"version{kind}"), kind, real_paths())

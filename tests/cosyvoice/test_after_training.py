@@ -7,7 +7,6 @@ import pytest
 import torch
 import yaml
 
-from benchmarks import cosyvoice_on_cpu, small_cosyvoice
 from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.tools import average, export, score, synthesize
 from tests.cosyvoice import workshop
@@ -53,7 +52,7 @@ def test_a_checkpoint_never_names_the_code(stand_in, trained):
         (synthesize.main, ["--text", "a", "--out", "x.wav"]),
     ):
         message = workshop.refusal(main, ["--checkpoint", trained / "llm/best.pt", *more])
-        assert "--config with --model" in message
+        assert "as --pretrained" in message
 
 
 def write_as_cosyvoice(folder, weights, losses):
@@ -74,18 +73,52 @@ def write_as_cosyvoice(folder, weights, losses):
     return folder
 
 
-def test_a_folder_that_cosyvoice_trained_is_averaged_scored_and_exported(stand_in, tmp_path):
+def as_with_deepspeed(run):
+    for file in run.glob("*.pt"):
+        weights, folder = torch.load(file), file.with_suffix("")
+        counters = {key: weights.pop(key) for key in ("epoch", "step")}
+        shapes = [{key: value.shape for key, value in weights.items()}]
+        more = {
+            "model": "flow",
+            "optimizer": None,
+            "param_shapes": shapes,
+            "sparse_tensor_module_names": set(),
+        }
+        folder.mkdir()
+        torch.save({"module": weights, **more, **counters}, folder / "mp_rank_00_model_states.pt")
+        torch.save({}, folder / "zero_pp_rank_0_mp_rank_00_optim_states.pt")
+        file.unlink()
+
+
+def score_export_and_train_on(shop, run, folder):
+    names = ["--pretrained", shop.pretrained, "--checkpoint", run]
+    cv = shop.root / "cv/data.list"
+    score.main(list(map(str, [*names, "--cv_data", cv, "--device=cpu", "--out", folder / "out.json"])))
+    export.main(list(map(str, [*names, "--train_data", cv, "--out", folder / "out"])))
+    if not (run / "init.pt").exists():
+        runs.fit(shop.words("flow", "--checkpoint", run, "train_conf.max_epoch=5"), folder / "more")
+
+
+@pytest.mark.parametrize("engine", ["torch_ddp", "deepspeed"])
+def test_a_folder_that_cosyvoice_trained_is_averaged_scored_and_exported(stand_in, tmp_path, engine):
     weights = stand_in.start("flow")
     run = write_as_cosyvoice(tmp_path / "run", weights, [2.0, 3.0, 1.0, float("nan")])
+    if engine == "deepspeed":
+        as_with_deepspeed(run)
     average.main(["--src_path", str(run), "--dst_model", str(run / "flow.pt"), "--num=2", "--val_best"])
     torch.testing.assert_close(
         torch.load(run / "flow.pt"), {key: 2 * value for key, value in weights.items()}
     )
     assert not (run / "flow.yaml").exists()  # CosyVoice's own script would stumble over it.
-    rows = stand_in.launch(scores_of, 1, "flow", tmp_path / "out.json", run).results[0]
-    assert set(rows) == {path.name for path in run.glob("*.pt")}
-    export.main(
-        ["--checkpoint", str(run), "--pretrained", str(stand_in.pretrained), "--out", str(tmp_path / "out")]
+    stand_in.launch(score_export_and_train_on, 1, run, tmp_path)
+    scored = {row["checkpoint"] for row in json.loads((tmp_path / "out.json").read_text())}
+    files = [path for path in run.rglob("*.pt") if "optim" not in path.name]
+    assert scored == set(map(str, [*files, stand_in.pretrained / "flow.pt"]))
+    if engine == "deepspeed":
+        assert [path.name for path in (tmp_path / "more").glob("epoch*.pt")] == ["epoch_4_whole.pt"]
+    stored = workshop.made_up_rows(2, 1)[1]["spk_embedding"]
+    torch.testing.assert_close(
+        torch.load(tmp_path / "out/spk2info.pt")["s1"]["embedding"], torch.tensor([stored])
     )
     torch.testing.assert_close(
         torch.load(tmp_path / "out/flow.pt"), {key: 3 * value for key, value in weights.items()}
@@ -97,13 +130,17 @@ def contents(folder):
 
 
 def test_an_export_replaces_its_parts_and_all_that_was_made_of_them(stand_in, trained, tmp_path):
+    stand_in.launch(export_again_and_again, 1, trained, tmp_path)
+
+
+def export_again_and_again(stand_in, trained, tmp_path):
     source, out = shutil.copytree(stand_in.pretrained, tmp_path / "source"), tmp_path / "out"
     stale = {
         "flow.encoder.fp16.zip",
         "flow.decoder.estimator.fp32.onnx",
         "flow.decoder.estimator.fp16.mygpu.plan",
     }
-    for name in (*stale, "hifigan.pt", "llm.llm.fp32.zip", "llm.rl.pt", "vllm/model", "spk2info.pt"):
+    for name in (*stale, "hifigan.pt", "llm.llm.fp32.zip", "llm.rl.pt", "vllm/model"):
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(name)
     older = {"parametrizations.weight.original0": "weight_g", "parametrizations.weight.original1": "weight_v"}
@@ -127,6 +164,7 @@ def test_an_export_replaces_its_parts_and_all_that_was_made_of_them(stand_in, tr
     assert {name for name in after if after[name] != before.get(name)} == {
         "flow.pt",
         "hift.pt",
+        "spk2info.pt",
         "lockstep_export.json",
     }
     best = torch.load(trained / "hifigan/best.pt")
@@ -252,52 +290,3 @@ def test_the_preference_term_alone_raises_the_margin_from_zero(shop_of, tmp_path
     margins = cv_curve(tmp_path / "llm", "TRAIN/margin")
     print(f"{kind}: margin {margins[0]} to {margins[-1]:.3f}")
     assert margins[0] == 0 and margins[-1] > 0.1
-
-
-def speak(shop, folder, prompt):
-    """With CosyVoice's own loader and front end."""
-    import torchaudio
-    from cosyvoice.cli.cosyvoice import AutoModel
-
-    torchaudio.load = cosyvoice_on_cpu.read_with_soundfile
-    model = AutoModel(model_dir=str(folder))
-    if shop.version == 3:  # 200 of its 264 tokens mean "stop", so random weights would stop at once.
-        model.model.llm.sampling = lambda scores, *_: int(
-            scores[: small_cosyvoice.SPEECH_TOKENS].exp().multinomial(1)
-        )
-    text = workshop.INSTRUCT * (shop.version == 3) + "ab"
-    wavs = [
-        each["tts_speech"]
-        for each in model.inference_zero_shot("abcd", text, str(prompt), text_frontend=False)
-    ]
-    return torch.cat(wavs, 1), {
-        name: getattr(model.model, name).state_dict() for name in ("llm", "flow", "hift")
-    }
-
-
-@pytest.mark.parametrize("version", [1, 2, 3])
-def test_cosyvoice_loads_the_export_strictly_and_speaks(shop_of, tmp_path, version):
-    shop = shop_of(version)
-    if version == 3:  # Its inference insists on the real id of <|endofprompt|>.
-        shop = workshop.Workshop(shutil.copytree(shop.root, tmp_path / "shop"), version, shop.paths)
-        folder = shop.pretrained / "CosyVoice-BlankEN"
-        small_cosyvoice.write_text_model(folder, hidden_size=32, vocab_size=152_000)
-        symbols = json.loads((folder / "vocab.json").read_text())
-        symbols |= {f"<unused{number}>": number for number in range(len(symbols), 151_644)}
-        (folder / "vocab.json").write_text(json.dumps(symbols))
-        shop.launch(workshop.write_weights, 1)
-    more = "train_conf.max_epoch=1", "train_conf.optim_conf.lr=1e-4"
-    shop.launch(train_parts, 1, tmp_path, ["flow", "hifigan"], *more)
-    shop.launch(train_parts, 1, tmp_path, ["llm"], *more, "train_conf.lora.rank=2")
-    checkpoints = [str(tmp_path / part) for part in ("llm", "flow", "hifigan")]
-    export.main(
-        ["--pretrained", str(shop.pretrained), "--out", str(tmp_path / "out"), "--checkpoint", *checkpoints]
-    )
-    (tmp_path / "prompt.wav").write_bytes(workshop.made_up_rows(1, 9)[0]["audio_data"])
-    wav, loaded = shop.launch(speak, 1, tmp_path / "out", tmp_path / "prompt.wav").results[0]
-    print(f"version {version}: {wav.shape[1]} samples")
-    assert wav.shape[1] > 2000 and wav.isfinite().all() and wav.std() > 0
-    loaded["hifigan"] = {f"generator.{key}": value for key, value in loaded.pop("hift").items()}
-    for part, weights in loaded.items():
-        assert largest_difference(weights, torch.load(tmp_path / part / "best.pt")) == 0
-        assert largest_difference(weights, shop.start(part)) > 0

@@ -6,7 +6,6 @@ Both packages are named `cosyvoice`, so only launched processes import one.
 import io
 import os
 import random
-import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,7 +105,10 @@ class Workshop:
         else:
             shop.pretrained.mkdir()
             small_cosyvoice.write_onnx_files(shop.pretrained, version)
-            shutil.copy(STAND_IN / "cosyvoice2.yaml", shop.pretrained)
+            text = small_cosyvoice.recipe_path(STAND_IN, 2).read_text()
+            if version == 3:
+                text = text.replace("Qwen2LM", "CosyVoice3LM").replace("WithXvec", "WithDiT")
+            (shop.pretrained / f"cosyvoice{version}.yaml").write_text(text)
         rows = made_up_rows(20, 0, version)
         write_shards(root / "train", rows[:14], rows[14:])
         write_shards(root / "cv", made_up_rows(5, 1, version))
@@ -134,7 +136,7 @@ class Workshop:
         data = data or (self.root / "train" / "data.list", self.root / "cv" / "data.list")
         words = ["--model", part, "--config", self.yaml, "--checkpoint", self.pretrained / f"{part}.pt"]
         words += ["--train_data", data[0], "--cv_data", data[1], "--device=cpu", "--num_workers=0"]
-        return [*map(str, words), "train_conf.loggers=[jsonl]", *map(str, more)]
+        return [*map(str, words), "train_conf.loggers=[jsonl]", "listening.utterances=0", *map(str, more)]
 
     def start(self, part):
         """The pretrained weights, under the keys of the run's files."""

@@ -11,7 +11,9 @@ from lockstep.tools.core.errors import UsageError
 OVERRIDE = re.compile(r"[A-Za-z_]\w*(\.\w+)*=")
 _URL = re.compile(r"""(?:^|[\s\[{,'"])([A-Za-z][A-Za-z0-9+.-]+)://""")
 #: Flags and keys that hold no path: what is spoken, and what a user's code or a tracker gets.
-_NO_PATH = re.compile(r"--(text|speaker|language|emotion)$|(.*\b)?(args|loggers|hooks|metadata|listening)\b")
+_NO_PATH = re.compile(
+    r"--(text|prompt_text|instruct|speaker|language|emotion)$|(.*\b)?(args|loggers|hooks|metadata|listening|instruct)\b"
+)
 EXAMPLES = {
     "demo": "--model_dir exp/demo",
     "train": "--config sentences --train_data me/train --cv_data me/cv --model_dir exp/voice",

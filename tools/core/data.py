@@ -1,7 +1,8 @@
 """How a family's data is read, what is learnt from it, and how it becomes batches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,19 @@ from lockstep.frontend.text.vocabulary import Vocabulary
 from . import plugins
 from .errors import UsageError
 from .recipe import Recipe
+
+
+@dataclass
+class Screening:
+    """What a model's own limits leave of a corpus."""
+
+    kept: Corpus
+    #: Writes the table of all skipped rows.
+    write_report: Callable[[Path], None]
+    #: The utterance, the reason and the cause.
+    dropped: list[tuple[str, str, str]] = field(default_factory=list)
+    #: A remark on each of the model's inputs.
+    inputs: dict[str, str] = field(default_factory=dict)
 
 
 class Data(ABC):
@@ -62,6 +76,10 @@ class Data(ABC):
             f"This recipe trains on {self.recipe.dataset_name}. This tool checks speech corpora."
         )
 
+    def screen(self, corpus: Corpus) -> Screening:
+        """For `check_data`."""
+        return Screening(corpus, corpus.write_report)
+
     def check(self, corpus: Corpus, vocabulary: Vocabulary) -> None:  # noqa: B027
         """For `check_data`: fail if training would."""
 
@@ -98,7 +116,16 @@ _KINDS = {
     "text": "other_data:TextData",
 }
 #: The keys of a checkpoint's YAML that belong to `Data.learnt`.
-_LEARNT = ("vocabulary", "codec", "labels", "languages", "mel_statistics", "speaker_encoder", "voices")
+_LEARNT = (
+    "vocabulary",
+    "codec",
+    "labels",
+    "languages",
+    "mel_statistics",
+    "speaker_encoder",
+    "voices",
+    "prompts",
+)
 
 
 def data_for(recipe: Recipe, device: torch.device, learnt: Mapping[str, Any]) -> Data:

@@ -10,6 +10,8 @@ from .arguments import Parser
 PARTS = ("llm", "flow", "hifigan")
 _NEED_MODEL = ("qwen_pretrain_path", "onnx_path")
 LABELS = ("speaker", "language", "emotion")
+#: What a request may say in words, besides its text.
+WORDS = ("prompt_text", "instruct")
 SETTINGS = {
     "steps": (int, "Euler steps"),
     "guidance": (float, "0 is none; more gives a clearer and less varied voice"),
@@ -64,6 +66,15 @@ def add_engine_flags(group: Any) -> None:
         group.add_argument(flag, help=argparse.SUPPRESS)
     for flag in ("--deepspeed", "--deepscale"):
         group.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
+
+
+def check_recipe_flags(parser: Parser, args: Any) -> None:
+    """For the commands that have no checkpoint to take a recipe or a part from."""
+    if args.pretrained is not None and args.model is None:
+        parser.error(f"--pretrained needs --model {'|'.join(PARTS)}")
+    check_model_flags(parser, args)
+    if args.pretrained is None and args.config is None:
+        parser.error("the following arguments are required: --config, or --pretrained with --model")
 
 
 def check_model_flags(parser: Parser, args: Any) -> None:

@@ -27,6 +27,13 @@ Infos = dict[Path, Info]
 
 #: A status.json whose time is further than this from the time written in it has been copied.
 _COPIED_SECONDS = 1.0
+#: With DeepSpeed, CosyVoice writes each checkpoint as a folder with this file.
+DEEPSPEED_FILE = "mp_rank_00_model_states.pt"
+
+
+def _named(weights: Path) -> Path:
+    """The file or the folder that bears a checkpoint's name."""
+    return weights.absolute().parent if weights.name == DEEPSPEED_FILE else weights
 
 
 def read_any_info(weights: Path) -> dict[str, Any]:
@@ -35,9 +42,9 @@ def read_any_info(weights: Path) -> dict[str, Any]:
         return info
     try:
         # This loader reads every value as text, and builds none of the objects that the file may name.
-        theirs = yaml.load(weights.with_suffix(".yaml").read_bytes(), yaml.BaseLoader)
+        theirs = yaml.load(_named(weights).with_suffix(".yaml").read_bytes(), yaml.BaseLoader)
         # Within an epoch, CosyVoice notes the step before the one that it names the file after.
-        named = re.fullmatch(r"epoch_\d+_step_(\d+)", weights.stem)
+        named = re.fullmatch(r"epoch_\d+_step_(\d+)", _named(weights).stem)
         return {
             "epoch": int(theirs["epoch"]),
             "step": int(named[1] if named else theirs["step"]),
@@ -62,11 +69,13 @@ def stored_run(point: StartPoint) -> tuple[Info, Info | None]:
 
 def name_order(path: Path) -> tuple[bool, bool, str]:
     """Of several names for the same weights, the one that will not be overwritten comes first."""
-    return not path.name.startswith("epoch_"), "_whole" not in path.name, path.name
+    name = _named(path).name
+    return not name.startswith("epoch_"), "_whole" not in name, name
 
 
 def weights_files(folder: Path) -> list[Path]:
-    return sorted((path for path in folder.glob("*.pt") if not path.name.startswith(".")), key=name_order)
+    files = [*folder.glob(DEEPSPEED_FILE)] or [*folder.glob("*.pt"), *folder.glob(f"*/{DEEPSPEED_FILE}")]
+    return sorted((path for path in files if not path.name.startswith(".")), key=name_order)
 
 
 def run_of(info: Mapping[str, Any]) -> str | None:
@@ -150,7 +159,7 @@ def best_in(folder: Path) -> Path:
     infos = {
         path: info
         for path, info in newest_run(folder).items()
-        if path.name.startswith("epoch_") or path.stem in ("best", "best_ema")
+        if _named(path).name.startswith("epoch_") or path.stem in ("best", "best_ema")
     }
     if not infos:
         raise UsageError(

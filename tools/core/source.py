@@ -73,7 +73,9 @@ class Source:
     def open(self, paths: Sequence[Path], device: torch.device) -> Trained:
         """What the files, runs or exports of --checkpoint come to, together."""
         if len(paths) != 1:
-            raise UsageError("Give one --checkpoint, and a vocoder as --vocoder.")
+            raise UsageError(
+                "Give one checkpoint, and any vocoder as --vocoder. Parts of CosyVoice need --pretrained."
+            )
         return self.open_file(paths[0], None, device, [])
 
     def open_file(

@@ -24,7 +24,7 @@ from .table import has_family
 
 #: The sections that say what a model is, what its inputs mean, and how it speaks best.
 MODEL_SECTIONS = ("model", "mel", "text", "speaker_encoder", "synthesis")
-_COSYVOICE_FLAGS = "train and score take --config with --model, and export takes --pretrained."
+_COSYVOICE_FLAGS = "give the folder of the model that it belongs to as --pretrained."
 
 
 @dataclass

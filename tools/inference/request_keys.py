@@ -6,13 +6,15 @@ from functools import lru_cache
 from typing import Any
 
 from ..core.errors import UsageError
-from ..core.flags import LABELS, SETTINGS
+from ..core.flags import LABELS, SETTINGS, WORDS
 
-FIELDS = ("utt", "text", "prompt", *LABELS, *SETTINGS)
+FIELDS = ("utt", "text", "prompt", *WORDS, *LABELS, *SETTINGS)
 _RECORDING = ("wav", "audio", "speech", "path", "file", "wavpath", "audiopath", "audiofile")
 #: Other names with one clear meaning. Here and below, case and separators do not count.
 _SYNONYMS = {
     "prompt": (*(f"{a}{b}" for a in ("prompt", "ref", "reference") for b in _RECORDING), "speakerwav"),
+    "prompt_text": ("reftext", "referencetext"),
+    "instruct": ("instruction", "instructtext"),
     "speaker": ("spk",),
     "language": ("lang",),
     "emotion": ("emo",),

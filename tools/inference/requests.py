@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from lockstep.conf import RecipeError
+from lockstep.executor.checkpoint.weights_files import some_of
 from lockstep.executor.distributed.ranks import choose_device
 from lockstep.frontend.audio import comment_of, write_audio
 from lockstep.frontend.corpus.formats.lines import MAX_LINE, read_lines
@@ -20,7 +21,7 @@ from lockstep.frontend.progress import progress
 from lockstep.models import ModelError
 
 from ..core.errors import UsageError
-from ..core.flags import LABELS, SETTINGS
+from ..core.flags import LABELS, SETTINGS, WORDS
 from ..core.outputs import check_target
 from ..core.source import source_of
 from .request_keys import understood
@@ -30,6 +31,8 @@ log = logging.getLogger("lockstep.tools")
 
 #: In each file that this command writes, so that it knows what it may replace.
 MARK = "Made by lockstep synthesize"
+#: Written where a model ends at once, since many programs fail on a file without samples.
+SILENCE_SECONDS = 0.25
 
 
 @dataclass
@@ -64,7 +67,8 @@ def read_requests(path: Path, out_dir: Path, default: SpeechRequest, by_name: bo
                 raise UsageError(
                     f"{where}there is no prompt {row['prompt']:.200}, in that folder or the working one."
                 )
-        options = default.options | {key: row[key] for key in (*LABELS, *SETTINGS) if row.get(key, "") != ""}
+        options = default.options | ({} if prompt is default.prompt else {"prompt_text": None})
+        options |= {key: row[key] for key in (*WORDS, *LABELS, *SETTINGS) if row.get(key, "") != ""}
         requests[utt] = SpeechRequest(row["text"], prompt, options, out_dir / f"{utt}.wav", where, others)
     if not requests:
         raise UsageError(f"{path} holds no request.")
@@ -88,7 +92,7 @@ def _read_row(line: str, where: str) -> tuple[dict[str, Any], tuple[str, ...]]:
     row, foreign = understood(row, where) if isinstance(row, dict) else ({}, [])
     if "utt" not in row or "text" not in row:
         raise UsageError(f"{where}a row needs utt and text. {example}")
-    fields = {key: row[key] for key in ("utt", "text", "prompt", *LABELS) if row.get(key) is not None}
+    fields = {key: row[key] for key in ("utt", "text", "prompt", *WORDS, *LABELS) if row.get(key) is not None}
     if wrong := [key for key, value in fields.items() if type(value) not in (str, int)]:
         raise UsageError(f"{where}{wrong[0]} must be a string. {example}")
     settings = {key: row[key] for key in SETTINGS if row.get(key) is not None}
@@ -136,11 +140,10 @@ def _naming(request: SpeechRequest) -> Iterator[None]:
 
 
 def speak_requests(args: Any) -> None:
-    trained = source_of(args).open([args.checkpoint], choose_device(args.device))
+    trained = source_of(args).open(args.checkpoint, choose_device(args.device))
     writer = ScriptWriter(trained.family, trained.model())
-    requests = [
-        SpeechRequest(args.text, args.prompt, {label: getattr(args, label) for label in LABELS}, args.out)
-    ]
+    options = {name: getattr(args, name) for name in (*WORDS, *LABELS)}
+    requests = [SpeechRequest(args.text, args.prompt, options, args.out)]
     if args.requests is not None:
         requests = read_requests(args.requests, args.out_dir, requests[0], bool(writer.family.speakers))
     marks, scripts = _marks(requests, args.requests), []
@@ -150,6 +153,7 @@ def speak_requests(args: Any) -> None:
                 scripts.append(writer.write(request.text, prompt=request.prompt, **request.options))
             advance(1)
     seconds, count = 0.0, sum(len(script.pieces) for script in scripts)
+    empty, endless = list[str](), list[str]()
     with progress("Synthesising", count, "sentence") as advance:
         for request, script, mark in zip(requests, scripts, marks, strict=True):
             with _naming(request):
@@ -158,6 +162,18 @@ def speak_requests(args: Any) -> None:
                     sentences.append(sentence)
                     advance(1)
                 speech = script.speech(sentences)
-                write_audio(request.out, torch.from_numpy(speech.samples), speech.sample_rate, mark)
+                samples = torch.from_numpy(speech.samples)
+                samples = (
+                    samples if len(samples) else torch.zeros(round(SILENCE_SECONDS * speech.sample_rate))
+                )
+                write_audio(request.out, samples, speech.sample_rate, mark)
             seconds += speech.seconds
-    log.info("Wrote %.1f seconds of speech to %s.", seconds, args.out or args.out_dir)
+            empty += [request.out.stem] * (not all(each.samples.any() for each in sentences))
+            endless += [request.out.stem] * (not speech.ended)
+    faults = "".join(
+        f" In {len(names)} of {len(requests)} requests the model {fault} ({some_of(names)})."
+        for fault, names in (("ended at once", empty), ("did not end", endless))
+        if names
+    )
+    level = logging.WARNING if faults else logging.INFO
+    log.log(level, "Wrote %.1f seconds of speech to %s.%s", seconds, args.out or args.out_dir, faults)

@@ -117,6 +117,8 @@ class ScriptWriter:
         speaker: str | None = None,
         language: str | None = None,
         emotion: str | None = None,
+        prompt_text: str | None = None,
+        instruct: str | None = None,
         **settings: Any,
     ) -> Script:
         family, speaker = self.family, None if speaker is None else str(speaker)
@@ -124,7 +126,10 @@ class ScriptWriter:
         path = None if prompt is None else os.path.expanduser(prompt)
         recording = None if path is None else self._recording(path, stamp(path))
         language = language or usual.get(speaker, usual.get("", ""))
-        return Script.of(family, self._model, Request(text, chosen, recording, speaker, language, emotion))
+        if instruct and "instruct" not in family.request_keys:
+            raise UsageError("This model takes no instruct. Leave it out.")
+        request = Request(text, chosen, recording, speaker, language, emotion)
+        return Script.of(family, self._model, replace(request, prompt_text=prompt_text, instruct=instruct))
 
     def _settings(self, given: dict[str, Any]) -> SynthesisSection:
         given = {name: value for name, value in given.items() if value is not None}

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 
 from lockstep.executor.distributed.ranks import choose_device
 
+from ..core.source import source_of
 from ..core.speech import AnyPath, Speech
 from ..core.trained import Trained
 from .speaker import ScriptWriter
@@ -20,6 +22,7 @@ class Voice:
 
     `speak`, `stream` and `mel` take the same keywords: a `prompt` or a `speaker`, the text's `language`, an
     `emotion`, and the settings `speed`, `seed`, `steps`, `guidance`, `temperature` and `max_characters`.
+    CosyVoice takes `prompt_text` and `instruct` too, and of the settings only `speed` and `seed`.
     """
 
     def __init__(self, trained: Trained) -> None:
@@ -28,8 +31,9 @@ class Voice:
     @classmethod
     def load(
         cls,
-        path: AnyPath,
+        path: AnyPath | Sequence[AnyPath] = (),
         *,
+        pretrained: AnyPath | None = None,
         device: str | torch.device = "auto",
         vocoder: AnyPath | None = None,
         config: AnyPath | None = None,
@@ -38,6 +42,7 @@ class Voice:
     ) -> "Voice":
         """From a run's folder, a weights file or an exported folder.
 
+        With `pretrained`, a CosyVoice folder or its ModelScope id, `path` lists the trained parts, if any.
         `overrides` are `section.key=value`, as on the command line. A model of your own needs its `config`.
         `stored_embeddings` is a training shard, to try the speaker encoder on if training used none.
         """
@@ -46,8 +51,11 @@ class Voice:
             overrides = [*overrides, f"synthesis.vocoder='{quoted}'"]
         recipe = None if config is None else os.fspath(config)
         shard = None if stored_embeddings is None else Path(stored_embeddings).expanduser()
-        path = Path(path).expanduser()
-        return cls(Trained.open(path, choose_device(str(device)), recipe, overrides, shard=shard))
+        paths = [
+            Path(each).expanduser() for each in ([path] if isinstance(path, str | os.PathLike) else path)
+        ]
+        flags = SimpleNamespace(pretrained=pretrained, config=recipe, stored_embeddings=shard)
+        return cls(source_of(flags, overrides).open(paths, choose_device(str(device))))
 
     @property
     def speakers(self) -> list[str]:

@@ -1,6 +1,7 @@
 """The report on a corpus that `lockstep check_data` prints."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from lockstep.frontend.corpus.survey import describe, overlap, rows_of
 from lockstep.frontend.text.vocabulary import Vocabulary
 
 from ..core import exported, trained
+from ..core.data import Screening
 from ..core.errors import UsageError
 from ..core.outputs import begins, check_target
 from ..core.runs import resolved
@@ -49,19 +51,35 @@ def check_data(args: Any) -> None:
     if args.cv_data:
         corpora[0] = corpora[0].without(corpora[1])
     vocabulary = vocabulary or corpora[0].vocabulary()
-    figures = [{**describe(corpus, vocabulary), "report": str(corpus.report)} for corpus in corpora]
+    screened = list(map(data.screen, corpora))
+    figures = [_figures(each, vocabulary) for each in screened]
     result = {"format_version": FORMAT_VERSION, **figures[0]}
     if args.rows:
-        lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows_of(corpora[0].table))
+        lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows_of(screened[0].kept.table))
         write_atomically({args.rows: lines})
     if args.report:
-        corpora[0].write_report(args.report)
+        screened[0].write_report(args.report)
         result["report"] = str(args.report)
     if args.cv_data:
         result |= {"cv": figures[1], "overlap": shared}
-    print(json.dumps(result, indent=2) if args.json else "\n".join(_text(result, corpora)))
+    print(
+        json.dumps(result, indent=2)
+        if args.json
+        else "\n".join(_text(result, [each.kept for each in screened]))
+    )
     for corpus in corpora:
         data.check(corpus, vocabulary)
+
+
+def _figures(screened: Screening, vocabulary: Vocabulary) -> dict[str, Any]:
+    figures, dropped = describe(screened.kept, vocabulary), screened.dropped
+    figures["skipped"] = dict(Counter(figures["skipped"]) + Counter(reason for _, reason, _ in dropped))
+    figures["examples"] = {reason: f"{utt}: {cause}" for utt, reason, cause in dropped[::-1]} | figures[
+        "examples"
+    ]
+    # The index's own list lacks what the model drops.
+    figures["report"] = None if dropped else str(screened.kept.report)
+    return figures | ({"inputs": screened.inputs} if screened.inputs else {})
 
 
 def _text(result: dict[str, Any], corpora: list[Corpus]) -> Iterator[str]:
@@ -84,6 +102,7 @@ def _details(figures: dict[str, Any]) -> Iterator[str]:
     for name in ("languages", "emotions", "with_speech_tokens"):
         if figures[name]:
             yield f"{name.replace('_', ' ')}: {figures[name]:,}"
+    yield from (f"{name}: {remark}" for name, remark in figures.get("inputs", {}).items())
     tallest = max((bar["count"] for bar in figures["histogram"]), default=1)
     for bar in figures["histogram"]:
         marks = "#" * round(40 * bar["count"] / tallest)
@@ -104,7 +123,7 @@ def _details(figures: dict[str, Any]) -> Iterator[str]:
     for reason, count in figures["skipped"].items():
         yield f"skipped {count:,} {reason}, such as {figures['examples'][reason]}"
     if figures["skipped"]:
-        yield f"all skipped rows: {figures['report']}"
+        yield f"all skipped rows: {figures['report'] or 'give --report FILE'}"
 
 
 def _counts(items: list[tuple[str, int]]) -> str:

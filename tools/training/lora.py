@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -15,10 +15,9 @@ from lockstep.conf.loader import RecipeError, nearest
 from lockstep.executor.distributed.fsdp import blocks_of
 from lockstep.executor.model_parts import matching, unshipped
 
+from ..core.adapters import merged
 from ..core.errors import UsageError
 from ..core.recipe import LoraSection
-
-_GAIN, _DIRECTION = (f"parametrizations.weight.original{number}" for number in (0, 1))
 
 
 def add_lora(model: Any, config: LoraSection, also_trained: Collection[str] = ()) -> None:
@@ -59,21 +58,6 @@ def _forward(scale: float, layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> 
         plain = merged(["_"], scale, dict(layer.named_parameters("_")))
     weights = {key.removeprefix("_."): value for key, value in plain.items()}
     return torch.func.functional_call(layer.base_layer, weights, (x, *args), kwargs)
-
-
-def merged(layers: Collection[str], scale: float, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The state dict of the model without adapters that computes the same. `weights` stay as they are."""
-    plain = {key.replace(".base_layer.", "."): value for key, value in weights.items()}
-    for layer in layers:
-        down, up = (plain.pop(f"{layer}.lora_{side}.default.weight").float().flatten(1) for side in "AB")
-        if f"{layer}.weight" in plain:
-            weight = plain[f"{layer}.weight"]
-            plain[f"{layer}.weight"] = (weight + scale * (up @ down).view_as(weight)).to(weight.dtype)
-            continue
-        gain, direction = plain[f"{layer}.{_GAIN}"], plain[f"{layer}.{_DIRECTION}"]
-        weight = direction * gain / torch.norm_except_dim(direction) + scale * (up @ down).view_as(direction)
-        plain[f"{layer}.{_GAIN}"], plain[f"{layer}.{_DIRECTION}"] = torch.norm_except_dim(weight), weight
-    return plain
 
 
 def target_layers(model: nn.Module, patterns: list[str]) -> list[str]:

@@ -5,7 +5,10 @@ import logging
 import os
 import re
 import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,8 @@ from torch import nn
 from lockstep.conf.loader import RecipeError, text_of
 from lockstep.executor.seeding import seed_all
 from lockstep.tools.core.errors import UsageError
+
+from .folder import YAMLS, Folder
 
 log = logging.getLogger("lockstep.tools")
 
@@ -27,36 +32,88 @@ _CHECKOUTS = {
 _INSTALL = 'Install what CosyVoice imports. In the Lockstep checkout, run: pip install ".[cosyvoice]"'
 
 
+@dataclass(frozen=True)
+class Yaml:
+    path: Path
+    text: str
+    #: For `qwen_pretrain_path`. None where the YAML has no such key, or names the folder itself.
+    text_model: Path | None
+
+    @classmethod
+    def of(cls, args: Any, folder: Folder | None, files: Path | None) -> "Yaml":
+        """That of --config, or else the `folder`'s. `files` is where the text model may lie."""
+        path = folder.yaml if folder and not getattr(args, "config", None) else Path(args.config).expanduser()
+        text, given = text_of(path), getattr(args, "qwen_pretrain_path", None)
+        if "qwen_pretrain_path" not in _blocks(text):
+            return cls(path, text, None)
+        if folder and (folder.path / TEXT_MODEL_FOLDER).is_dir():  # As in AutoModel, whatever the YAML says.
+            given = given or folder.path / TEXT_MODEL_FOLDER
+        return cls(path, text, _text_model(given, files, text))
+
+    def run(self, *built: str) -> dict[str, Any]:
+        """The top-level keys. Of the networks, only those in `built` are made."""
+        unwanted = {key for keys in _BUILT.values() for key in keys} - set(built)
+        overrides: dict[str, Any] = dict.fromkeys(unwanted & _blocks(self.text).keys())
+        if self.text_model is not None:
+            overrides["qwen_pretrain_path"] = str(self.text_model)
+        return _run(self.text, overrides, self.path)
+
+    def completed(self, part: str, version: int) -> "Yaml":
+        """With what it lacks to train `part`, from the checkout's own recipe for that version."""
+        own, gan = _blocks(self.text), "_gan" * (part == "hifigan")
+        needed = [key for key in (part, f"data_pipeline{gan}", f"train_conf{gan}") if key not in own]
+        if not needed or not _can_import("cosyvoice"):
+            return self
+        checkout, name = Path(str(find_spec("cosyvoice").origin)).parent.parent, Path(YAMLS[version])  # type: ignore[union-attr]
+        example = checkout / "examples" / "libritts" / name.stem / "conf" / name
+        theirs, added = _blocks(text_of(example)) if example.is_file() else {}, {}
+        while needed:
+            if (key := needed.pop()) in theirs and key not in own and key not in added:
+                added[key] = theirs[key]
+                needed += re.findall(r"<(\w+)>", theirs[key])
+        if added:
+            log.info("%s lacks %s, so they come from %s.", self.path, ", ".join(sorted(added)), example)
+        return replace(self, text="\n".join([self.text, *(theirs[key] for key in theirs if key in added)]))
+
+
 @dataclass
 class CosyVoiceConfig:
-    path: Path
+    yaml: Yaml
     part: str
     #: The YAML's top-level keys, with all but the part's own model left unbuilt.
     values: dict[str, Any]
     #: The folder with the ONNX files.
     pretrained: Path | None
+    #: Whether the command has --pretrained, and so gets the defaults of a fine-tune.
+    fine_tunes: bool = False
+    _model_is_taken: bool = False
 
     @classmethod
-    def load(cls, args: Any, weights: Path | None = None) -> "CosyVoiceConfig":
-        """From the flags. The pretrained folder is by default the one that holds `weights`."""
-        path, pretrained = Path(args.config).expanduser(), _pretrained_folder(args.onnx_path, weights)
-        text = text_of(path)
-        keys = set(re.findall(r"^(\w+) *:", text, re.MULTILINE))
-        if args.model not in keys:
+    def load(
+        cls, args: Any, part: str, folder: Folder | None, weights: Path | None = None
+    ) -> "CosyVoiceConfig":
+        """From the flags. Without a `folder`, the ONNX files are by default those beside `weights`."""
+        given = getattr(args, "onnx_path", None) or (folder.path if folder else None)
+        yaml = Yaml.of(args, folder, pretrained := _pretrained_folder(given, weights))
+        yaml = yaml.completed(part, folder.version) if folder else yaml
+        if part not in _blocks(yaml.text):
             raise RecipeError(
-                f"{path} has no `{args.model}`. With --model, --config is CosyVoice's YAML, such as "
+                f"{yaml.path} has no `{part}`. With --model, --config is CosyVoice's YAML, such as "
                 "cosyvoice2.yaml. For a recipe of Lockstep's, leave --model out."
             )
-        unwanted = {key for built in _BUILT.values() for key in built} - set(_BUILT[args.model])
-        overrides: dict[str, Any] = dict.fromkeys(unwanted & keys)
-        if "qwen_pretrain_path" in keys and (
-            folder := _text_model(args.qwen_pretrain_path, pretrained, text)
-        ):
-            overrides["qwen_pretrain_path"] = str(folder)
-        config = cls(path, args.model, _run(text, overrides, path), pretrained)
+        config = cls(yaml, part, yaml.run(*_BUILT[part]), pretrained, folder is not None)
         if not isinstance(config.model, nn.Module):
-            raise RecipeError(f"{path}: `{args.model}` is no model. Build it with !new:, as CosyVoice does.")
+            raise RecipeError(f"{yaml.path}: `{part}` is no model. Build it with !new:, as CosyVoice does.")
         return config
+
+    def new_model(self) -> Any:
+        """The first is the one that was built with the rest."""
+        taken, self._model_is_taken = self._model_is_taken, True
+        return self.yaml.run(*_BUILT[self.part])[self.part] if taken else self.model
+
+    @property
+    def path(self) -> Path:
+        return self.yaml.path
 
     @property
     def model(self) -> Any:
@@ -96,21 +153,38 @@ def _text_model(given: Path | None, pretrained: Path | None, text: str) -> Path 
     return folder
 
 
+def _blocks(text: str) -> dict[str, str]:
+    """The lines of each top-level key."""
+    return {found[1]: found[0] for found in re.finditer(r"(?ms)^(\w+) *:.*?(?=^\w+ *:|\Z)", text)}
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """CosyVoice would set the whole program's logging to DEBUG, and its dependencies warn of deprecations."""
+    root, handler = logging.getLogger(), logging.NullHandler()
+    root.addHandler(handler)
+    try:
+        with warnings.catch_warnings():
+            for category in (FutureWarning, UserWarning, DeprecationWarning):
+                warnings.simplefilter("ignore", category)
+            yield
+    finally:
+        root.removeHandler(handler)
+
+
 def _run(text: str, overrides: dict[str, Any], path: Path) -> dict[str, Any]:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads would not survive a worker's fork.
     seed_all(torch.device("cpu"), "cosyvoice")  # For a YAML that sets no seed of its own.
     try:
-        with warnings.catch_warnings():
-            for category in (FutureWarning, UserWarning):  # Its dependencies' notes on deprecations.
-                warnings.simplefilter("ignore", category)
+        with quiet():
             from hyperpyyaml import load_hyperpyyaml
 
             return load_hyperpyyaml(io.StringIO(text), overrides=overrides)
     except Exception as error:  # The YAML's code can fail in any way.
-        raise _explained(error, path) from error
+        raise explained(error, path) from error
 
 
-def _explained(error: BaseException, path: Path) -> Exception:
+def explained(error: BaseException, path: Path) -> Exception:
     cause = getattr(error, "value", None)  # HyperPyYAML imports through pydoc, which wraps the failure.
     error = cause if isinstance(cause, BaseException) else error
     missing = error.name if isinstance(error, ModuleNotFoundError) else None
@@ -121,16 +195,14 @@ def _explained(error: BaseException, path: Path) -> Exception:
         missing = named[1]
     if missing is not None:
         package = missing.partition(".")[0]
-        return UsageError(
-            f"{path} needs {missing}, which Python cannot find. {_CHECKOUTS.get(package, _INSTALL)}"
-        )
+        beside = (path.parent / f"{package}.py").is_file() and f"Put {path.parent} on PYTHONPATH."
+        advice = _CHECKOUTS.get(package) or beside or _INSTALL
+        return UsageError(f"{path} needs {missing}, which Python cannot find. {advice}")
     advice = f" {_INSTALL}" if isinstance(error, ImportError) and not named else ""
     return RecipeError(f"{path} cannot be loaded. {type(error).__name__}: {error}.{advice}")
 
 
 def _can_import(package: str) -> bool:
-    from importlib.util import find_spec
-
     spec = find_spec(package)
     # Any folder of that name, such as exp/cosyvoice, counts as a package without an origin.
     return spec is not None and spec.origin is not None

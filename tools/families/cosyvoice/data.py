@@ -1,7 +1,7 @@
 """A corpus as the data of a part of CosyVoice."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -13,10 +13,12 @@ from lockstep.frontend.cache import file_hash
 from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.errors import DataError
 from lockstep.frontend.mel import MelConfig
-from lockstep.tools.core.data import Data
+from lockstep.frontend.speaker.encoder import SpeakerEncoder
+from lockstep.frontend.text.vocabulary import Vocabulary
+from lockstep.tools.core.data import Data, Screening
 from lockstep.tools.core.recipe import Recipe
 
-from . import parts
+from . import parts, voices
 from .config import CosyVoiceConfig
 from .descriptions import described
 from .extraction import find_onnx
@@ -36,21 +38,59 @@ class CosyVoiceData(Data):
         "keep the step's size; or set train_conf.lora.rank=16 or train_conf.parallel=fsdp."
     )
 
-    def __init__(self, config: CosyVoiceConfig, recipe: Recipe, device: torch.device) -> None:
-        super().__init__(recipe, device)
-        self.config, self.pipeline = config, Pipeline.of(config)
+    def __init__(
+        self, config: CosyVoiceConfig, recipe: Recipe, device: torch.device, learnt: Mapping[str, Any]
+    ) -> None:
+        super().__init__(recipe, device, learnt)
+        self.config, self.pipeline = config, Pipeline.of(config, recipe.model.use_spk_embedding)
         self.weight_unit = {"llm": "tokens", "flow": "frames"}.get(config.part, "examples")
         self._spec = parts.spec_of(config.model, config.part, recipe.model.run_all_stages)
+        #: On the rank that writes the run's files.
+        self._run: Path | None = None
+
+    @cached_property
+    def encoder(self) -> SpeakerEncoder:
+        """For the measure `similarity`. Training's embeddings always come from the pretrained folder."""
+        weights = self.recipe.speaker_encoder.weights
+        return SpeakerEncoder.load(weights, cache_dir=self.recipe.data.cache_dir).to(self.device)
 
     def read(self, sources: Sequence[str], *, train: bool, resuming: Any = None) -> Rows:
-        recipe = self.recipe
-        corpus = Corpus.load(sources, recipe.data, _INDEX_FRAMES, resuming=resuming, train=train)
-        pairs = train and recipe.train_conf.dpo is not None
-        options = recipe.model.instruct, recipe.model.run_all_stages
-        return Rows(corpus, Needs(self.config, self.pipeline, self._spec, *options, pairs, self.device))
+        corpus = Corpus.load(sources, self.recipe.data, _INDEX_FRAMES, resuming=resuming, train=train)
+        return Rows(corpus, self._needs(train))
+
+    def _needs(self, train: bool) -> Needs:
+        model, pairs = self.recipe.model, train and self.recipe.train_conf.dpo is not None
+        options = model.instruct, model.run_all_stages, pairs
+        return Needs(self.config, self.pipeline, self._spec, *options, self.device)
 
     def corpus_of(self, data: Rows) -> Corpus:
-        return data.corpus
+        return data.kept_corpus
+
+    def hold_out(self, data: Rows) -> tuple[Rows, Rows | None]:
+        return data.split(self.recipe.model.holdout)
+
+    def learn(self, data: Rows) -> None:
+        if self.config.part != "hifigan":
+            self.learnt |= voices.learn(data, self._run)
+
+    def index(self, sources: Sequence[str], train: bool, vocabulary: Vocabulary | None) -> Corpus:
+        return Corpus.load(sources, self.recipe.data, _INDEX_FRAMES, check=False, train=train)
+
+    def screened(self, corpus: Corpus) -> Rows:
+        if not len(corpus):
+            corpus.check()
+        return Rows(corpus, self._needs(train=False), extract=False)
+
+    def screen(self, corpus: Corpus) -> Screening:
+        if not len(corpus):
+            return super().screen(corpus)
+        rows = self.screened(corpus)
+        dropped = [(corpus.utterance(row).utt, reason, cause) for row, reason, cause in rows.dropped]
+        return Screening(rows.kept_corpus, rows.write_report, dropped, rows.inputs())
+
+    def check(self, corpus: Corpus, vocabulary: Vocabulary) -> None:
+        corpus.check()
+        self.screened(corpus).check()
 
     def without(self, train: Rows, cv: Rows) -> Rows:
         corpus = train.corpus.without(cv.corpus)
@@ -82,6 +122,7 @@ class CosyVoiceData(Data):
         return settings
 
     def report(self, data: Rows, name: str, folder: Path | None) -> None:
+        self._run = folder
         log.info("%s: %s", name, data.summary())
         if (data.corpus.skipped or data.dropped) and folder is not None:
             data.write_report(folder / f"skipped_{name}.tsv")

@@ -4,10 +4,10 @@ import json
 import logging
 import shutil
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from lockstep.executor.checkpoint.weights_files import read_weights, some_of
+from lockstep.executor.checkpoint.weights_files import some_of
 from lockstep.executor.files import write_atomically
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.outputs import (
@@ -18,43 +18,35 @@ from lockstep.tools.core.outputs import (
     replace_files,
     scratch_for,
 )
-from lockstep.tools.core.runs import read_any_info, resolved
 
-from .parts import with_present_names
+from .checkpoints import Checkpoint
+from .folder import NETWORKS, Folder
+from .verification import finish
+from .voices import Speaker, instruction_of
 
 log = logging.getLogger("lockstep.tools")
 
 FORMAT_VERSION = 1
 MANIFEST = "lockstep_export.json"
-PARTS = ("llm", "flow", "hift")
 #: Besides the files that are named after it: what else is made of a part's weights.
 _DERIVED = {"llm": ("vllm",), "hift": ("hifigan.pt",)}
+#: Python writes it beside any code that a folder's YAML names.
+_BYTECODE = "__pycache__"
 
-Weights = dict[str, Any]
 
-
-def export(args: Any) -> None:
-    """It runs no YAML: a checkpoint is the part whose keys and shapes it has."""
-    source, out = args.pretrained, args.out
-    if missing := [f"{part}.pt" for part in PARTS if not (source / f"{part}.pt").is_file()]:
-        raise UsageError(
-            f"{source} lacks {', '.join(missing)}. Give a CosyVoice model's folder as --pretrained."
-        )
-    paths = [resolved(path) for path in args.checkpoint]
-    earlier = _written_files(out, source)
-    _check_out(out, [source, *paths], earlier)
-    originals = {part: _shipped(read_weights(source / f"{part}.pt")[0]) for part in PARTS}
-    parts: dict[str, tuple[Path, Weights]] = {}
-    for path in paths:
-        part, weights = _identified(path, originals, source)
-        if part in parts:
-            raise UsageError(f"{parts[part][0]} and {path} are both the {part}. Give one of them.")
-        parts[part] = path, weights
+def export(
+    source: Folder, parts: Mapping[str, Checkpoint], speakers: Mapping[str, Speaker], out: Path
+) -> None:
+    earlier = _written_files(out, source.path)
+    _check_out(out, [source.path, *(each.path for each in parts.values())], earlier)
+    networks = {NETWORKS[part]: each for part, each in parts.items()}
     with scratch_for(out) as staged:  # An export that fails leaves an earlier one as it was.
-        stale = _write(staged, source, parts)
+        stale = _write(staged, source.path, networks)
+        finish(replace(source, path=staged), source, speakers, instruction_of(parts))
+        _write_manifest(staged, networks)
         replace_files(staged, out, MANIFEST, earlier)
-    for part, (path, _) in parts.items():
-        log.info("%s is %s.", out / f"{part}.pt", path)
+    for name, each in networks.items():
+        log.info("%s is %s.", out / f"{name}.pt", each.path)
     if stale:
         log.info("Left out, since they were made of the old weights: %s.", ", ".join(stale))
 
@@ -82,39 +74,11 @@ def _check_out(out: Path, inputs: list[Path], earlier: Listing | None) -> None:
             )
     check_folder(out, earlier)
     # CosyVoice would load what it has made of the old weights, such as a TensorRT plan.
-    if added := sorted({*files_in(out)} - {*(earlier or ()), MANIFEST}):
+    present = {name for name in files_in(out) if _BYTECODE not in Path(name).parts}
+    if added := sorted(present - {*(earlier or ()), MANIFEST}):
         raise UsageError(
             f"{out} has gained {some_of(added)} since its export. Move that away, or change --out."
         )
-
-
-def _shipped(weights: Mapping[str, Any]) -> Weights:
-    """Of a GAN, the generator under its own keys."""
-    if not any(key.startswith("generator.") for key in weights):
-        return dict(weights)
-    return {
-        key.removeprefix("generator."): value
-        for key, value in weights.items()
-        if key.startswith("generator.")
-    }
-
-
-def _identified(path: Path, originals: dict[str, Weights], source: Path) -> tuple[str, Weights]:
-    weights = _shipped(read_weights(path)[0])
-
-    def layout(of: Weights) -> dict[str, Any]:
-        return {key: tuple(getattr(value, "shape", ())) for key, value in with_present_names(of).items()}
-
-    own, layouts = layout(weights), {part: layout(original) for part, original in originals.items()}
-    part = max(PARTS, key=lambda each: len(own.keys() & layouts[each].keys()))
-    if differing := sorted({key for key, _ in own.items() ^ layouts[part].items()}):
-        raise UsageError(
-            f"{path} is none of the models in {source}. It is nearest to {part}.pt, but differs in "
-            f"{some_of(differing)}. Give the folder that the run started from as --pretrained."
-        )
-    if not all(value.isfinite().all() for value in weights.values()):
-        raise UsageError(f"{path} holds weights that are not numbers. Export an earlier checkpoint.")
-    return part, weights
 
 
 def _is_stale(name: str, replaced: Collection[str]) -> bool:
@@ -125,10 +89,12 @@ def _is_stale(name: str, replaced: Collection[str]) -> bool:
     )
 
 
-def _write(folder: Path, source: Path, parts: dict[str, tuple[Path, Weights]]) -> list[str]:
+def _write(folder: Path, source: Path, parts: dict[str, Checkpoint]) -> list[str]:
     """Returns the names that were left out as stale. It makes no links, which could write through."""
     entries = [
-        each for each in sorted(source.iterdir()) if not each.name.startswith(".") and each.name != MANIFEST
+        each
+        for each in sorted(source.iterdir())
+        if not each.name.startswith(".") and each.name not in (MANIFEST, _BYTECODE)
     ]
     stale = [each.name for each in entries if _is_stale(each.name, parts)]
     for entry in entries:
@@ -138,15 +104,17 @@ def _write(folder: Path, source: Path, parts: dict[str, tuple[Path, Weights]]) -
             shutil.copytree(entry, folder / entry.name, copy_function=shutil.copyfile)
         else:
             shutil.copyfile(entry, folder / entry.name)
-    write_atomically({folder / f"{part}.pt": weights for part, (_, weights) in parts.items()})
+    write_atomically({folder / f"{part}.pt": each.weights for part, each in parts.items()})
+    return stale
+
+
+def _write_manifest(folder: Path, parts: dict[str, Checkpoint]) -> None:
     manifest = {
         "format_version": FORMAT_VERSION,
         "replaced": {
-            part: {"file": path.name, "step": read_any_info(path).get("step")}
-            for part, (path, _) in parts.items()
+            part: {"file": each.path.name, "step": each.info.get("step")} for part, each in parts.items()
         },
         "files": sorted(each.name for each in folder.iterdir()),
         "checksums": listing_of(folder),
     }
     write_atomically({folder / MANIFEST: json.dumps(manifest, indent=1) + "\n"})
-    return stale

@@ -3,6 +3,7 @@
 import os
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -18,14 +19,16 @@ from lockstep.frontend.corpus.clips import Clip
 from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.errors import BadClip, DataError
 from lockstep.frontend.progress import progress
-from lockstep.frontend.speaker.onnx_network import OnnxModel, runtime_of
+from lockstep.frontend.speaker.onnx_network import CUDA, OnnxModel, runtime_of
 from lockstep.frontend.store import RecordStore
-from lockstep.frontend.workers import Workers
+from lockstep.frontend.workers import Workers, cores_per_rank
 
 VERSION = 1  # Raise it with any change that alters a result.
 RATE = 16000
 MAX_TOKEN_SECONDS = 30  # The speech tokenizers have no positions beyond that.
-_PART, _LOCKS = 16, 256
+_PART, _LOCKS = 64, 256
+#: Clips in the works at once. On a GPU, threads only decode and prepare its next input.
+_MOST_THREADS, _GPU_THREADS = 32, 4
 
 
 class Extracted(ABC):
@@ -37,7 +40,8 @@ class Extracted(ABC):
         self, corpus: Corpus, path: Path, device: torch.device, width: int, dtype: type, *settings: int
     ) -> None:
         self._corpus, self._path, self._device, self.width = corpus, path, device, width
-        name = digest(VERSION, file_hash(path), width, settings, runtime_of(path, device))
+        runtime = runtime_of(path, device)
+        self._on_gpu, name = runtime[1] == CUDA, digest(VERSION, file_hash(path), width, settings, runtime)
         self._folder = cache_folder(f"onnx/{name}", corpus.data.cache_dir, f"{self.name} by {path.name}")
         self._store = RecordStore(self._folder, corpus.column("key"), width, dtype)
 
@@ -48,15 +52,16 @@ class Extracted(ABC):
         """
         parts, faults = self._corpus.parts(rows, _PART), dict[int, BadClip]()
         first = len(parts) * int(os.environ.get("RANK", 0)) // int(os.environ.get("WORLD_SIZE", 1))
-        threads = torch.get_num_threads()
+        threads = min(cores_per_rank(), _GPU_THREADS if self._on_gpu else _MOST_THREADS)
         workers = Workers(self._attempt, threads if threads > 1 else 0, processes=False)
         keys = self._corpus.column("key")
         with progress(f"Computing {self.name}", len(rows)) as advance:
             for part in parts[first:] + parts[:first]:
-                if not self._store.get(part)[1].all():
-                    with locked(self._folder / f"part-{int(keys[part[0]]) % _LOCKS}", f"some {self.name}"):
-                        faults |= self._compute(part, workers)
-                advance(len(part))
+                if self._store.get(part)[1].all():
+                    advance(len(part))
+                    continue
+                with locked(self._folder / f"part-{int(keys[part[0]]) % _LOCKS}", f"some {self.name}"):
+                    faults |= self._compute(part, workers, advance)
         workers.close()
         vars(self).pop("_model", None)  # On a GPU, training needs its memory.
         return faults
@@ -75,12 +80,16 @@ class Extracted(ABC):
     def _model(self) -> OnnxModel:
         return OnnxModel(self._path, self._device)
 
-    def _compute(self, part: np.ndarray, workers: Workers) -> dict[int, BadClip]:
+    def _compute(
+        self, part: np.ndarray, workers: Workers, advance: Callable[[int], object]
+    ) -> dict[int, BadClip]:
         self._store.refresh()
         missing, faults = part[~self._store.get(part)[1]], {}
+        advance(len(part) - len(missing))
         if len(missing):
             _ = self._model  # Opened once, ahead of the threads.
-        for row, result in workers.map(self._corpus.read(missing), 2 * _PART):
+        for row, result in workers.map(self._corpus.read(missing), _PART):
+            advance(1)
             if isinstance(result, BadClip):
                 faults[row] = result
             else:
@@ -109,7 +118,7 @@ class Embeddings(Extracted):
         super().__init__(corpus, path, device, dim, np.float32)
 
     def _record(self, wav: Tensor, rate: int) -> np.ndarray:
-        wav = _resampler(rate, RATE)(wav)
+        wav = resampler(rate, RATE)(wav)
         wav = F.pad(wav, (0, max(0, RATE // 10 - wav.shape[1])))  # The network needs a few frames.
         features = kaldi.fbank(wav, num_mel_bins=80, dither=0, sample_frequency=RATE)
         vector = self._model((features - features.mean(0))[None].numpy()).ravel()
@@ -135,9 +144,9 @@ class SpeechTokens(Extracted):
         if wav.shape[1] > MAX_TOKEN_SECONDS * rate:
             raise BadClip("too_long_to_tokenize", f"speech tokens are made for up to {MAX_TOKEN_SECONDS} s")
         if self._multiple > 0:
-            wav, rate = _resampler(rate, self._rate)(wav), self._rate
+            wav, rate = resampler(rate, self._rate)(wav), self._rate
             wav = F.pad(wav / wav.abs().max().clamp(min=1), (0, -wav.shape[1] % self._multiple))
-        mel = whisper_log_mel(_resampler(rate, RATE)(wav))
+        mel = whisper_log_mel(resampler(rate, RATE)(wav))
         tokens = self._model(mel.numpy(), np.array([mel.shape[2]], np.int32)).ravel()
         record = np.zeros(2 * self.width, np.uint16)
         if not 0 < len(tokens) < len(record) or not 0 <= tokens.min() <= tokens.max() < 2**16:
@@ -172,6 +181,6 @@ def _whisper_mel() -> torchaudio.transforms.MelSpectrogram:
 
 
 @cache
-def _resampler(source: int, target: int) -> torchaudio.transforms.Resample:
+def resampler(source: int, target: int) -> torchaudio.transforms.Resample:
     """With torchaudio's default filter, which is what the pretrained models have heard."""
     return torchaudio.transforms.Resample(source, target)

@@ -5,21 +5,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from lockstep.executor.seeding import kept_random_state, seed_all
 from lockstep.models.lm.preference import TokenScoring
 from lockstep.tools.core.errors import UsageError
-from lockstep.tools.core.family import Family
 from lockstep.tools.core.recipe import Recipe
+from lockstep.tools.core.speech import PROMPT_SECONDS, Request, Speech
 
 from . import parts
 from .config import CosyVoiceConfig
 from .data import CosyVoiceData
-from .recipe import PartSection
+from .engine import Engine
+from .folder import Folder
+from .speaking import Speaking
 
 
-class CosyVoice(Family):
-    Settings = PartSection
+class CosyVoice(Speaking):
+    """It speaks with the other two parts of the pretrained folder."""
+
     config: CosyVoiceConfig
     scoring = False
 
@@ -30,10 +34,12 @@ class CosyVoice(Family):
 
     def __init__(self, recipe: Recipe, device: torch.device, learnt: Mapping[str, Any]) -> None:
         super().__init__(recipe, device, {})
-        self.data = CosyVoiceData(self.config, recipe, device)
+        self.data = CosyVoiceData(self.config, recipe, device, learnt)
+        if folder := Folder.at(self.config.pretrained):
+            self.engine = Engine(folder, self.config.yaml, lent=self.config.part)
 
     def build(self) -> nn.Module:
-        model, part = self.config.model, self.config.part
+        model, part = self.config.new_model(), self.config.part
         parts.prepare(model, part)
         if self.scoring and part == "hifigan":
             model.register_forward_hook(_without_discriminator)
@@ -42,6 +48,30 @@ class CosyVoice(Family):
     def load(self, model: nn.Module, weights: Mapping[str, Any], path: Path, start: bool = False) -> None:
         weights = parts.fitted(weights, model.state_dict())
         (parts.load_leniently if start else super().load)(model, weights, path)
+
+    @property
+    def speaks(self) -> bool:
+        return hasattr(self, "engine")
+
+    @property
+    def sample_rate(self) -> int:
+        return self.data.pipeline.sample_rate
+
+    def speak(self, model: Any, request: Request) -> Speech:
+        device = next(model.parameters()).device
+        return self._speech(
+            request, *self.engine.speak(request.prepared, request.settings.speed, device, model)
+        )
+
+    def resynthesize(self, samples: Tensor) -> Tensor:
+        part, rate = self.config.part, self.sample_rate
+        if part == "hifigan":
+            return samples
+        with kept_random_state(self.device):
+            seed_all(self.device, 0)
+            if part == "llm" and len(samples) < PROMPT_SECONDS * rate:
+                return self.engine.from_tokens((samples, rate), self.device)
+            return self.engine.from_mel(samples, self.device)
 
     def token_scoring(self) -> TokenScoring:
         if self.settings.kind != "Qwen2LM":

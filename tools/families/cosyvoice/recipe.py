@@ -1,22 +1,34 @@
-"""A CosyVoice YAML as a recipe: its `train_conf` and its limits on rows and batches, under the overrides."""
+"""A CosyVoice YAML as a recipe: its `train_conf` and limits, then our defaults, then the overrides."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from lockstep.conf.loader import RecipeError, Settings, leaves, parse_overrides
 from lockstep.conf.validation import Section, validate
 from lockstep.executor.optim.build import OptimConf, SchedulerConf
 from lockstep.frontend.audio import MAX_SECONDS
-from lockstep.tools.core.recipe import schema_for
+from lockstep.tools.core.recipe import Recipe, schema_for
 from lockstep.tools.core.stored_recipe import Asked
 
 from .config import CosyVoiceConfig
 from .stages import Pipeline
 
-SECTIONS = ("model", "data", "loader", "hooks", "train_conf")
+END_OF_PROMPT = "<|endofprompt|>"
+STANDARD_INSTRUCTION = f"You are a helpful assistant.{END_OF_PROMPT}"
+SECTIONS = ("model", "data", "loader", "hooks", "train_conf", "speaker_encoder", "synthesis", "listening")
+#: Of these sections, the other keys are CosyVoice's own business.
+_SETTABLE = {"speaker_encoder": ("weights",), "synthesis": ("seed", "speed")}
 _OPTIM_KEYS = ("optim", "optim_conf", "scheduler", "scheduler_conf", "param_groups")
 _WARMUP_STEPS = 25_000
 _NO_LIMIT = 2**40
+#: A YAML with this many epochs, or with a schedule, is one for pretraining.
+_PRETRAINING_EPOCHS = 100
+#: By part: a fine-tune's most epochs, and those without a better CV after which it ends.
+_ENDS = {"llm": (20, 3), "flow": (50, 10), "hifigan": (20, 5)}
+#: What CosyVoice's recipes advise for a fine-tune of the llm or the flow.
+_FINE_TUNING = {"optim_conf": {"lr": 1e-5}, "scheduler": "constantlr"}
 
 
 class PartSection(Section):
@@ -26,17 +38,60 @@ class PartSection(Section):
     kind: str
     #: For rows that have none.
     instruct: str | None = None
+    #: Give each row its speaker's mean embedding, and not its own. By default as the YAML says.
+    use_spk_embedding: bool | None = None
+    #: Without CV data, this share of the clips is kept back for it.
+    holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.0
     #: Run each stage of the YAML on each row in every epoch, also where the result is known or unused.
     run_all_stages: bool = False
 
 
-def asked_of(config: CosyVoiceConfig, overrides: Sequence[str], family: Any) -> Asked:
+def speaking_recipe(family: Any, overrides: Sequence[str], version: int, instruct: str | None) -> Recipe:
+    """For all three parts together. Nothing is trained."""
+    own = {"name": "cosyvoice", "part": "all", "kind": f"CosyVoice {version}", "instruct": instruct}
+    mel = {"preset": "hifigan" if version == 1 else "cosyvoice2"} | ({"f_max": 12000} if version == 3 else {})
+    values = {"model": own, "mel": mel, "train_conf": {"max_steps": 1}}
+    return validate(Settings(values).overlaid(_given(overrides, "its YAML")), schema_for(family))
+
+
+def _given(overrides: Sequence[str], yaml: Any) -> Settings:
     given = parse_overrides(overrides)
     if foreign := [key for key in given.values if key not in SECTIONS]:
         raise RecipeError(
-            f"With --model, overrides go under {', '.join(SECTIONS)}; a GAN's too under train_conf. "
-            f"For anything like {foreign[0]}, edit {config.path}."
+            f"With CosyVoice, overrides go under {', '.join(SECTIONS)}; a GAN's too under train_conf. "
+            f"For anything like {foreign[0]}, edit {yaml}."
         )
+    for key in leaves(given.values):
+        if key[0] in _SETTABLE and key[-1] not in _SETTABLE[key[0]]:
+            settable = " and ".join(_SETTABLE[key[0]])
+            raise RecipeError(f"CosyVoice has no setting {'.'.join(key)}, only {settable}. Leave it out.")
+    return given
+
+
+def _defaults(config: CosyVoiceConfig, pipeline: Pipeline, given: Settings) -> dict[str, Any]:
+    """What goes over the YAML and beneath the overrides."""
+    part, theirs = config.part, config.section("train_conf", Mapping)
+    model = {"use_spk_embedding": pipeline.settings("padding").get("use_spk_embedding")}
+    if type(config.model).__name__ == "CosyVoice3LM":
+        model["instruct"] = STANDARD_INSTRUCTION
+    if not config.fine_tunes:
+        return {"model": model}
+    conf: dict[str, Any] = {"log_interval": min(10, theirs.get("log_interval", 10))}
+    conf |= {key: 5 for key in ("keep_best", "keep_last") if key not in theirs}
+    if part == "llm" and "monitor" not in theirs:
+        conf["monitor"] = "wer"
+    if part != "hifigan" and theirs.get("scheduler") != "constantlr":
+        conf |= _FINE_TUNING
+    if (theirs.get("max_epoch") or _PRETRAINING_EPOCHS) >= _PRETRAINING_EPOCHS:
+        if {("train_conf", "max_epoch"), ("train_conf", "max_steps")} & leaves(given.values).keys():
+            conf["max_epoch"] = None  # The user's own end is the only one.
+        else:
+            conf["max_epoch"], conf["early_stop_patience"] = _ENDS[part]
+    return {"model": model | {"use_spk_embedding": True, "holdout": 0.1}, "train_conf": conf}
+
+
+def asked_of(config: CosyVoiceConfig, overrides: Sequence[str], family: Any) -> Asked:
+    given = _given(overrides, config.path)
     pipeline = Pipeline.of(config)
     limits, batch = pipeline.settings("filter"), pipeline.settings("batch")
     data = {
@@ -53,7 +108,11 @@ def asked_of(config: CosyVoiceConfig, overrides: Sequence[str], family: Any) -> 
     values = {"data": data, "train_conf": _plain(config.section("train_conf", Mapping))}
     if own["kind"] == "HiFiGan":  # Its whole loss rises and falls with the discriminator's skill.
         values["train_conf"].setdefault("monitor", "loss_mel")
+    if config.pretrained is not None and (encoder := config.pretrained / "campplus.onnx").is_file():
+        values["speaker_encoder"] = {"weights": str(encoder.absolute())}
     layers = Settings(values | {"model": own}, {(): str(config.path)})
+    written = leaves(_translated(layers.values, config.part))
+    layers = layers.overlaid(Settings(_defaults(config, pipeline, given)))
     settings = layers.overlaid(given).overlaid(Settings({"model": own}))
     plain = leaves(_translated(layers.values, config.part))
     settings.values = _translated(settings.values, config.part)
@@ -64,7 +123,7 @@ def asked_of(config: CosyVoiceConfig, overrides: Sequence[str], family: Any) -> 
         raise RecipeError(
             "With --model, the YAML's `padding` shapes the batches. Leave data.frame_shapes out."
         )
-    return Asked(recipe, None, plain, moved | set(leaves(given.values)), set(SECTIONS))
+    return Asked(recipe, None, written, moved | set(leaves(given.values)), set(SECTIONS))
 
 
 def _translated(values: dict[str, Any], part: str) -> dict[str, Any]:

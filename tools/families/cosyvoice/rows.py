@@ -1,9 +1,11 @@
 """The rows of a corpus that a CosyVoice model can train on, completed with what they lack."""
 
+import copy
 import csv
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ from .text_tokens import TextTokens
 #: By how many tokens those of a row may differ from what its mel asks for. The surplus of either is cut off.
 TOKEN_SLACK = 2
 _CHUNK = 4096
+_MOST_HELD_OUT = 100
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,10 @@ class Needs:
         return getattr(self.config.model, "token_mel_ratio", None)
 
     @property
+    def uses_speaker_means(self) -> bool:
+        return bool(self.pipeline.settings("padding").get("use_spk_embedding"))
+
+    @property
     def embedding_dim(self) -> int:
         return self.config.values.get("spk_embed_dim", 192)
 
@@ -51,8 +58,11 @@ class Needs:
 class Rows:
     """Screens the corpus as the YAML's stages would, ahead of planning, so that no batch is left short."""
 
-    def __init__(self, corpus: Corpus, needs: Needs) -> None:
-        self.corpus, self.needs = corpus, needs
+    def __init__(self, corpus: Corpus, needs: Needs, extract: bool = True) -> None:
+        """Without `extract`, no ONNX file runs, and `check` is left to the caller."""
+        self.corpus, self.needs, self._extract = corpus, needs, extract
+        #: What `split` has made of it, for the log.
+        self._share = ""
         self.kept = np.ones(len(corpus), bool)
         #: The row, the reason and the cause.
         self.dropped: list[tuple[int, str, str]] = []
@@ -66,17 +76,87 @@ class Rows:
         self.token_counts = corpus.column("token_count").astype(np.int64)
 
         self._screen()
-        self._check()
+        if extract:
+            self.check()
         if "speech_token" in needs.spec.reads:
             self._complete_tokens()
         if "embedding" in needs.spec.reads:
             self._complete_embeddings()
-        self._check()
+        if extract:
+            self.check()
+
+    @cached_property
+    def kept_corpus(self) -> Corpus:
+        return (
+            self.corpus
+            if self.kept.all()
+            else self.corpus.only(self.corpus.table["utt"].filter(self.kept).to_pylist())
+        )
+
+    def by_speaker(self) -> dict[str, np.ndarray]:
+        groups: dict[str, list[int]] = {}
+        rows = np.flatnonzero(self.kept)
+        for row, name in zip(rows.tolist(), self.corpus.table["speaker"].take(rows).to_pylist(), strict=True):
+            groups.setdefault(name or "", []).append(row)
+        return {name: np.array(rows) for name, rows in groups.items()}
+
+    def split(self, share: float) -> tuple["Rows", "Rows | None"]:
+        """Training and CV rows. Speakers give two at a time, to be each other's prompt, and at most half."""
+        random, turns = np.random.default_rng(0), []
+        for order, rows in enumerate(self.by_speaker().values()):
+            given = random.permutation(rows)[: min(len(rows) // 2, _MOST_HELD_OUT)].tolist()
+            turns += [(number // 2, order, row) for number, row in enumerate(given)]
+        held = [row for *_, row in sorted(turns)[: min(int(share * self.kept.sum()), _MOST_HELD_OUT)]]
+        if len(held) < 2:
+            return self, None
+        train, cv = copy.copy(self), copy.copy(self)
+        cv.kept, cv.dropped = np.isin(np.arange(len(self.kept)), held), []
+        cv.needs, cv._share = replace(self.needs, pairs=False), f"; the CV has {len(held)} of them"
+        train.kept, train._share = self.kept & ~cv.kept, f"; {len(held)} are kept back for the CV"
+        return train, cv
+
+    def embeddings_of(self, rows: np.ndarray) -> tuple[dict[int, np.ndarray], dict[str, np.ndarray]]:
+        """Those of `rows` that can be had, by row, and the speakers' means that these rows store."""
+        corpus, needs, own, means = self.corpus, self.needs, {}, {}
+        stored = corpus.has("utt_embedding") | corpus.has("spk_embedding")
+        for row, clip in corpus.read(rows[stored[rows]], ["utt_embedding", "spk_embedding"]):
+            if self._is_embedding(clip.utt_embedding):
+                own[row] = np.asarray(clip.utt_embedding, np.float32)
+            if self._is_embedding(clip.spk_embedding):
+                means[clip.speaker] = np.asarray(clip.spk_embedding, np.float32)
+        lacking, folder = rows[~corpus.has("utt_embedding")[rows]], needs.config.pretrained
+        if len(lacking) and folder is not None and (path := folder / "campplus.onnx").is_file():
+            embeddings = self.embeddings or Embeddings(corpus, path, needs.device, needs.embedding_dim)
+            lacking = np.setdiff1d(lacking, np.array(list(embeddings.complete(lacking)), int))
+            own |= dict(zip(lacking.tolist(), embeddings.records(lacking), strict=True))
+        return own, means
+
+    def _is_embedding(self, vector: Any) -> bool:
+        return np.shape(vector) == (self.needs.embedding_dim,) and bool(np.isfinite(vector).all())
+
+    def inputs(self) -> dict[str, str]:
+        """For `check_data`: what the model gets, and where that comes from."""
+        needs, facts = self.needs, {}
+        if self.text is not None and self.kept.any():
+            lengths, limit = (
+                self.text.lengths[self.kept],
+                needs.pipeline.settings("filter").get("token_max_length"),
+            )
+            facts["text tokens"] = f"{lengths.min()} to {lengths.max()} in a row, where {limit} are allowed"
+        makers = {
+            "speech_token": "the speech tokenizer",
+            "embedding": "campplus.onnx",
+            "instruct": repr(needs.instruct),
+        }
+        for key in (key for key in makers if key in needs.spec.reads):
+            has = self.corpus.has(key.replace("embedding", "utt_embedding"))[self.kept]
+            facts[key] = f"{has.sum():,} rows have it, and {(~has).sum():,} get it from {makers[key]}"
+        return facts
 
     def summary(self) -> str:
         counts = Counter(reason for _, reason, _ in self.dropped).most_common()
         dropped = ", ".join(f"{count:,} {reason}" for reason, count in counts)
-        return self.corpus.summary() + (f"; of these, dropped {dropped}" if counts else "")
+        return self.corpus.summary() + (f"; of these, dropped {dropped}" if counts else "") + self._share
 
     def write_report(self, path: Path) -> None:
         self.corpus.write_report(path)
@@ -150,6 +230,8 @@ class Rows:
         few = lacking.sum() <= corpus.data.max_skipped_share * len(corpus)
         if few and needs.config.pretrained is None:
             self._drop(lacking, "no_speech_token", lambda _: "with --onnx_path they would be computed")
+        elif lacking.any() and not self._extract:
+            find_onnx(needs.config.pretrained, needs.spec.onnx_files["speech_token"], why)
         elif lacking.any():
             path = find_onnx(needs.config.pretrained, needs.spec.onnx_files["speech_token"], why)
             multiple = pipeline.settings("compute_fbank").get("num_frames", -1)
@@ -165,7 +247,7 @@ class Rows:
         if (ratio := needs.frames_per_token) and not pipeline.has_own_stages:
             apart = np.abs(self.token_counts - self.frames // ratio) > TOKEN_SLACK
             self._drop(
-                apart & (self._rates > 0),
+                apart & (self._rates > 0) & (self.token_counts > 0),
                 "tokens_do_not_fit",
                 lambda row: unfit_tokens(self.token_counts[row], self.frames[row], ratio),
             )
@@ -175,10 +257,11 @@ class Rows:
         lacking, why = self._lacking("utt_embedding", "speaker embedding")
         if lacking.any():
             path = find_onnx(needs.config.pretrained, needs.spec.onnx_files["embedding"], why)
+            if not self._extract:
+                return
             self.embeddings = Embeddings(corpus, path, needs.device, needs.embedding_dim)
             self._drop_faults(self.embeddings.complete(np.flatnonzero(lacking)))
-        wanted = needs.pipeline.settings("padding").get("use_spk_embedding")
-        if wanted and (self.kept & ~corpus.has("spk_embedding")).any():
+        if self._extract and needs.uses_speaker_means and (self.kept & ~corpus.has("spk_embedding")).any():
             self._average_speakers(lacking)
 
     def _average_speakers(self, computed: np.ndarray) -> None:
@@ -186,7 +269,7 @@ class Rows:
         counts: Counter[str] = Counter()
 
         def add(speaker: str, vector: Any) -> None:
-            if speaker and np.shape(vector) == (self.needs.embedding_dim,) and np.isfinite(vector).all():
+            if speaker and self._is_embedding(vector):
                 sums[speaker] = sums.get(speaker, 0) + np.asarray(vector, np.float64)
                 counts[speaker] += 1
 
@@ -199,7 +282,7 @@ class Rows:
                 add(speaker, vector)
         self.speaker_means = {name: (total / counts[name]).astype(np.float32) for name, total in sums.items()}
 
-    def _check(self) -> None:
+    def check(self) -> None:
         corpus, limit = self.corpus, self.corpus.data.max_skipped_share
         if self.kept.any() and len(self.dropped) <= limit * len(corpus):
             return

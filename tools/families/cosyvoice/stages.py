@@ -41,6 +41,20 @@ def is_known(stage: Stage) -> bool:
     return name_of(stage) in (*_KNOWN, "padding") and module.startswith("cosyvoice.")
 
 
+def _takes_means(stage: Stage) -> bool:
+    return name_of(stage) == "padding" and "use_spk_embedding" in inspect.signature(stage).parameters
+
+
+def _brought_up_to_date(stage: Stage) -> Stage:
+    """A published YAML may be older than the checkout, whose stages have lost and gained settings."""
+    if not is_known(stage):
+        return stage
+    function, given = function_of(stage), getattr(stage, "keywords", {})
+    given = {"use_spk_embedding": False} | given
+    names = inspect.signature(function).parameters
+    return partial(function, **{key: value for key, value in given.items() if key in names})
+
+
 @dataclass
 class Pipeline:
     path: Path
@@ -50,8 +64,15 @@ class Pipeline:
     batch_stages: list[Stage]
 
     @classmethod
-    def of(cls, config: CosyVoiceConfig) -> "Pipeline":
+    def of(cls, config: CosyVoiceConfig, use_spk_embedding: bool | None = None) -> "Pipeline":
         listed = config.section("data_pipeline", list)
+        if config.fine_tunes:
+            listed = list(map(_brought_up_to_date, listed))
+        if use_spk_embedding is not None:
+            listed = [
+                partial(stage, use_spk_embedding=use_spk_embedding) if _takes_means(stage) else stage
+                for stage in listed
+            ]
         for stage in listed:
             try:
                 inspect.signature(stage).bind([], mode="train")

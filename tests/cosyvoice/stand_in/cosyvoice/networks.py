@@ -33,6 +33,7 @@ class Qwen2LM(nn.Module):
     def __init__(self, speech_token_size, width=16):
         super().__init__()
         self.speech_token_size, self.llm_input_size = speech_token_size, width
+        self.mark = torch.ones(width)  # Like a table of positions, which speaking replaces.
         self.llm, self.criterion_ce = nn.ModuleDict({"model": TextModel(width)}), Criterion()
         self.speech, self.out = (
             nn.Embedding(speech_token_size, width),
@@ -49,10 +50,10 @@ class Qwen2LM(nn.Module):
         return pad_sequence(targets, True, -1), pad_sequence(inputs, True)
 
     def forward(self, batch, device):
-        assert type(self).__name__ == "Qwen2LM"
+        assert type(self).__name__ in ("Qwen2LM", "CosyVoice3LM")
         mark, text, speech = torch.ones(1, 1, self.llm_input_size), batch["text_token"], batch["speech_token"]
         targets, inputs = self.prepare_lm_input_target(
-            *(mark, text, self.llm.model.embed(text), batch["text_token_len"]),
+            *(mark, text, self.llm.model.embed(text) * self.mark, batch["text_token_len"]),
             *(mark, speech, self.speech(speech), batch["speech_token_len"]),
         )
         return {"loss": self.criterion_ce(self.out(self.llm.model(inputs)[0]), targets)}
@@ -63,9 +64,27 @@ class Qwen2LM(nn.Module):
         unrelated = self.out.bias[0].expand(len(batch["speech_token"]))
         return {"loss": loss, "chosen_logps": unrelated, "rejected_logps": unrelated}
 
+    @torch.inference_mode()
+    def inference(self, text, said, heard, max_token_text_ratio=20):
+        """It cannot end within five tokens, unless it is set on that."""
+        whole, self.mark = torch.cat([said, text], 1), self.mark.clone()
+        assert type(self).__name__ == "Qwen2LM" or b"<|endofprompt|>" in bytes(whole[0].tolist())
+        inputs = torch.cat([self.llm.model.embed(whole), self.speech(heard)], 1)
+        for count in range(max_token_text_ratio * text.shape[1]):
+            scores = self.out(self.llm.model(inputs)[0][0, -1])
+            scores[-1] -= 50 * (count < 5)
+            if (token := scores.softmax(0).multinomial(1)) == self.speech_token_size:
+                return
+            yield int(token)
+            inputs = torch.cat([inputs, self.speech(token)[None]], 1)
+
+
+class CosyVoice3LM(Qwen2LM):
+    pass
+
 
 class CausalMaskedDiffWithXvec(nn.Module):
-    token_mel_ratio = 2
+    token_mel_ratio, input_frame_rate = 2, 25
 
     def __init__(self, vocab_size):
         super().__init__()
@@ -81,6 +100,15 @@ class CausalMaskedDiffWithXvec(nn.Module):
         errors = (self.blocks[0](x + random.random() * torch.randn_like(mel)) - mel).square().mean(2)
         return {"loss": errors[torch.arange(mel.shape[1]) < batch["speech_feat_len"][:, None]].mean()}
 
+    @torch.inference_mode()
+    def inference(self, tokens, embedding):
+        x = self.tokens(tokens).repeat_interleave(2, 1) + self.voice(F.normalize(embedding))[:, None]
+        return self.blocks[0](x + torch.randn_like(x) / 10).transpose(1, 2)
+
+
+class CausalMaskedDiffWithDiT(CausalMaskedDiffWithXvec):
+    pass
+
 
 class Vocoder(nn.Module):
     def __init__(self, hop):
@@ -89,6 +117,11 @@ class Vocoder(nn.Module):
 
     def forward(self, mel):
         return self.layers[0](mel.transpose(1, 2)).transpose(1, 2).flatten(1)
+
+    @torch.inference_mode()
+    def inference(self, speech_feat):
+        """As version 3's does with a part of itself, it stays in float64."""
+        return (self.double()(speech_feat.double().transpose(1, 2)).tanh() * 0.9).float(), None
 
 
 class HiFiGan(nn.Module):

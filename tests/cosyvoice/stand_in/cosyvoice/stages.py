@@ -27,6 +27,10 @@ def batch(rows, mode, batch_type="dynamic", batch_size=4, max_frames_in_batch=10
     _replaced()
 
 
+def byte_tokenizer():
+    return lambda text: list(text.encode())
+
+
 def tokenize(rows, mode, token_path=None):
     table = json.loads(Path(token_path, "vocab.json").read_text()) if token_path else range(256)
     for row in rows:

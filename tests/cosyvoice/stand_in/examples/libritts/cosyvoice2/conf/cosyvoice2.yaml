@@ -1,4 +1,8 @@
 hop: 480
+sample_rate: 24000
+allowed_special: all
+get_tokenizer: !name:cosyvoice.stages.byte_tokenizer
+feat_extractor: !name:cosyvoice.stages.band_energies {hop: !ref <hop>}
 llm: !new:cosyvoice.networks.Qwen2LM [64]
 flow: !new:cosyvoice.networks.CausalMaskedDiffWithXvec [64]
 hift: !new:cosyvoice.networks.Vocoder [!ref <hop>]
@@ -10,7 +14,7 @@ limits: !name:cosyvoice.stages.filter {min_length: 30, token_max_length: 40}
 rate: !name:cosyvoice.stages.resample {resample_rate: 24000}
 mel: !name:cosyvoice.stages.compute_fbank
   num_frames: 960
-  feat_extractor: !name:cosyvoice.stages.band_energies {hop: !ref <hop>}
+  feat_extractor: !ref <feat_extractor>
 voice: !name:cosyvoice.stages.parse_embedding
 cut: !name:cosyvoice.stages.batch {max_frames_in_batch: 100}
 pad: !name:cosyvoice.stages.padding {use_spk_embedding: false}

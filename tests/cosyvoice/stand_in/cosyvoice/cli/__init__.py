@@ -1,0 +1,3 @@
+import logging
+
+logging.basicConfig(level=logging.DEBUG)  # The real one does this to whoever imports it.

@@ -1,0 +1,42 @@
+from pathlib import Path
+
+import torch
+from hyperpyyaml import load_hyperpyyaml
+
+from .frontend import CosyVoiceFrontEnd
+from .model import CosyVoice2Model
+
+
+class AutoModel:
+    def __init__(self, model_dir):
+        (path,) = Path(model_dir).glob("cosyvoice?.yaml")
+        built, names = load_hyperpyyaml(path.read_text()), ("llm", "flow", "hift")
+        for name in names:
+            built[name].eval().load_state_dict(torch.load(path.with_name(f"{name}.pt")))
+        files = ("campplus.onnx", f"speech_tokenizer_v{path.stem[-1]}.onnx", "spk2info.pt")
+        self.frontend = CosyVoiceFrontEnd(
+            built["get_tokenizer"], built["feat_extractor"], *(str(path.with_name(n)) for n in files), "all"
+        )
+        self.model, self.sample_rate = CosyVoice2Model(*map(built.get, names)), built["sample_rate"]
+
+    def add_zero_shot_spk(self, said, path, name):
+        self.frontend.spk2info[name] = self.frontend.frontend_zero_shot("", said, path, self.sample_rate, "")
+
+    def inference_sft(self, text, name):
+        return self._each(self.frontend.frontend_sft, text, name)
+
+    def inference_zero_shot(self, text, said, path, zero_shot_spk_id=""):
+        said = self.frontend.text_normalize(said, split=False)
+        return self._each(
+            self.frontend.frontend_zero_shot, text, said, path, self.sample_rate, zero_shot_spk_id
+        )
+
+    def inference_cross_lingual(self, text, path):
+        return self._each(self.frontend.frontend_cross_lingual, text, path, self.sample_rate, "")
+
+    def inference_instruct2(self, text, instruct, path):
+        return self._each(self.frontend.frontend_instruct2, text, instruct, path, self.sample_rate, "")
+
+    def _each(self, inputs_of, text, *arguments):
+        for piece in self.frontend.text_normalize(text):
+            yield from self.model.tts(**inputs_of(piece, *arguments))

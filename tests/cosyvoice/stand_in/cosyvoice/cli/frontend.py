@@ -1,0 +1,66 @@
+import os
+
+import numpy as np
+import onnxruntime
+import torch
+import torchaudio
+
+from ..stages import band_energies
+
+
+def load_wav(path, rate):
+    """Like the real one, it needs torchcodec."""
+    wav, own = torchaudio.load(path)
+    return torchaudio.functional.resample(wav, own, rate)
+
+
+class CosyVoiceFrontEnd:
+    def __init__(self, get_tokenizer, feat_extractor, campplus, speech_tokenizer, spk2info, allowed_special):
+        self.encode, self.mel = get_tokenizer(), feat_extractor
+        self.voice, self.speech = (
+            onnxruntime.InferenceSession(path) for path in (campplus, speech_tokenizer)
+        )
+        self.spk2info = torch.load(spk2info) if os.path.exists(spk2info) else {}
+
+    def ids(self, text):
+        return torch.tensor([self.encode(text)], dtype=torch.int32)
+
+    def text_normalize(self, text, split=True):
+        """It lowers the case and cuts at semicolons, unless the text has a special token."""
+        if "<|" in text:
+            return [text] if split else text
+        return [piece for piece in text.lower().split(";") if piece] if split else text.lower()
+
+    def heard(self, path, rate):
+        wav = load_wav(path, 16000)
+        bands = band_energies(wav, 160, 80).transpose(1, 2).numpy(), band_energies(wav, 160, 128).numpy()
+        embedding = self.voice.run(None, {"fbank": bands[0]})[0]
+        tokens = self.speech.run(None, {"mel": bands[1], "lengths": np.zeros(1, np.int32)})[0]
+        return {
+            **dict.fromkeys(("llm_embedding", "flow_embedding"), torch.from_numpy(embedding)),
+            **dict.fromkeys(
+                ("llm_prompt_speech_token", "flow_prompt_speech_token"), torch.from_numpy(tokens)
+            ),
+            "prompt_speech_feat": self.mel(load_wav(path, rate)).transpose(1, 2),
+        }
+
+    def frontend_sft(self, text, name):
+        return {"text": self.ids(text), "flow_embedding": self.spk2info[name]["embedding"]}
+
+    def frontend_zero_shot(self, text, said, path, rate, name):
+        prompt = self.spk2info[name] if name else self.heard(path, rate) | {"prompt_text": self.ids(said)}
+        return prompt | {"text": self.ids(text)}
+
+    def frontend_instruct2(self, *arguments):
+        return _without(self.frontend_zero_shot(*arguments), "llm_prompt_speech_token")
+
+    def frontend_cross_lingual(self, text, *arguments):
+        return _without(self.frontend_instruct2(text, "", *arguments), "prompt_text")
+
+    def frontend_vc(self, source, path, rate):
+        tokens = self.heard(source, rate)["flow_prompt_speech_token"]
+        return self.heard(path, rate) | {"source_speech_token": tokens}
+
+
+def _without(inputs, key):
+    return {each: value for each, value in inputs.items() if each != key}

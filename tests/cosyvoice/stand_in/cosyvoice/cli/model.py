@@ -1,0 +1,26 @@
+import torch
+import torch.nn.functional as F
+
+NONE = torch.zeros(1, 0, dtype=torch.int32)
+
+
+class CosyVoice2Model:
+    def __init__(self, llm, flow, hift):
+        self.llm, self.flow, self.hift, self.tts_speech_token_dict = llm, flow, hift, {}
+
+    def llm_job(self, text, prompt_text, prompt_tokens, embedding, key):
+        self.tts_speech_token_dict[key] += self.llm.inference(
+            text=text, said=prompt_text, heard=prompt_tokens
+        )
+
+    def tts(self, flow_embedding, text=NONE, source_speech_token=NONE, speed=1.0, **more):
+        if not (tokens := source_speech_token).numel():
+            self.tts_speech_token_dict["own"] = []
+            prompt = (more.get(key, NONE) for key in ("prompt_text", "llm_prompt_speech_token"))
+            self.llm_job(text, *prompt, None, "own")
+            tokens = torch.tensor([self.tts_speech_token_dict["own"]])  # If it is empty, the flow fails.
+        mel = self.flow.inference(tokens, flow_embedding)
+        yield {"tts_speech": self.hift.inference(F.interpolate(mel, int(mel.shape[2] / speed)))[0]}
+
+
+CosyVoice3Model = CosyVoice2Model

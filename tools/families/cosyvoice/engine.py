@@ -1,0 +1,237 @@
+"""CosyVoice's own inference, with any of its three networks exchanged."""
+
+import copy
+import importlib
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from lockstep.executor import ExecutorError
+from lockstep.executor.checkpoint.weights_files import load_weights, read_weights
+from lockstep.executor.seeding import kept_random_state
+from lockstep.models.errors import ModelError
+from lockstep.tools.core.errors import UsageError
+
+from .config import Yaml, explained, quiet
+from .extraction import resampler
+from .folder import NETWORKS, Folder, Weights
+from .parts import fitted
+
+#: Less speech than this is none, and is too short for the vocoders' windows.
+LEAST_SECONDS = 0.2
+_NO_TOKENS = torch.zeros(1, 0, dtype=torch.int32)
+
+#: A recording's (N,) samples and their rate.
+Audio = tuple[Tensor, int]
+#: What CosyVoice's frontend makes for its `tts`.
+Inputs = dict[str, Any]
+
+
+def module_of(name: str, yaml: Any) -> Any:
+    try:
+        with quiet():
+            return importlib.import_module(f"cosyvoice.cli.{name}")
+    except ImportError as error:
+        raise UsageError(str(explained(error, yaml))) from error
+
+
+@contextmanager
+def reading_audio(frontend: Any) -> Iterator[None]:
+    """CosyVoice's `frontend` module takes an `Audio` in place of a path, and so needs no torchcodec."""
+
+    def load_wav(audio: Audio, rate: int, *_: Any) -> Tensor:
+        return resampler(audio[1], rate)(audio[0][None])
+
+    with patch.object(frontend, "load_wav", load_wav), quiet(), torch.no_grad():
+        yield
+
+
+def speaker_table(folder: Folder) -> dict[str, Any]:
+    path = folder.path / "spk2info.pt"
+    return read_weights(path)[0] if path.is_file() else {}
+
+
+def speech_tokens(model: Any, inputs: Inputs) -> tuple[list[int], bool]:
+    """What the llm of one of CosyVoice's `model`s says, and whether it has ended by itself.
+
+    `tts` would run it in a thread, where an error is lost.
+    """
+    llm, written = model.llm, 0
+
+    def counting(**arguments: Any) -> Iterator[int]:
+        nonlocal written
+        for token in llm.inference(**arguments):
+            written += 1
+            yield token
+
+    prompt = (inputs.get(key, _NO_TOKENS) for key in ("prompt_text", "llm_prompt_speech_token"))
+    model.tts_speech_token_dict[""] = []
+    with patch.object(model, "llm", SimpleNamespace(inference=counting)):
+        model.llm_job(inputs["text"], *prompt, inputs.get("llm_embedding", torch.zeros(0, 192)), "")
+    ratio = inspect.signature(llm.inference).parameters["max_token_text_ratio"].default
+    return model.tts_speech_token_dict.pop(""), written < int(ratio * inputs["text"].shape[1])
+
+
+def said(model: Any, inputs: Inputs, speed: float = 1.0) -> tuple[Tensor, bool]:
+    """(N,) samples, none if the llm ends at once, and whether it has ended by itself."""
+    with _speaking():
+        tokens, ended = speech_tokens(model, inputs)
+        if len(tokens) / max(speed, 1) < LEAST_SECONDS * model.flow.input_frame_rate:
+            return torch.zeros(0), ended
+        return _sound(model, inputs | {"source_speech_token": torch.tensor([tokens])}, speed), ended
+
+
+def _sound(model: Any, inputs: Inputs, speed: float = 1.0) -> Tensor:
+    return torch.cat([each["tts_speech"] for each in model.tts(**inputs, speed=speed)], 1)[0].clone()
+
+
+@contextmanager
+def _speaking() -> Iterator[None]:
+    try:
+        with quiet(), torch.autocast("cpu", enabled=False):
+            yield
+    except torch.OutOfMemoryError:
+        raise
+    except (AssertionError, RuntimeError) as error:  # Such as sampling from weights that have diverged.
+        raise ModelError(f"CosyVoice fails to speak ({type(error).__name__}: {error})") from error
+
+
+class Engine:
+    """Builds what it needs when it first does. It changes no random state."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        yaml: Yaml,
+        weights: Mapping[str, Weights] | None = None,
+        lent: str | None = None,
+    ) -> None:
+        """`weights` replace the folder's, by part. The part `lent` comes with each call."""
+        self.folder, self._yaml, self._weights, self._lent = folder, yaml, dict(weights or {}), lent
+        self._networks: dict[str, nn.Module] = {}
+
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        """Version 3's vocoder draws a fixed noise as it is built, from where the flow has left off."""
+        values = self._run("flow", "hift")
+        needed = ("flow", "hift", "get_tokenizer", "feat_extractor", "allowed_special", "sample_rate")
+        if lacking := [key for key in needed if values.get(key) is None]:
+            raise UsageError(f"{self._yaml.path} has no {lacking[0]}, which CosyVoice needs to speak.")
+        return {key: values[key] for key in needed if key != NETWORKS.get(self._lent or "")}
+
+    @cached_property
+    def frontend(self) -> Any:
+        """On the CPU. It would put every rank's speech tokenizer on the first GPU."""
+        module, values = module_of("frontend", self._yaml.path), self.values
+        files = [self.folder.path / name for name in ("campplus.onnx", self._tokenizer_file)]
+        if lacking := [file for file in files if not file.is_file()]:
+            raise UsageError(f"There is no {lacking[0]}, which CosyVoice needs to speak. Download it again.")
+        runtime = module.onnxruntime
+
+        def session(path: str, **options: Any) -> Any:
+            try:
+                return runtime.InferenceSession(path, **options | {"providers": ["CPUExecutionProvider"]})
+            except Exception as error:  # Its errors share no base class.
+                raise UsageError(f"{path} is damaged ({error}). Download it again.") from None
+
+        on_cpu = SimpleNamespace(**vars(runtime) | {"InferenceSession": session})
+        with patch.object(module, "onnxruntime", on_cpu), quiet():
+            frontend = module.CosyVoiceFrontEnd(
+                values["get_tokenizer"],
+                values["feat_extractor"],
+                *map(str, files),
+                "",
+                values["allowed_special"],
+            )
+        frontend.device = torch.device("cpu")
+        return frontend
+
+    @cached_property
+    def speakers(self) -> dict[str, Any]:
+        return speaker_table(self.folder)
+
+    @contextmanager
+    def preparing(self) -> Iterator[Any]:
+        """Yields the frontend."""
+        frontend = self.frontend
+        with reading_audio(module_of("frontend", self._yaml.path)):
+            yield frontend
+
+    def speak(
+        self, inputs: Inputs, speed: float, device: torch.device, lent: nn.Module | None = None
+    ) -> tuple[Tensor, bool]:
+        with _unchanged(lent) if lent is not None else nullcontext():
+            networks = [
+                _borrowed(lent) if lent is not None and part == self._lent else self._network(part, device)
+                for part in NETWORKS
+            ]
+            return said(self._model(networks, device), inputs, speed)
+
+    def from_tokens(self, audio: Audio, device: torch.device) -> Tensor:
+        """A recording's speech tokens through the flow and the vocoder, with its embedding and no prompt."""
+        with self.preparing() as frontend:
+            inputs = frontend.frontend_vc(audio, audio, self.values["sample_rate"])
+        model = self._model([None, self._network("flow", device), self._network("hifigan", device)], device)
+        with _speaking():
+            return _sound(model, {key: inputs[key] for key in ("source_speech_token", "flow_embedding")})
+
+    def from_mel(self, samples: Tensor, device: torch.device) -> Tensor:
+        mel, vocoder = self.values["feat_extractor"](samples[None]), self._network("hifigan", device)
+        with _speaking():
+            return vocoder.inference(speech_feat=mel.to(device))[0][0].cpu().clone()
+
+    @property
+    def _tokenizer_file(self) -> str:
+        return f"speech_tokenizer_v{self.folder.version}.onnx"
+
+    def _run(self, *built: str) -> dict[str, Any]:
+        device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
+        with kept_random_state(device or torch.device("cpu")):
+            return self._yaml.run(*built)
+
+    def _network(self, part: str, device: torch.device) -> Any:
+        if part not in self._networks:
+            network = self._run("llm")["llm"] if part == "llm" else self.values[NETWORKS[part]]
+            try:
+                weights = self._weights.pop(part) if part in self._weights else self.folder.weights(part)
+                load_weights(network, fitted(weights, network.state_dict()), self.folder.file(part))
+            except ExecutorError as error:
+                raise UsageError(f"With {self._yaml.path}: {error}") from None
+            self._networks[part] = network.eval()
+        return self._networks[part].to(device)
+
+    def _model(self, networks: list[Any], device: torch.device) -> Any:
+        name = f"CosyVoice{self.folder.version if self.folder.version > 1 else ''}Model"
+        model = getattr(module_of("model", self._yaml.path), name)(*networks)
+        model.device, model.llm_context = device, nullcontext()
+        return model
+
+
+def _borrowed(network: Any) -> Any:
+    """Of a GAN, a copy of the generator, since version 3's turns some of its weights to float64 for good."""
+    if not hasattr(network, "generator"):
+        return network
+    modules = network.generator.modules()
+    shared = {id(each): each for part in modules for each in vars(part).values() if torch.is_tensor(each)}
+    return copy.deepcopy(network.generator, shared)
+
+
+@contextmanager
+def _unchanged(network: nn.Module) -> Iterator[None]:
+    """Modules replace tables of positions as they run. One from inference mode fails a backward."""
+    before = [
+        (vars(module), {key: each for key, each in vars(module).items() if torch.is_tensor(each)})
+        for module in network.modules()
+    ]
+    try:
+        yield
+    finally:
+        for attributes, tensors in before:
+            attributes.update(tensors)

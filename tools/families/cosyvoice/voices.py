@@ -1,0 +1,98 @@
+"""The speakers of a fine-tune: an embedding for `inference_sft`, and one of their clips as a prompt."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lockstep.executor.files import writing
+from lockstep.frontend.audio import write_audio
+from lockstep.frontend.cache import digest
+from lockstep.frontend.speaker.voices import UNNAMED, pack_voices, unpack_voice
+from lockstep.tools.core.speech import PROMPT_SECONDS
+
+from .checkpoints import Checkpoint
+from .rows import Rows
+
+log = logging.getLogger("lockstep.tools")
+
+#: Of those with the most speech. Every checkpoint's YAML lists them, and CosyVoice loads them all.
+MOST_VOICES, MOST_PROMPTS = 5000, 200
+#: The clips that are compared, of one speaker and of all together.
+_CLIPS, _FEWEST_CLIPS, _ALL_CLIPS = 100, 8, 5000
+_GOOD_SECONDS = 3.0, 10.0
+_FOLDER = "speakers"
+
+
+@dataclass
+class Speaker:
+    embedding: torch.Tensor  # (1, D)
+    #: What the llm was told ahead of their texts.
+    instruct: str | None = None
+    prompt: Path | None = None
+    prompt_text: str = ""
+
+
+def learn(rows: Rows, run: Path | None) -> dict[str, Any]:
+    """For a checkpoint's YAML. The prompts' audio goes into the folder `run`."""
+    corpus, groups = rows.corpus, rows.by_speaker()
+    seconds = corpus.column("seconds")
+    names = sorted(groups, key=lambda name: -seconds[groups[name]].sum())[:MOST_VOICES]
+    if len(groups) > MOST_PROMPTS:
+        log.info("The %d speakers with most speech get a name, and %d a prompt.", len(names), MOST_PROMPTS)
+    count = min(_CLIPS, max(_FEWEST_CLIPS, _ALL_CLIPS // len(names)))
+    samples = {name: groups[name][:: -(-len(groups[name]) // count)] for name in names}
+    own, stored_means = rows.embeddings_of(np.sort(np.concatenate(list(samples.values()))))
+    voices, prompts = {}, {}
+    for name, sample in samples.items():
+        if not len(sample := np.array([row for row in sample.tolist() if row in own], int)):
+            continue
+        vectors = np.stack([own[row] for row in sample])
+        mean = stored_means.get(name, rows.speaker_means.get(name, vectors.mean(0)))
+        cosines = vectors @ mean / (np.linalg.norm(vectors, axis=1) * np.linalg.norm(mean) + 1e-9)
+        voices[name] = mean if name and rows.needs.uses_speaker_means else vectors[cosines.argmax()]
+        # The most typical clip of a good length. A second too many or too few counts as 0.05 of cosine.
+        off = np.abs(seconds[sample] - seconds[sample].clip(*_GOOD_SECONDS))
+        row = int(sample[(cosines - 0.05 * off).argmax()])
+        if run is not None and len(prompts) < MOST_PROMPTS and seconds[row] < PROMPT_SECONDS:
+            prompts[name or UNNAMED] = _stored_prompt(rows, row, run)
+    return {"voices": pack_voices(voices), "prompts": prompts}
+
+
+def _stored_prompt(rows: Rows, row: int, run: Path) -> dict[str, Any]:
+    corpus = rows.corpus
+    (utt, text, _), rate = corpus.utterance(row), int(corpus.column("sample_rate")[row])
+    path = run.absolute() / _FOLDER / f"{digest(utt, int(corpus.column('key')[row]))}.flac"
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    rate = rate or rows.needs.pipeline.sample_rate
+    write_audio(path, corpus.audio(row, rate), rate)
+    return {"utt": utt, "text": text, "instruct": corpus.table["instruct"][row].as_py(), "file": str(path)}
+
+
+def speakers_in(learnt: Mapping[str, Any], run: Path | None = None) -> dict[str, Speaker]:
+    """A prompt is looked for in `run`, and then where the run has written it."""
+    speakers = {}
+    for name, packed in learnt.get("voices", {}).items():
+        speaker = speakers[name] = Speaker(torch.from_numpy(unpack_voice(packed))[None])
+        if prompt := learnt.get("prompts", {}).get(name):
+            written = Path(prompt["file"])
+            moved = (run or Path()) / _FOLDER / written.name
+            speaker.prompt = moved if moved.is_file() else written
+            speaker.instruct, speaker.prompt_text = prompt["instruct"], prompt["text"]
+    return speakers
+
+
+def speakers_of(parts: Mapping[str, Checkpoint]) -> dict[str, Speaker]:
+    """Where both know a name, the flow's embedding holds, since the flow makes the voice."""
+    found = (parts[part] for part in ("llm", "flow") if part in parts)
+    return {name: one for each in found for name, one in speakers_in(each.info, each.run).items()}
+
+
+def instruction_of(parts: Mapping[str, Checkpoint]) -> str | None:
+    """What the llm's rows got where they had none."""
+    return parts["llm"].info.get("recipe", {}).get("model", {}).get("instruct") if "llm" in parts else None
