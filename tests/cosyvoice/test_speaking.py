@@ -88,6 +88,7 @@ def both_ways(shop, folder):
     """By kind of request: the samples of `Voice` with the runs, and of `AutoModel` with their export."""
     root, torchaudio.load = logging.getLogger(), None
     root.handlers.clear()
+    root.setLevel(logging.WARNING)
     parts = [folder / "llm", folder / "average.pt", folder / "hifigan"]
     voice = lockstep.Voice.load(parts, pretrained=shop.pretrained, device="cpu")
     prompt, lead = str(folder / "clips/u7_000.wav"), STANDARD * (shop.version == 3)
@@ -133,7 +134,7 @@ def tuned(shop_of, tmp_path_factory, request):
     shop = able_to_speak(shop_of(request.param), folder / "shop")
     torch.save({"own": {"embedding": torch.ones(1, 192)}}, shop.pretrained / "spk2info.pt")
     rows = workshop.made_up_rows(22, 7)
-    rows[-1]["text"] = "ab c" * 150
+    rows[-1]["text"] = "a b " * 110
     workshop.write_kaldi(folder / "clips", rows)
     return shop, folder, shop.launch(fine_tune, 1, folder).results[0]
 
