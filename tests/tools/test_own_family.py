@@ -44,7 +44,8 @@ def test_it_is_heard_in_training_and_ranked_by_its_speech(project):
     heard = [tag for tag in events.Tags()["audio"] if tag.endswith("/synthesised")]
     assert len(heard) == 2 and events.Audio(heard[0])[0].step == 0
     train_in(project, "untrained", "train_conf.max_steps=1", "listening.utterances=0")
-    words = ["--checkpoint", "untrained/best.pt", "run/best.pt", "--config=stretch.yaml", "--cv_data=cv"]
+    words = ["--checkpoint", "untrained/best.pt", "run/best.pt", "--config=stretch.yaml", "--cv_data=train"]
+    words += ["--max_utts=16", "--samples=1"]
     score.main(
         [*words, "--rank_by=mcd", "--measures=similarity", "--out=s.json", "--html=s.html", "--device=cpu"]
     )

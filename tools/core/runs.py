@@ -34,7 +34,7 @@ _COPIED_SECONDS = 1.0
 DEEPSPEED_FILE = "mp_rank_00_model_states.pt"
 
 
-def _named(weights: Path) -> Path:
+def named(weights: Path) -> Path:
     """The file or the folder that bears a checkpoint's name."""
     return weights.absolute().parent if weights.name == DEEPSPEED_FILE else weights
 
@@ -45,12 +45,12 @@ def read_any_info(weights: Path) -> dict[str, Any]:
         return info
     try:
         # This loader reads every value as text, and builds none of the objects that the file may name.
-        theirs = yaml.load(_named(weights).with_suffix(".yaml").read_bytes(), yaml.BaseLoader)
+        theirs = yaml.load(named(weights).with_suffix(".yaml").read_bytes(), yaml.BaseLoader)
         # Within an epoch, CosyVoice notes the step before the one that it names the file after.
-        named = re.fullmatch(r"epoch_\d+_step_(\d+)", _named(weights).stem)
+        stated = re.fullmatch(r"epoch_\d+_step_(\d+)", named(weights).stem)
         return {
             "epoch": int(theirs["epoch"]),
-            "step": int(named[1] if named else theirs["step"]),
+            "step": int(stated[1] if stated else theirs["step"]),
             "loss_dict": {name: _number(value) for name, value in theirs["loss_dict"].items()},
         }
     except (OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError):
@@ -72,7 +72,7 @@ def stored_run(point: StartPoint) -> tuple[Info, Info | None]:
 
 def name_order(path: Path) -> tuple[bool, bool, str]:
     """Of several names for the same weights, the one that will not be overwritten comes first."""
-    name = _named(path).name
+    name = named(path).name
     return not name.startswith("epoch_"), "_whole" not in name, name
 
 
@@ -174,7 +174,7 @@ def best_in(folder: Path) -> Path:
     infos = {
         path: info
         for path, info in newest_run(folder).items()
-        if _named(path).name.startswith("epoch_") or path.stem in ("best", "best_ema")
+        if named(path).name.startswith("epoch_") or path.stem in ("best", "best_ema")
     }
     if not infos:
         raise UsageError(

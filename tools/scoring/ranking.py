@@ -16,6 +16,7 @@ from lockstep.executor.files import write_atomically
 
 from ..core.errors import UsageError
 from ..core.measures import MEASURES
+from ..core.runs import named
 from .comparison import Row, badness, compared, figures, outcome, samples_of
 
 log = logging.getLogger("lockstep.tools")
@@ -160,8 +161,8 @@ def write_json(path: Path, rows: list[Row]) -> None:
 
 def short_names(paths: Sequence[str]) -> dict[str, str]:
     """Each path without the folders that all share."""
-    shared = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])
-    return {path: os.path.relpath(path, shared) for path in paths}
+    shared = os.path.commonpath([os.path.abspath(named(Path(path)).parent) for path in paths])
+    return {path: os.path.relpath(named(Path(path)), shared) for path in paths}
 
 
 def names_of(rows: Sequence[Row]) -> dict[str, str]:
