@@ -6,6 +6,7 @@ import numpy as np
 import soundfile
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from lockstep.executor.checkpoint.weights_files import read_info
 from tests.executor.toy import assert_identical
 from tests.launch import launch
 from tests.tools import runs
@@ -40,7 +41,8 @@ def test_it_writes_at_each_cv_and_leaves_training_alone(speech_run, tmp_path):
     # The hook's voice is that of a prompt by the utterance's speaker, so the tool can say the same.
     utts = [line.split()[0] for line in (speech_run.cv / "text").read_text().splitlines()]
     prompts = [speech_run.prompt.with_stem(utt) for utt in utts if utt.split("_")[0] == tag.split("_")[1]]
-    more = ["--checkpoint", next((tmp_path / "on").glob("*_step_4.pt"))]
+    files = (tmp_path / "on").glob("epoch_*[!a].pt")
+    more = ["--checkpoint", next(path for path in files if read_info(path)["step"] == 4)]
     spoken = [speak(speech_run, tmp_path / "a.wav", *more, "--prompt", prompt) for prompt in prompts]
     last = heard(tmp_path / "on")[4]
     assert any(len(wav) == len(last) and np.allclose(wav, last, atol=1e-3) for wav in spoken)
