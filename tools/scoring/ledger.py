@@ -62,7 +62,7 @@ class Ledger:
         """A run that resumed from an older state writes a file anew; its score replaces the earlier one."""
         name = checkpoint.path.name
         for key, entry in list(self.entries.items()):
-            if name in entry.files and entry.score.step == score.step and not self._present(entry):
+            if name in entry.files and entry.score.step == score.step and not self.present(entry):
                 del self.entries[key]
                 (self.folder / f"{key}.json").unlink(missing_ok=True)
         self.entries[fingerprint] = Entry(
@@ -82,12 +82,12 @@ class Ledger:
         """By step, each under a name that still holds its weights, if there is one."""
         scores = []
         for entry in self.entries.values():
-            present = self._present(entry)
+            present = self.present(entry)
             path = min(present or [self._run / name for name in entry.files], key=name_order)
             scores.append(replace(entry.score, checkpoint=str(path), deleted=not present))
         return sorted(scores, key=lambda score: (score.step or 0, score.checkpoint))
 
-    def _present(self, entry: Entry) -> list[Path]:
+    def present(self, entry: Entry) -> list[Path]:
         return [
             self._run / name for name, stamp in entry.files.items() if stamp_of(self._run / name) == stamp
         ]

@@ -21,7 +21,7 @@ from ..core.errors import UsageError
 from ..core.run_state import run_state
 from ..core.runs import newest_run, read_any_info, run_of
 from .checkpoints import Checkpoint, stamp_of
-from .ledger import FORMAT_VERSION, Ledger
+from .ledger import FORMAT_VERSION, Entry, Ledger
 from .ranking import Score, ranked
 from .scorer import Scorer
 from .terms import Terms
@@ -161,12 +161,26 @@ class Watcher:
 
     def _keep(self, fingerprint: str, checkpoint: Checkpoint, score: Score) -> None:
         score.value(self._rank_by)
+        before = self._best()
         self._ledger.add(fingerprint, checkpoint, score)
         self._draw()
-        scores = [entry.score for entry in self._ledger.entries.values()]
-        if ranked(scores, self._rank_by)[0] is score:  # Retention knows nothing of these scores.
-            info = {**checkpoint.info, "tag": "CV", "loss_dict": score.loss_dict, "measures": score.measures}
-            write_weights(self._ledger.folder / "best.pt", checkpoint.weights, info)
+        if (best := self._best()) is before or best is None:
+            return
+        if best.score is not score:  # A new best figure can move an earlier checkpoint into first place.
+            try:
+                checkpoint = Checkpoint.read(self._ledger.present(best)[0], self._scorer.describe)
+            except (IndexError, ExecutorError, UsageError):
+                return log.warning(
+                    "The best checkpoint is now that of step %s, which is gone.", best.score.step
+                )
+        figures = {"tag": "CV", "loss_dict": best.score.loss_dict, "measures": best.score.measures}
+        # Retention knows nothing of these scores.
+        write_weights(self._ledger.folder / "best.pt", checkpoint.weights, checkpoint.info | figures)
+
+    def _best(self) -> Entry | None:
+        entries = self._ledger.entries.values()
+        first = ranked([entry.score for entry in entries], self._rank_by)[:1]
+        return next((entry for entry in entries if entry.score is first[0]), None)
 
     def _draw(self) -> None:
         """Write to TensorBoard what is not there yet, which after a kill may be an earlier score."""
