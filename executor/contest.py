@@ -1,7 +1,8 @@
 """Which CV result is the better one, where the monitored figure may be a noisy mean over a few samples."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -47,23 +48,34 @@ class Standing(NamedTuple):
         paired = len(self.samples) == len(other.samples) > 0
         return self.figure - other.figure > max(least, noise_of(self.samples, other.samples) if paired else 0)
 
-    def beats(self, held: "Standing", record: "Standing", least: float = 0.0) -> bool:
+    def beats(self, held: "Standing", earlier: Iterable["Standing"] = (), least: float = 0.0) -> bool:
         """Both are held against the best figure so far, or many small steps could lead far away from it."""
-        record = min(record, held, self, key=attrgetter("figure"))
-        if self.figure == math.inf or self.is_behind(record, least):
-            return False
-        return held.is_behind(record, least) or self.loss < held.loss
+        bar = reach([*earlier, held, self], least)
+        return self.figure <= bar < math.inf and (held.figure > bar or self.loss < held.loss)
 
 
-def ordered(standings: Mapping[K, Standing], record: Standing | None = None) -> list[K]:
-    """The best first: each place goes to the lowest loss among those not told apart from the best figure.
+def reach(standings: Iterable[Standing], least: float = 0.0, unbroken: bool = False) -> float:
+    """The worst figure that is not told apart from the best. Every better one then counts as level too.
 
-    `record` is the best figure of the run, whose file may be gone.
+    Else a result could win over one with a better figure and a lower loss, just by being more erratic.
+    With `unbroken` it is the other way round: the first figure that is told apart ends the reach.
+    """
+    order = sorted(standings, key=attrgetter("figure")) or [Standing()]
+    level = (takewhile if unbroken else filter)(lambda each: not each.is_behind(order[0], least), order)
+    return max(each.figure for each in level)
+
+
+def ordered(standings: Mapping[K, Standing], bar: float = -math.inf, unbroken: bool = False) -> list[K]:
+    """The best first: each place goes to the lowest loss among those within reach of the best figure.
+
+    `bar` is the reach of the whole run, some of whose files may be gone.
     """
     left, order = sorted(standings, key=lambda key: standings[key][:2]), []
     while any(standings[key].samples for key in left):
-        level = [key for key in left if not standings[key].is_behind(standings[left[0]])]
-        level = [key for key in level if not (record and standings[key].is_behind(record))] or level
+        limit = (
+            bar if standings[left[0]].figure <= bar else reach(map(standings.__getitem__, left), 0, unbroken)
+        )
+        level = [key for key in left if standings[key].figure <= limit]
         order.append(min(level, key=lambda key: standings[key].loss))
         left.remove(order[-1])
     return order + left
@@ -85,22 +97,21 @@ class Contest:
     def at(self, step: int, suffix: str = "") -> Standing | None:
         return self.rounds.get(suffix, {}).get(step)
 
-    def record(self, suffix: str = "") -> Standing:
-        return min(self.rounds.get(suffix, {}).values(), key=attrgetter("figure"), default=Standing())
+    def standings(self, suffix: str = "") -> list[Standing]:
+        return list(self.rounds.get(suffix, {}).values())
 
     def winner(self, least: float = 0.0) -> int | None:
         """The step that has held its place, as the rounds came one by one."""
-        step, held, record = None, Standing(), Standing()
-        for each, standing in self.rounds.get("", {}).items():
-            if standing.beats(held, record, least):
+        step, held, standings = None, Standing(), self.standings()
+        for number, (each, standing) in enumerate(self.rounds.get("", {}).items()):
+            if standing.beats(held, standings[:number], least):
                 step, held = each, standing
-            record = min(record, standing, key=attrgetter("figure"))
         return step
 
     def level(self, suffix: str = "") -> list[int]:
-        """The steps whose figure is not told apart from the best."""
-        record = self.record(suffix)
-        return [step for step, each in self.rounds.get(suffix, {}).items() if not each.is_behind(record)]
+        """The steps whose figure is within the noise of the best."""
+        bar = reach(self.standings(suffix))
+        return [step for step, each in self.rounds.get(suffix, {}).items() if each.figure <= bar]
 
     def state_dict(self) -> dict[str, Any]:
         rounds = {end: [[step, *each] for step, each in own.items()] for end, own in self.rounds.items()}

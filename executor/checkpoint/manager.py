@@ -11,7 +11,7 @@ from torch import nn
 
 from .. import files
 from ..config import ExecutorConfig
-from ..contest import Contest, Standing
+from ..contest import Contest, Standing, reach
 from ..distributed.ranks import Ranks
 from ..errors import ExecutorError
 from ..optim.ema import Ema
@@ -134,7 +134,7 @@ class CheckpointManager:
             names, losses = [] if name is None else [name + suffix], losses if progress.scored else {}
             judged = self._contest.at(progress.step, suffix) if losses else None
             standing = judged or Standing.of(self._config, {} if self._contest.terms else losses, ())
-            if standing.beats(self._best[suffix], self._contest.record(suffix)):
+            if standing.beats(self._best[suffix], self._contest.standings(suffix)):
                 self._best[suffix] = standing
                 names.append("best" + suffix)
             if names:
@@ -151,7 +151,7 @@ class CheckpointManager:
             return
         progress = self._progress
         checkpoint = Checkpoint(
-            progress.step, progress.last_good_step, weights, record=self._contest.record()
+            progress.step, progress.last_good_step, weights, bar=reach(self._contest.standings())
         )
         if with_state and self._config.keep_states and self._stored != progress.state_dict():
             checkpoint.outlines, checkpoint.tensors = self._capture()

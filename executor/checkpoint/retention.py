@@ -53,7 +53,7 @@ class RunWeights:
             held = "the starting weights" if info["step"] == start.step else f"step {info['step']}"
             return (
                 f"The best file is {path}, from {held}: {figure}. The {config.monitor} of steps "
-                f"{', '.join(map(str, level))} is not told apart, so the loss has decided."
+                f"{', '.join(map(str, level))} is within the noise, so the loss has decided."
             )
         if gain == 0:
             behind = f" The last step is worse by {lead:.3g}." if 0 < lead < math.inf else ""
@@ -89,7 +89,7 @@ class RunWeights:
         if self._numbered is not None and NUMBERED.fullmatch(name):
             self._numbered[name] = dict(info)
 
-    def prune(self, step: int, last_good_step: int, record: Standing | None) -> None:
+    def prune(self, step: int, last_good_step: int, bar: float) -> None:
         """The newest file always stays; with `keep_best` alone, so do those without a score.
 
         While steps are being skipped, so does the newest from before that. Files from beyond `step` are
@@ -107,7 +107,7 @@ class RunWeights:
         scores = {name: standing for name, standing in standings.items() if standing.figure < math.inf}
         passed_over = [name for name in by_age if self._contest.terms and self._is_unjudged(infos[name])]
         healthy = [name for name in by_age if infos[name]["step"] < last_good_step < step]
-        kept = {*by_age[-(keep_last or 1) :], *ordered(scores, record)[: keep_best or 0]}
+        kept = {*by_age[-(keep_last or 1) :], *ordered(scores, bar)[: keep_best or 0]}
         for name in by_age if keep_last else [*scores, *passed_over]:
             if name not in (*kept, *healthy[-1:]):
                 del infos[name]
