@@ -1,6 +1,7 @@
 """Writing in the background: the loop stands still only while tensors are copied to host memory."""
 
 import logging
+import math
 import shutil
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,7 +13,6 @@ from typing import Any
 
 import torch
 
-from ..contest import Standing
 from ..distributed.dtensor import is_sharded, local_part
 from ..distributed.ranks import Ranks
 from ..errors import Diverged, ExecutorError
@@ -43,8 +43,8 @@ class Checkpoint:
     #: The training state, if it is to be saved: its tensors by key, and the rest of each part.
     tensors: Mapping[str, Any] | None = None
     outlines: Mapping[str, Any] = field(default_factory=dict)
-    #: The best figure that a judge has given so far.
-    record: Standing | None = None
+    #: The worst figure of a judge's that is within the noise of its best.
+    bar: float = math.inf
 
 
 class _HostCopies:
@@ -171,7 +171,7 @@ class BackgroundWriter:
                 raise
             self._prune_states(checkpoint.last_good_step)
         if rank == 0:
-            self._files.prune(step, checkpoint.last_good_step, checkpoint.record)
+            self._files.prune(step, checkpoint.last_good_step, checkpoint.bar)
 
     def _refuse_nonfinite(self, tensors: Mapping[str, Any], prefix: str, step: int) -> None:
         for name in self._trained:

@@ -63,7 +63,17 @@ def test_the_noise_is_that_of_a_paired_t_test():
 
 def test_exact_figures_and_missing_ones_are_simply_sorted():
     assert ordered({"none": Standing(), "b": Standing(2.0), "a": Standing(1.0)}) == ["a", "b", "none"]
-    assert not Standing(1.0).beats(Standing(1.0), Standing()) and not Standing().beats(Standing(), Standing())
+    assert not Standing(1.0).beats(Standing(1.0)) and not Standing().beats(Standing())
+
+
+def test_an_erratic_result_does_not_win_over_one_that_is_better_in_both():
+    start, steady = Standing(0.1, 1.0, [0.1] * 8), Standing(0.2, 0.7, [0.19, 0.21] * 4)
+    erratic = Standing(0.25, 0.8, [1.0, 0, 0, 0] * 2)
+    assert steady.is_behind(start) and not erratic.is_behind(start)
+    assert steady.beats(erratic, [start]) and not erratic.beats(steady, [start])
+    standings = {"start": start, "erratic": erratic, "steady": steady}
+    assert ordered(standings) == ["steady", "erratic", "start"]
+    assert ordered(standings, unbroken=True) == ["start", "steady", "erratic"]
 
 
 def test_the_loss_decides_within_the_noise_and_cannot_creep_out_of_it(tmp_path, caplog):
@@ -75,7 +85,7 @@ def test_the_loss_decides_within_the_noise_and_cannot_creep_out_of_it(tmp_path, 
     infos = newest_run(tmp_path)
     assert list(dict.fromkeys(infos[path]["step"] for path in cv_order(infos))) == [6, 2, 10]
     assert {info["step"] for info in infos.values()} == {2, 6, 10}
-    assert "wer of steps 2, 4, 6 is not told apart, so the loss has decided" in caplog.text
+    assert "wer of steps 2, 4, 6 is within the noise, so the loss has decided" in caplog.text
 
 
 def test_a_signal_in_a_round_leaves_no_trace_and_the_resumed_run_chooses_alike(tmp_path):

@@ -81,7 +81,8 @@ def ranked(scores: Sequence[Score], measure: str) -> list[Score]:
         noisy = measure in MEASURES and one_scale and math.isfinite(figure)
         samples = samples_of(list(score.pairs(measure).values())) if noisy else []
         standings[number] = Standing(figure, loss, samples)
-    return [scores[number] for number in ordered(standings)]
+    # No checkpoint may come before one that the table calls better.
+    return [scores[number] for number in ordered(standings, unbroken=True)]
 
 
 def rows_of(scores: Sequence[Score], measure: str) -> list[Row]:
