@@ -123,7 +123,7 @@ def request_of(folder, row):
         ({"Speaker": "ann", "speaker_id": 7, "max-characters": 9}, {"speaker": "ann", "max_characters": 9}),
         ({"speaker_id": 7, "spk": ""}, {"speaker": "7"}),
         (dict.fromkeys(["audio", "duration", "gender", "test", "id", "speech"], "x"), {}),
-        (dict.fromkeys(["prompt_text", "speaker_age", "session"], "x"), {}),
+        (dict.fromkeys(["ref_text", "speaker_age", "session"], "x"), {"prompt_text": "x"}),
     ],
 )
 def test_a_key_with_one_meaning_is_taken(tmp_path, more, options):

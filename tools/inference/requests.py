@@ -67,7 +67,9 @@ def read_requests(path: Path, out_dir: Path, default: SpeechRequest, by_name: bo
                 raise UsageError(
                     f"{where}there is no prompt {row['prompt']:.200}, in that folder or the working one."
                 )
-        options = default.options | ({} if prompt is default.prompt else {"prompt_text": None})
+        options = dict(default.options)
+        if prompt is not default.prompt:
+            options.pop("prompt_text", None)
         options |= {key: row[key] for key in (*WORDS, *LABELS, *SETTINGS) if row.get(key, "") != ""}
         requests[utt] = SpeechRequest(row["text"], prompt, options, out_dir / f"{utt}.wav", where, others)
     if not requests:
