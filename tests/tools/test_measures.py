@@ -1,6 +1,7 @@
 """Measures on synthesised speech."""
 
 import functools
+import json
 import math
 import os
 import random
@@ -19,6 +20,7 @@ from lockstep.tools.inference.samples import sample_of
 from lockstep.tools.scoring.comparison import badness
 from lockstep.tools.scoring.distances import edit_distance, mel_cepstral_distortion, warped_mean
 from lockstep.tools.scoring.recognition import Recognizer
+from tests.launch import launch
 from tests.tools.test_score import scored
 
 
@@ -80,9 +82,10 @@ def test_measures_do_not_depend_on_the_ranks(speech_run, tmp_path):
         "--max_utts",
         3,
     ]
-    (alone,), (shared,) = (scored(tmp_path, *words, ranks=ranks) for ranks in (1, 2))
-    for kind in ("measures", "ceiling"):
-        assert alone[kind] == pytest.approx(shared[kind], rel=1e-2)
+    launch(scored, 1, tmp_path, *words, "train_conf.threads=2")
+    (alone,) = json.loads((tmp_path / "scores.json").read_text())
+    (shared,) = scored(tmp_path, *words, "train_conf.threads=1", ranks=2)
+    assert (alone["measures"], alone["ceiling"]) == (shared["measures"], shared["ceiling"])
     assert alone["measures"]["mcd"] > 2 * alone["ceiling"]["mcd"]
     assert sum("mcd" in each for each in shared["per_utterance"]) == 3
 

@@ -215,8 +215,8 @@ class Recipe(Section):
         if threads is None and local_ranks > 1 and os.environ.get("OMP_NUM_THREADS") == "1":
             threads = max(1, cores_per_rank() - self.num_workers(device))
             threads = min(threads, 4) if device.type == "cuda" else threads
-        if threads is not None:
-            torch.set_num_threads(threads)
+        # Even the same number changes how MKL splits its work, and measuring speech sets it in mid-run.
+        torch.set_num_threads(threads or torch.get_num_threads())
 
     @property
     def dataset_name(self) -> str:

@@ -4,7 +4,8 @@ import base64
 import io
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -47,6 +48,17 @@ _MEL_INCHES = (3.2, 1.4)
 
 def is_runaway(seconds: float, expected: float, ended: bool) -> bool:
     return not (ended and max(AT_ONCE_SECONDS, SHORTEST * expected) < seconds <= LONGEST * expected + 1)
+
+
+@contextmanager
+def _one_thread(device: torch.device) -> Iterator[None]:
+    """A CPU's rounding goes by its threads, and those by the ranks. Speech blows that up into other words."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1 if device.type == "cpu" else before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 @dataclass
@@ -148,7 +160,7 @@ class SpeechBench:
         """Each rank works on its share, and gets all results by utterance."""
         ranks, results = self._ranks, {}
         own = items[ranks.rank :: ranks.world_size]
-        with progress(title, len(own)) as advance:
+        with progress(title, len(own)) as advance, _one_thread(self._family.device):
             for item in own:
                 results[item.utt] = work(item)
                 advance(1)
