@@ -1,6 +1,7 @@
 """A `train_conf.monitor` that is a measure on speech."""
 
 import logging
+import os
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from lockstep.tools import average
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.recipe import load_recipe
 from lockstep.tools.core.stored_recipe import Asked
-from tests.executor.toy import assert_identical, metrics
+from lockstep.tools.families.mel.family import MelFamily
+from tests.executor.toy import assert_identical, metrics, terminate
 from tests.launch import launch
 from tests.tools import runs
 from tests.tools.test_score import scored
@@ -51,6 +53,21 @@ def test_the_figure_does_not_depend_on_the_ranks(speech_run, judged, tmp_path, m
     launch(runs.fit, 2, [*speech_run.words, *SHORT, MCD], tmp_path, *start, more)
     (_, first), (_, last) = metrics(tmp_path, "CV/mcd")
     assert first == pytest.approx(read_info(judged / "best.pt")["loss_dict"]["mcd"], rel=1e-6) != last
+
+
+def fit_with_a_signal_in_a_round(words, folder):
+    speak = MelFamily.speak
+    if os.environ["RANK"] == "1":
+        MelFamily.speak = lambda *arguments: terminate() or speak(*arguments)
+    runs.fit(words, folder)
+
+
+def test_a_signal_to_one_rank_ends_a_round_and_the_resume_repeats_it(speech_run, judged, tmp_path):
+    words = [*speech_run.words, *SHORT, MCD]
+    assert "Stopped by a signal at step 2" in launch(fit_with_a_signal_in_a_round, 2, words, tmp_path).log
+    assert not metrics(tmp_path, "CV/mcd") and not (tmp_path / "best.pt").exists()
+    runs.fit(words, tmp_path)
+    assert dict(metrics(tmp_path, "CV/mcd")) == pytest.approx(dict(metrics(judged, "CV/mcd")), rel=1e-2)
 
 
 def test_a_long_run_speaks_as_often_as_its_budget_allows(speech_run, tmp_path, caplog):

@@ -20,7 +20,8 @@ from tests.tools import runs
 
 
 def speak(run, out, *more, text="good morning", prompt=True):
-    words = ["--checkpoint", run.folder / "best.pt", "--text", text, "--out", out, "--device=cpu"]
+    words = ["--text", text, "--out", out, "--device=cpu"]
+    words += [] if "--checkpoint" in more else ["--checkpoint", run.folder / "best.pt"]
     synthesize.main(list(map(str, [*words, *(["--prompt", run.prompt] if prompt else []), *more])))
     wav, rate = soundfile.read(out)
     assert rate == 8000 and 0 < abs(wav).max() < 1

@@ -207,6 +207,8 @@ class SpeechBench:
         for name, wav in wavs.items():
             wav = F.pad(wav, (0, max(0, round(AT_ONCE_SECONDS * self._rate) - len(wav))))
             soundfile.write(files[name], wav.clamp(-1, 1).numpy(), self._rate, format="FLAC")
+            if not wav.any():  # Colours go by the peak, so silence would look loud.
+                continue
             picture = mel_picture(mel_of(self._family, wav), self._family.recipe.mel, _MEL_INCHES)
             imsave(files[f"{name}_mel"], picture, format="jpeg", pil_kwargs={"quality": 85})
         return {name: base64.b64encode(file.getvalue()).decode() for name, file in files.items()}
