@@ -31,7 +31,10 @@ def require_speech(family: Family) -> None:
 
 def mel_of(family: Family, samples: torch.Tensor) -> torch.Tensor:
     """(N,) at the family's rate to the (T, n_mels) log-mel of its recipe."""
-    return family.spectrogram(resample(samples, family.sample_rate, family.recipe.mel.sample_rate))
+    mel = family.recipe.mel
+    if not len(samples):
+        return samples.new_zeros(0, mel.n_mels)
+    return family.spectrogram(resample(samples, family.sample_rate, mel.sample_rate))
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class Script:
         samples, mel = (
             np.concatenate([getattr(part, name) for part in parts]) for name in ("samples", "mel")
         )
-        return Speech(samples, self.family.sample_rate, mel, self.text)
+        return Speech(samples, self.family.sample_rate, mel, self.text, all(part.ended for part in parts))
 
     def mel(self) -> np.ndarray:
         mels = []
@@ -114,6 +117,8 @@ class ScriptWriter:
         speaker: str | None = None,
         language: str | None = None,
         emotion: str | None = None,
+        prompt_text: str | None = None,
+        instruct: str | None = None,
         **settings: Any,
     ) -> Script:
         family, speaker = self.family, None if speaker is None else str(speaker)
@@ -121,7 +126,10 @@ class ScriptWriter:
         path = None if prompt is None else os.path.expanduser(prompt)
         recording = None if path is None else self._recording(path, stamp(path))
         language = language or usual.get(speaker, usual.get("", ""))
-        return Script.of(family, self._model, Request(text, chosen, recording, speaker, language, emotion))
+        if instruct and "instruct" not in family.request_keys:
+            raise UsageError("This model takes no instruct. Leave it out.")
+        request = Request(text, chosen, recording, speaker, language, emotion)
+        return Script.of(family, self._model, replace(request, prompt_text=prompt_text, instruct=instruct))
 
     def _settings(self, given: dict[str, Any]) -> SynthesisSection:
         given = {name: value for name, value in given.items() if value is not None}

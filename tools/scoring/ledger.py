@@ -5,7 +5,7 @@ import logging
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from lockstep.executor.checkpoint.weights_files import check_version, info_path, read_info
+from lockstep.executor.checkpoint.weights_files import check_version, info_path
 from lockstep.executor.files import move_aside, write_atomically
 
 from ..core.runs import name_order, run_of
@@ -14,7 +14,7 @@ from .ranking import Score
 
 log = logging.getLogger("lockstep.tools")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass
@@ -41,9 +41,7 @@ class Ledger:
             try:
                 stored = json.loads(path.read_bytes())
                 check_version(stored.pop("format_version"), FORMAT_VERSION, path)
-                entry = self.entries[path.stem] = Entry(**{**stored, "score": Score(**stored["score"])})
-                if "run" not in stored:
-                    entry.run = run_of(read_info([*self._present(entry), self.folder / "best.pt"][0]))
+                self.entries[path.stem] = Entry(**{**stored, "score": Score(**stored["score"])})
             except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
                 log.warning("%s is damaged (%s), so its checkpoint will be scored again.", path, error)
 
@@ -64,7 +62,7 @@ class Ledger:
         """A run that resumed from an older state writes a file anew; its score replaces the earlier one."""
         name = checkpoint.path.name
         for key, entry in list(self.entries.items()):
-            if name in entry.files and entry.score.step == score.step and not self._present(entry):
+            if name in entry.files and entry.score.step == score.step and not self.present(entry):
                 del self.entries[key]
                 (self.folder / f"{key}.json").unlink(missing_ok=True)
         self.entries[fingerprint] = Entry(
@@ -84,12 +82,12 @@ class Ledger:
         """By step, each under a name that still holds its weights, if there is one."""
         scores = []
         for entry in self.entries.values():
-            present = self._present(entry)
+            present = self.present(entry)
             path = min(present or [self._run / name for name in entry.files], key=name_order)
             scores.append(replace(entry.score, checkpoint=str(path), deleted=not present))
         return sorted(scores, key=lambda score: (score.step or 0, score.checkpoint))
 
-    def _present(self, entry: Entry) -> list[Path]:
+    def present(self, entry: Entry) -> list[Path]:
         return [
             self._run / name for name, stamp in entry.files.items() if stamp_of(self._run / name) == stamp
         ]
