@@ -16,6 +16,7 @@ from lockstep.executor.checkpoint.start import StartPoint
 from lockstep.executor.checkpoint.state_files import StoredState, list_states
 from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.executor.config import LoopSettings
+from lockstep.executor.contest import Standing, ordered
 
 from . import exported
 from .errors import UsageError
@@ -25,8 +26,17 @@ log = logging.getLogger("lockstep.tools")
 Info = dict[str, Any]
 Infos = dict[Path, Info]
 
+#: The key of a run's metadata with the `path` and the `hash` of the weights that it was fine-tuned from.
+STARTED_FROM = "started_from"
 #: A status.json whose time is further than this from the time written in it has been copied.
 _COPIED_SECONDS = 1.0
+#: With DeepSpeed, CosyVoice writes each checkpoint as a folder with this file.
+DEEPSPEED_FILE = "mp_rank_00_model_states.pt"
+
+
+def named(weights: Path) -> Path:
+    """The file or the folder that bears a checkpoint's name."""
+    return weights.absolute().parent if weights.name == DEEPSPEED_FILE else weights
 
 
 def read_any_info(weights: Path) -> dict[str, Any]:
@@ -35,12 +45,12 @@ def read_any_info(weights: Path) -> dict[str, Any]:
         return info
     try:
         # This loader reads every value as text, and builds none of the objects that the file may name.
-        theirs = yaml.load(weights.with_suffix(".yaml").read_bytes(), yaml.BaseLoader)
+        theirs = yaml.load(named(weights).with_suffix(".yaml").read_bytes(), yaml.BaseLoader)
         # Within an epoch, CosyVoice notes the step before the one that it names the file after.
-        named = re.fullmatch(r"epoch_\d+_step_(\d+)", weights.stem)
+        stated = re.fullmatch(r"epoch_\d+_step_(\d+)", named(weights).stem)
         return {
             "epoch": int(theirs["epoch"]),
-            "step": int(named[1] if named else theirs["step"]),
+            "step": int(stated[1] if stated else theirs["step"]),
             "loss_dict": {name: _number(value) for name, value in theirs["loss_dict"].items()},
         }
     except (OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError):
@@ -62,11 +72,13 @@ def stored_run(point: StartPoint) -> tuple[Info, Info | None]:
 
 def name_order(path: Path) -> tuple[bool, bool, str]:
     """Of several names for the same weights, the one that will not be overwritten comes first."""
-    return not path.name.startswith("epoch_"), "_whole" not in path.name, path.name
+    name = named(path).name
+    return not name.startswith("epoch_"), "_whole" not in name, name
 
 
 def weights_files(folder: Path) -> list[Path]:
-    return sorted((path for path in folder.glob("*.pt") if not path.name.startswith(".")), key=name_order)
+    files = [*folder.glob(DEEPSPEED_FILE)] or [*folder.glob("*.pt"), *folder.glob(f"*/{DEEPSPEED_FILE}")]
+    return sorted((path for path in files if not path.name.startswith(".")), key=name_order)
 
 
 def run_of(info: Mapping[str, Any]) -> str | None:
@@ -128,8 +140,8 @@ def _last(infos: Infos) -> Info:
     return max(infos.values(), key=lambda info: info["step"])
 
 
-def cv_scores(infos: Infos) -> dict[Path, float]:
-    """Of one run's files, those that had its last CV data, by the figure it monitored. Lower is better."""
+def cv_order(infos: Infos) -> list[Path]:
+    """Of one run's files, those that had its last CV data, by the figure it monitored. The best first."""
 
     def conf(info: Info) -> Info:
         return info.get("recipe", {}).get("train_conf", {}) | info
@@ -138,11 +150,23 @@ def cv_scores(infos: Infos) -> dict[Path, float]:
         return info.get("identity", {}).get("cv_data"), conf(info).get("max_cv_batches")
 
     if not (scored := {path: info for path, info in infos.items() if info.get("loss_dict")}):
-        return {}
+        return []
     last = _last(scored)
     loop = LoopSettings(**{key: conf(last)[key] for key in ("monitor", "monitor_mode") if key in conf(last)})
-    scores = {p: loop.score(info["loss_dict"]) for p, info in scored.items() if terms(info) == terms(last)}
-    return {path: score for path, score in scores.items() if math.isfinite(score)}
+    scored = {path: info for path, info in scored.items() if terms(info) == terms(last)}
+    if not any(loop.monitor in info["loss_dict"] for info in scored.values()):
+        loop = LoopSettings()  # The run has stopped before its first round of speech.
+    judged = {path: info for path, info in scored.items() if loop.monitor in info["loss_dict"]}
+    judge = _last(judged).get("judged", {}).get("terms") if judged else None
+    standings = {path: Standing.in_yaml(loop, info, judge) for path, info in judged.items()}
+    order = [path for path in ordered(standings) if math.isfinite(standings[path].figure)]
+    # Training could only ever choose between the file that it held and the newest one. Its choice stands.
+    chosen = [_place(judged[path]) for path in order if judge and path.stem in ("best", "best_ema")]
+    return sorted(order, key=lambda path: _place(judged[path]) not in chosen[:1])
+
+
+def _place(info: Info) -> tuple[int, bool]:
+    return info["step"], bool(info.get("ema"))
 
 
 def best_in(folder: Path) -> Path:
@@ -150,15 +174,14 @@ def best_in(folder: Path) -> Path:
     infos = {
         path: info
         for path, info in newest_run(folder).items()
-        if path.name.startswith("epoch_") or path.stem in ("best", "best_ema")
+        if named(path).name.startswith("epoch_") or path.stem in ("best", "best_ema")
     }
     if not infos:
         raise UsageError(
             f"{folder} holds no checkpoint. Give a weights file, a run's folder or an exported one."
         )
-    scores = cv_scores({path: info for path, info in infos.items() if "step" in info})
-    if scores:
-        path = min(scores, key=lambda each: (not each.name.startswith("best"), scores[each]))
+    if order := cv_order({path: info for path, info in infos.items() if "step" in info}):
+        path = min(order, key=lambda each: not each.name.startswith("best"))
     else:
         path = max(infos, key=lambda each: (infos[each].get("step", 0), not infos[each].get("ema")))
     log.info("Taking %s, from step %s.", path, infos[path].get("step"))
