@@ -20,7 +20,9 @@ EXTRAS = {
         *("gdown", "hydra-core", "inflect", "librosa", "lightning", "pandas", "rich", "wget"),
         "setuptools<81",  # pyworld imports pkg_resources.
     ],
+    "japanese": ["pyopenjtalk-plus[onnxruntime]>=0.4.1.post10", "wetext>=0.1.8"],
     "lora": ["peft>=0.17"],
+    "mandarin": ["pypinyin>=0.55", "wetext>=0.1.8"],
     "mlflow": ["mlflow-skinny", "sqlalchemy", "alembic"],  # Without a server, it logs into SQLite.
     "mos": ["distillmos"],
     "onnx": ["onnx", "onnxruntime", "onnxscript"],

@@ -3,6 +3,7 @@
 Each function takes plain values and gives plain values, and leaves those of today's form as they are.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -15,10 +16,12 @@ def run_metadata(stored: dict[str, Any]) -> dict[str, Any]:
     if "lockstep_run_id" in stored:
         stored = {**stored, "run_id": stored["lockstep_run_id"]}
         del stored["lockstep_run_id"]
-    recipe, vocabulary = stored.get("recipe"), stored.get("vocabulary")
+    recipe, symbols = stored.get("recipe"), stored.get("vocabulary")
     if not isinstance(recipe, dict) or not isinstance(text := recipe.get("text"), dict) or "kind" not in text:
         return stored
-    reader = vocabulary.get("reader", {}) if isinstance(vocabulary, dict) else {}
+    reader = symbols.get("reader", {}) if isinstance(symbols, dict) else {}
+    if reader and isinstance(labels := stored.get("labels"), dict):
+        stored = {**stored, "vocabulary": vocabulary(stored["vocabulary"], labels.get("language", ()))}
     left_open = {"normalize": None, "edges": "auto"}
     settled = {key: reader.get(key, False) for key, value in left_open.items() if text.get(key) == value}
     return {**stored, "recipe": _without_dropped_keys({**recipe, "text": text | settled})}
@@ -85,8 +88,17 @@ def state_outlines(tensors: dict[str, Any], meta: dict[str, Any]) -> dict[str, A
     return parts | {key.removesuffix(" 1"): state for key, state in meta.items() if key.startswith("hook ")}
 
 
-def vocabulary(stored: dict[str, Any]) -> dict[str, Any]:
-    """A speech model's symbols. Version 1 had no reader, and took a text as it is written."""
-    if stored.get("format_version") != 1:
+def vocabulary(stored: dict[str, Any], labels: Iterable[str] = ()) -> dict[str, Any]:
+    """A speech model's symbols. `labels` are the languages that its training rows named.
+
+    Version 1 had no reader, and took a text as it is written. In version 2, espeak-ng read every language.
+    """
+    if stored.get("format_version") == 1:
+        stored = {**stored, "format_version": 2, "reader": {}, "versions": {"rules": 1}}
+    if stored.get("format_version") != 2:
         return stored
-    return {**stored, "format_version": 2, "reader": {}, "versions": {"rules": 1}}
+    if isinstance(reader := stored.get("reader"), dict) and reader.get("phonemes"):
+        learnt = {reader.get("languages", {}).get(label, label) for label in labels}
+        learnt.add(reader.get("language", "en-us"))
+        stored = {**stored, "reader": {**reader, "espeak_languages": sorted(learnt)}}
+    return {**stored, "format_version": 3}

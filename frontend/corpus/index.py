@@ -45,7 +45,7 @@ from .stamps import Watch, unchanged
 
 logger = logging.getLogger("lockstep.frontend")
 
-REVISION = 5  # Raise it when some corpus is read differently, so that cached indexes are built again.
+REVISION = 6  # Raise it when some corpus is read differently, so that cached indexes are built again.
 _CONTENT = ("utt", "text", *LABELS, "token_count")
 _COLUMNS = (
     *_CONTENT,
@@ -207,7 +207,7 @@ def _build(request: Request) -> Path:
             tables.append(table.append_column("origin", pa.repeat(pa.scalar(origin, pa.int32()), len(table))))
             if watch.splits_chosen == chosen:
                 unsplit[given] = origin
-        screening = Screening(concatenate(tables))
+        screening = Screening(concatenate(tables), request.as_released)
         del tables, table
     watched = _map(request.watch_file)
     earlier = watched and Index.open(request.folder / watched[1]["index"])

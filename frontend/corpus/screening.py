@@ -12,9 +12,11 @@ import pyarrow.compute as pc
 from ..errors import DataError, brief
 from ..mel import MelConfig
 from ..progress import progress
+from ..text.markup import without_prosody_marks
+from ..text.reading import Unreadable
 from ..text.vocabulary import Vocabulary, normalize
 from .config import DataConfig
-from .formats.rows import EMBEDDING_BITS, LABELS, TOKEN_COUNTS
+from .formats.rows import EMBEDDING_BITS, LABELS, TOKEN_COUNTS, strings
 from .probe import measure
 from .stamps import CHUNK
 
@@ -30,8 +32,8 @@ class Skipped(NamedTuple):
 class Screening:
     """Takes the rows of all sources through the checks, cheapest first. `table` gains and changes columns."""
 
-    def __init__(self, table: pa.Table) -> None:
-        self.table = table
+    def __init__(self, table: pa.Table, as_released: bool = False) -> None:
+        self.table, self._as_released = table, as_released
         self.kept = np.ones(len(table), bool)
         self.skipped: list[Skipped] = []
         self.trusted = 0
@@ -47,6 +49,9 @@ class Screening:
         """`earlier` is the last index of these sources and settings, whose readings still hold."""
         self._set("key", _audio_keys(self.table))
         self._name_rows()
+        if not self._as_released and pc.any(pc.match_substring(self.table["text"], "#")).as_py():
+            texts = (strings(list(map(without_prosody_marks, part))) for part in chunks(self.table["text"]))
+            self._set("text", pa.chunked_array(texts))
         is_excluded = pc.is_in(self.table["utt"], excluded).to_numpy()
         self._skip(is_excluded, "excluded", lambda row: f"it is listed in {data.exclude}")
         self._skip(self._where(pc.is_valid, "reason"), None, lambda row: row["detail"])
@@ -89,16 +94,24 @@ class Screening:
         known = pa.nulls(len(self.table), pa.large_string())
         if earlier is not None:
             known = earlier["reading"].take(pc.index_in(_what_is_read(self.table), _what_is_read(earlier)))
-        parts, kept = [], iter(self.kept)
+        read = vocabulary.read if self._as_released else vocabulary.checked_reading
+        parts, kept, faults = [], enumerate(self.kept), {}
         with progress("Reading the texts", len(self.table), "text") as advance:
             for columns in zip(
                 *map(chunks, (self.table["text"], self.table["language"], known)), strict=True
             ):
                 part = []
                 for text, language, reading in zip(*columns, strict=True):
-                    part.append("" if not next(kept) else reading or vocabulary.read(text, language))
+                    index, is_kept = next(kept)
+                    try:
+                        part.append((reading or read(text, language)) if is_kept else "")
+                    except Unreadable as error:
+                        faults[index] = str(error)
+                        part.append("")
                     advance(1)
                 parts.append(pa.array(part, pa.large_string()))
+        unreadable = np.isin(np.arange(len(self.kept)), list(faults))
+        self._skip(unreadable, "unreadable_text", lambda row: faults[row["index"]])
         return pa.chunked_array(parts, pa.large_string())
 
     def _set(self, name: str, values: Any) -> None:

@@ -67,6 +67,14 @@ def rows_of(table: pa.Table) -> Iterator[dict[str, Any]]:
         yield from batch.to_pylist()
 
 
+def rows_as_read(corpus: Corpus, vocabulary: Vocabulary) -> Iterator[dict[str, Any]]:
+    """`rows_of`, with each text as it is `spelt`, and with its `reading`: the symbols that the model gets."""
+    reader = vocabulary.reader
+    for row, reading in zip(rows_of(corpus.table), _readings(corpus, vocabulary), strict=True):
+        reading = vocabulary.adapted(reading) if reader.normalize else reading
+        yield row | {"spelt": reader.spelt(row["text"], row["language"]), "reading": reading}
+
+
 def odd_rates(corpus: Corpus) -> list[dict[str, Any]]:
     """The utterances whose symbols per second are far from their speaker's, the farthest first.
 

@@ -9,6 +9,31 @@ def _table(entries: str) -> dict[str, str]:
     return dict(entry.strip().split("=") for entry in entries.split(","))
 
 
+def _signs(words: str) -> dict[str, str]:
+    return dict(zip("<>≤≥=≠≈×÷±²³^§~", words.split(", "), strict=True))
+
+
+#: Other names of the languages that have rules of their own, as corpora label their rows.
+_ALIASES = {
+    name: code
+    for code, names in {
+        "zh": "cmn cn zho chi chs cht chinese mandarin 中文 汉语 普通话",
+        "ja": "jp jpn jap japanese 日文 日语 日本語",
+        "yue": "zh-hk zh-mo zh-yue cantonese 粤语",
+        "nan": "zh-nan zh-min-nan",
+        "wuu": "zh-wuu",
+    }.items()
+    for name in names.split()
+}
+
+
+def base_of(language: str) -> str:
+    """`zh` for `ZH`, `zh_CN`, `cmn` or `Mandarin`; `en` for `en-GB`."""
+    tag = language.lower().replace("_", "-")
+    code = tag.partition("-")[0]
+    return _ALIASES.get(tag) or _ALIASES.get(code, code)
+
+
 @dataclass(frozen=True)
 class Language:
     months: tuple[str, ...]
@@ -22,8 +47,12 @@ class Language:
     units: Mapping[str, str]
     #: For each sign: the main unit and its hundredth, each as `singular/plural`.
     currencies: Mapping[str, str]
-    #: `point`, `minus`, `one` (before a noun), and signs that stand for a word.
+    #: `point`, `minus`, `of` (between millions and their unit), and signs that always stand for a word.
     words: Mapping[str, str]
+    #: Signs that stand for a word in some places only.
+    signs: Mapping[str, str]
+    #: What multiplies a sum of money, as `singular/plural`.
+    scales: Mapping[str, str]
     #: The whole of one o'clock, and what follows any other hour, as `one/other`.
     hour_unit: str = ""
     #: With `day` and `month`, and the word that leads to the year.
@@ -39,6 +68,11 @@ def _months(names: str, short: str) -> tuple[tuple[str, ...], dict[str, int]]:
         start: next(n for n, month in enumerate(months, 1) if month.startswith(start))
         for start in short.split()
     }
+
+
+def _scales(entries: str) -> dict[str, str]:
+    """From `singular/plural=each way to write it`."""
+    return {f" {key}": forms for forms, keys in _table(entries).items() for key in keys.split()}
 
 
 ENGLISH = Language(
@@ -63,13 +97,22 @@ ENGLISH = Language(
         "km=kilometer/kilometers, cm=centimeter/centimeters, mm=millimeter/millimeters, ft=foot/feet,"
         "kg=kilogram/kilograms, mg=milligram/milligrams, ml=milliliter/milliliters, lb=pound/pounds,"
         "lbs=pound/pounds, oz=ounce/ounces, min=minute/minutes, sec=second/seconds, hr=hour/hours,"
-        "hrs=hour/hours, Hz=hertz, kHz=kilohertz, MB=megabyte/megabytes, GB=gigabyte/gigabytes, ¢=cent/cents"
+        "hrs=hour/hours, Hz=hertz, kHz=kilohertz, MB=megabyte/megabytes, GB=gigabyte/gigabytes, ¢=cent/cents,"
+        "m²=square meter/square meters, km²=square kilometer/square kilometers, ft²=square foot/square feet,"
+        "cm²=square centimeter/square centimeters, mm²=square millimeter/square millimeters, ‰=per mille,"
+        "m³=cubic meter/cubic meters, cm³=cubic centimeter/cubic centimeters"
     ),
     currencies=_table(
         "$=dollar/dollars cent/cents, €=euro/euros cent/cents, £=pound/pounds penny/pence,"
         "₹=rupee/rupees paisa/paise, ¥=yen sen"
     ),
-    words=_table("point=point, minus=minus, one=one, and=and, &=and, +=plus, @=at"),
+    words=_table("point=point, minus=minus, and=and, &=and, +=plus, @=at"),
+    signs=_signs(
+        "less than, greater than, less than or equal to, greater than or equal to, equals, is not equal to, "
+        "approximately, times, divided by, plus or minus, squared, cubed, to the power of, section, about"
+    ),
+    scales=_table("k=thousand, K=thousand, m=million, M=million, bn=billion, B=billion")
+    | {f" {word}": word for word in ("thousand", "million", "billion", "trillion")},
 )
 FRENCH = Language(
     *_months(
@@ -83,12 +126,19 @@ FRENCH = Language(
     abbreviations=_table("etc=et cetera"),
     units=_table(
         "%=pour cent, °C=degré/degrés, km=kilomètre/kilomètres, cm=centimètre/centimètres,"
-        "kg=kilogramme/kilogrammes, min=minute/minutes"
+        "kg=kilogramme/kilogrammes, min=minute/minutes, m²=mètre carré/mètres carrés,"
+        "m³=mètre cube/mètres cubes,"
+        "km²=kilomètre carré/kilomètres carrés, cm²=centimètre carré/centimètres carrés"
     ),
     currencies=_table(
         "€=euro/euros centime/centimes, $=dollar/dollars cent/cents, £=livre/livres penny/pence"
     ),
-    words=_table("point=virgule, minus=moins, one=un, and=et, &=et, +=plus"),
+    words=_table("point=virgule, minus=moins, of=de, and=et, &=et, +=plus"),
+    signs=_signs(
+        "inférieur à, supérieur à, inférieur ou égal à, supérieur ou égal à, égale, différent de, environ, "
+        "fois, divisé par, plus ou moins, au carré, au cube, puissance, paragraphe, environ"
+    ),
+    scales=_scales("million/millions=M million millions, milliard/milliards=Md Mds milliard milliards"),
     hour_unit="une heure/heures",
     ordinals={"er": "", "e": "", "ème": "", "re": "ère", "ère": "ère"},
 )
@@ -102,9 +152,20 @@ GERMAN = Language(
         "z. B=zum Beispiel, d. h=das heißt, u. a=unter anderem, ggf=gegebenenfalls, inkl=inklusive"
     ),
     abbreviations=_table("usw=und so weiter, etc=et cetera, Str=Straße, Mio=Millionen, Mrd=Milliarden"),
-    units=_table("%=Prozent, °C=Grad, km=Kilometer, cm=Zentimeter, kg=Kilogramm"),
+    units=_table(
+        "%=Prozent, °C=Grad, km=Kilometer, cm=Zentimeter, kg=Kilogramm, m²=Quadratmeter, m³=Kubikmeter,"
+        "km²=Quadratkilometer, cm²=Quadratzentimeter"
+    ),
     currencies=_table("€=Euro Cent, $=Dollar Cent, £=Pfund Penny/Pence"),
-    words=_table("point=Komma, minus=minus, one=ein, and=und, &=und, +=plus"),
+    words=_table("point=Komma, minus=minus, and=und, &=und, +=plus"),
+    signs=_signs(
+        "kleiner als, größer als, kleiner oder gleich, größer oder gleich, gleich, ungleich, ungefähr, mal, "
+        "geteilt durch, plus minus, hoch zwei, hoch drei, hoch, Paragraf, ungefähr"
+    ),
+    scales=_scales(
+        "Million/Millionen=Mio Mio. Mill. Million Millionen, Tausend=Tsd Tsd.,"
+        "Milliarde/Milliarden=Mrd Mrd. Milliarde Milliarden"
+    ),
     hour_unit="ein Uhr/Uhr",
 )
 SPANISH = Language(
@@ -119,15 +180,48 @@ SPANISH = Language(
     abbreviations=_table("etc=etcétera, Ud=usted, Uds=ustedes"),
     units=_table(
         "%=por ciento, °C=grado/grados, km=kilómetro/kilómetros, cm=centímetro/centímetros,"
-        "kg=kilogramo/kilogramos"
+        "kg=kilogramo/kilogramos, m²=metro cuadrado/metros cuadrados, m³=metro cúbico/metros cúbicos,"
+        "km²=kilómetro cuadrado/kilómetros cuadrados, cm²=centímetro cuadrado/centímetros cuadrados"
     ),
     currencies=_table(
         "€=euro/euros céntimo/céntimos, $=dólar/dólares centavo/centavos, £=libra/libras penique/peniques"
     ),
-    words=_table("point=coma, minus=menos, one=un, and=con, &=y, +=más"),
+    words=_table("point=coma, minus=menos, of=de, and=con, &=y, +=más"),
+    signs=_signs(
+        "menor que, mayor que, menor o igual que, mayor o igual que, igual a, distinto de, aproximadamente, "
+        "por, entre, más menos, al cuadrado, al cubo, elevado a, párrafo, aproximadamente"
+    ),
+    scales=_scales("millón/millones=M mill. millón millones"),
     hour_unit="una y/y",
     date="{day} de {month}",
     before_year="de",
     ordinals={"º": "", "ª": "a"},
 )
-LANGUAGES = {"en": ENGLISH, "fr": FRENCH, "de": GERMAN, "es": SPANISH}
+ITALIAN = Language(
+    *_months(
+        "gennaio febbraio marzo aprile maggio giugno luglio agosto settembre ottobre novembre dicembre",
+        "genn febbr apr sett ott nov dic",
+    ),
+    titles=_table(
+        "Sig=signor, Sigg=signori, Dott=dottor, Prof=professor, Avv=avvocato, Ing=ingegner, pag=pagina,"
+        "p. es=per esempio"
+    ),
+    abbreviations=_table("ecc=eccetera"),
+    units=_table(
+        "%=per cento, °C=grado/gradi, km=chilometro/chilometri, cm=centimetro/centimetri,"
+        "kg=chilogrammo/chilogrammi, m²=metro quadrato/metri quadrati, m³=metro cubo/metri cubi,"
+        "km²=chilometro quadrato/chilometri quadrati, cm²=centimetro quadrato/centimetri quadrati"
+    ),
+    currencies=_table(
+        "€=euro centesimo/centesimi, $=dollaro/dollari centesimo/centesimi, £=sterlina/sterline penny/pence"
+    ),
+    words=_table("point=virgola, minus=meno, of=di, and=e, &=e, +=più"),
+    signs=_signs(
+        "minore di, maggiore di, minore o uguale a, maggiore o uguale a, uguale a, diverso da, circa, per, "
+        "diviso, più o meno, al quadrato, al cubo, elevato a, paragrafo, circa"
+    ),
+    scales=_scales("milione/milioni=mln milione milioni, miliardo/miliardi=mld miliardo miliardi"),
+    hour_unit="una e/e",
+    ordinals={"º": "", "ª": "a"},
+)
+LANGUAGES = {"en": ENGLISH, "fr": FRENCH, "de": GERMAN, "es": SPANISH, "it": ITALIAN}

@@ -3,9 +3,12 @@
 import functools
 import re
 import threading
+import unicodedata
+from collections.abc import Callable
 from typing import Any
 
 from ..errors import DataError
+from .languages import base_of
 
 #: The punctuation that the model sees, and the marks that count as each. Few kinds give each many examples.
 _MARKS = {"?": "?؟？", "!": "!！", ".": ".…。।॥۔", ",": ",;:()[]—–-،؛，；：、（）"}
@@ -19,23 +22,83 @@ _CLAUSE_END = re.compile(
 _NOT_SOUNDS = re.compile(r"_|\([\w-]+\)|-")
 #: Languages whose usual code is not the name of an espeak-ng voice.
 _VOICES = {"en": "en-us", "en-uk": "en-gb", "fr": "fr-fr", "zh": "cmn", "no": "nb", "es-mx": "es-419"}
+#: The scripts that each language is read in besides Latin, by the first word of their letters' names.
+_SCRIPTS = {
+    script: languages.split()
+    for script, languages in {
+        "CYRILLIC": "ba be bg bs cv kaa kk ky mk nog ru sr tt uk uz",
+        "ARABIC": "ar fa sd ug ur",
+        "DEVANAGARI": "hi kok mr ne",
+        "BENGALI": "as bn bpy",
+        "GREEK": "el grc",
+        "ETHIOPIC": "am ti",
+        "ARMENIAN": "hy hyw",
+        "MYANMAR": "my shn",
+        **dict.fromkeys(("CJK", "IDEOGRAPHIC"), "zh yue"),
+        **dict.fromkeys(("HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA"), "ja"),
+        **{"GEORGIAN": "ka", "GUJARATI": "gu", "GURMUKHI": "pa", "HANGUL": "ko", "HEBREW": "he"},
+        **{"KANNADA": "kn", "MALAYALAM": "ml", "ORIYA": "or", "SINHALA": "si", "TAMIL": "ta"},
+        **{"TELUGU": "te", "THAI": "th", "CHEROKEE": "chr", "SHAVIAN": "en"},
+    }.items()
+}
+_ANY_LANGUAGE = {"LATIN", "MODIFIER", "MASCULINE", "FEMININE", "MICRO", "OHM"}
+_LONE_GREEK = re.compile(r"(?<![Ͱ-Ͽ])[Ͱ-Ͽ](?![Ͱ-Ͽ])")  # It is read by its name, as in a formula.
+_NOTE = re.compile(r"<[^<>\s][^<>]*>|<<|>>")
 _lock = threading.Lock()  # espeak-ng keeps its state in globals
 
 
 def phonemize(text: str, language: str) -> str:
     """`Hello, world` gives `həlˈoʊ, wˈɜːld`. The text must be on one line."""
+    voice = voice_for(language)
+    return by_clauses(text, lambda clause: espeak_sounds(clause, voice))
+
+
+def by_clauses(text: str, sounds_of: Callable[[str], str]) -> str:
+    """The sounds of each clause, with the mark that ends it."""
     parts = _CLAUSE_END.split(text)
-    spoken = ""
+    spoken: list[str] = []
+    for clause, marks in zip(parts[::2], [*parts[1::2], ""], strict=True):
+        mark = next((own for own, kinds in _MARKS.items() if any(kind in marks for kind in kinds)), "")
+        if sounds := " ".join(sounds_of(clause).split()):
+            spoken.append(sounds + mark)
+        elif spoken and spoken[-1].endswith(",") and mark:  # As in "(aside)." or a quote between two marks.
+            spoken[-1] = spoken[-1][:-1] + mark
+    return " ".join(spoken)
+
+
+def espeak_sounds(clause: str, voice: str) -> str:
     with _lock:
-        espeak = _espeak(voice_for(language))
-        for clause, marks in zip(parts[::2], [*parts[1::2], ""], strict=True):
-            sounds = " ".join(_NOT_SOUNDS.sub("", espeak.text_to_phonemes(clause)).split())
-            mark = next((own for own, kinds in _MARKS.items() if any(kind in marks for kind in kinds)), "")
-            if sounds:
-                spoken += f" {sounds}{mark}"
-            elif spoken.endswith(",") and mark:  # As in "(aside)." or a closing quote between two marks.
-                spoken = spoken[:-1] + mark
-    return spoken.lstrip()
+        return _NOT_SOUNDS.sub("", _espeak(voice).text_to_phonemes(clause))
+
+
+def unread(text: str, voice: str) -> list[str]:
+    """The letters and signs that espeak-ng would leave out, or name as "Chinese letter" and the like."""
+    letters = [each for each in dict.fromkeys(_LONE_GREEK.sub("", text)) if _is_foreign(each, voice)]
+    return letters + [sign for sign in signs_in(text) if _is_mute(sign, voice)]
+
+
+def signs_in(text: str) -> list[str]:
+    """Those that stand for words, unlike punctuation and the brackets of a note."""
+    return [
+        each
+        for each in dict.fromkeys(_NOTE.sub("", text))
+        if each in "%‰&@§"
+        or (unicodedata.category(each) in ("Sm", "Sc", "So", "No", "Co") and each not in "|~～")
+    ]
+
+
+@functools.cache
+def _is_foreign(character: str, voice: str) -> bool:
+    script = unicodedata.name(character, "?").split()[0]
+    return (
+        character.isalpha() and script not in _ANY_LANGUAGE and base_of(voice) not in _SCRIPTS.get(script, ())
+    )
+
+
+@functools.cache
+def _is_mute(sign: str, voice: str) -> bool:
+    """A raised digit would be said as a plain one."""
+    return unicodedata.name(sign, "").startswith("SUPERSCRIPT") or not espeak_sounds(sign, voice).strip()
 
 
 @functools.cache
@@ -46,7 +109,7 @@ def voice_for(language: str) -> str:
     known = {voice.name.lower(): voice.language for voice in voices}
     known |= {"english": "en-us", "french": "fr-fr", "spanish": "es", "portuguese": "pt", "chinese": "cmn"}
     known |= {voice.language.lower(): voice.language for voice in voices} | _VOICES
-    if (voice := known.get(tag) or known.get(tag.partition("-")[0])) is None:
+    if (voice := known.get(tag) or known.get(base_of(tag))) is None:
         raise DataError(
             f"espeak-ng has no language '{language}'. Use a code such as en-us, de or pt-br, or say which "
             f"one it means: 'text.languages={{{language}: en-us}}'."

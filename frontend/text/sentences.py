@@ -32,12 +32,16 @@ _TITLES, _MONTHS, _OTHERS = (
 _TITLE = _ending_in("[A-HJ-Z]", "Jr", _TITLES)
 _BEFORE_NUMBER = _ending_in("[Nn]os?", "pp?", "[Ff]ig", "[Vv]ol", "[Cc]h", _MONTHS)
 _AMBIGUOUS = _ending_in(r"(?<![A-Za-z])\d*[AaPp]\.[Mm]", _OTHERS, _MONTHS)
+_ROMAN_ORDINAL = _ending_in("[IVX]{2,6}")  # As in "Ludwig XIV. war".
 _TWO_LETTERS = re.compile(r"(?<!\w)[a-z]\. (?:[A-Za-z]|ex|ej)\.")  # The first stop of "z. B."
 _DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
 _CALENDAR = re.compile(
     rf"\s*(?:{'|'.join([*_DAYS.split(), *ENGLISH.months, *ENGLISH.short_months])}|[A-Z]{{2,4}})\b"
 )
 _GERMAN_MONTH = re.compile(rf"\s(?:{'|'.join([*LANGUAGES['de'].months, *LANGUAGES['de'].short_months])})\b")
+#: After these, a number with a full stop is a German ordinal.
+GERMAN_ARTICLES = r"\b(?i:der|die|das|den|dem|des|am|im|zum|zur|vom|beim)"
+_GERMAN_ORDINAL = re.compile(rf"{GERMAN_ARTICLES} \d{{1,3}}\.$")
 
 
 def starts_sentence(text: str, at: int = 0) -> bool:
@@ -53,8 +57,10 @@ def _goes_on(before: str, rest: str) -> bool:
     return bool(
         _TITLE.search(before)
         or (_BEFORE_NUMBER.search(before) and rest.lstrip()[:1].isdigit())
+        or (_ROMAN_ORDINAL.search(before) and rest.lstrip()[:1].islower())
         or (_AMBIGUOUS.search(before) and not starts_sentence(rest))
         or _TWO_LETTERS.match(before[-3:] + rest, len(before[-3:]) - 2)
+        or _GERMAN_ORDINAL.search(before)
         or (re.search(r"(?<!\S)\d\d?\.$", before) and _GERMAN_MONTH.match(rest))
     )
 

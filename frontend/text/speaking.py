@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from .markup import MARKS, without_markup
+from .phonemes import signs_in
 from .reading import END, START, Reader
 from .sentences import LONGEST, shorten, split_sentences
 from .vocabulary import UNKNOWN, Vocabulary, normalize
@@ -21,25 +23,34 @@ class Piece(NamedTuple):
 def pieces_of(
     vocabulary: Vocabulary, text: str, language: str = "", longest: int | None = LONGEST
 ) -> list[Piece]:
-    """A piece for each sentence, or for each part of one with over `longest` characters. None: one piece."""
+    """A piece for each sentence, or for each part of one with over `longest` characters.
+
+    Raises `Unreadable`, unless `longest` is None. That is for a corpus's own text, and gives one piece.
+    """
     reader = vocabulary.reader
+    if reader.normalize or (
+        vocabulary.kind == "characters" and MARKS.intersection(text) - {*vocabulary.symbols}
+    ):
+        text = without_markup(text)  # Before the cuts, since an emphasis may span sentences.
     whole = longest is None or (vocabulary.kind == "tokens" and len(text.split()) <= longest)
     limit = math.inf if whole or longest is None else longest
     pieces = []
     for sentence in [text] if whole else split_sentences(text, math.inf):
         sentence = normalize(sentence)
         # Spelt out first, so that a cut goes by what is said, and never through a time or a date.
-        for part in shorten(_speller(vocabulary, sentence).spelt(sentence, language), limit):
-            reading = vocabulary.adapted(reader.sounded(part, language))
+        for part in shorten(_speller(vocabulary, sentence).worded(sentence, language), limit):
+            mute = [] if longest is None else reader.mute_signs(part, language)
+            said = part.translate(dict.fromkeys(map(ord, mute), " "))
+            reading = vocabulary.adapted(reader.sounded(said, language))
             ids = [index for index in vocabulary.encode_reading(reading) if index > UNKNOWN]
             audible = any(vocabulary.symbol(index).strip(f" ▁Ġ{START}{END}") for index in ids)
-            pieces.append(Piece(part, ids if audible else [], vocabulary.unknown_in_reading(reading)))
+            pieces.append(Piece(part, ids if audible else [], mute + vocabulary.unknown_in_reading(reading)))
     return pieces
 
 
 def _speller(vocabulary: Vocabulary, sentence: str) -> Reader:
-    """A model that learnt its texts as they were written gets words for the figures that it does not know."""
-    figures = set(filter(str.isnumeric, sentence))
+    """A model that learnt its texts as they were written gets words for figures and signs that it lacks."""
+    figures = {*filter(str.isdigit, sentence), *signs_in(sentence)}
     if vocabulary.kind == "characters" and not figures.issubset(vocabulary.symbols):
         return vocabulary.reader.model_copy(update={"normalize": True})
     return vocabulary.reader

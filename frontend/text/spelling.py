@@ -1,28 +1,39 @@
-"""Spelling out numbers, money, times, dates and abbreviations as the words that a reader would say.
+"""Spelling out numbers, money, times, dates, signs and abbreviations as the words that a reader would say.
 
-A change to what a text already gives alters what a resumed run reads, and needs a new `index.REVISION`.
+A change to what a text already gives needs a new `reading.VERSION`, or cached readings would stay.
 """
 
 import functools
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 
-from .languages import LANGUAGES
-from .sentences import any_of, starts_sentence
+from . import japanese, mandarin, roman
+from .agreement import agreeing, counts
+from .languages import LANGUAGES, base_of
+from .sentences import GERMAN_ARTICLES, any_of, starts_sentence
 
 Match = re.Match[str]
 Rule = tuple[str, Callable[[Match], str]]
 
 _LONGEST_NUMBER = 15  # digits; a longer run is read one by one
-_SCALES = {"k": "thousand", "K": "thousand", "m": "million", "M": "million", "bn": "billion", "B": "billion"}
 _FRACTIONS = {"½": "1/2", "⅓": "1/3", "⅔": "2/3", "¼": "1/4", "¾": "3/4", "⅛": "1/8"}
-_FIGURE = re.compile(rf"[\d{''.join(_FRACTIONS)}]")
+_RAISED = "⁰¹²³⁴⁵⁶⁷⁸⁹"
+_FIGURE = re.compile(rf"[\d{''.join(_FRACTIONS)}{_RAISED}]")
+# Wide, lowered, joined or ornate forms of plain letters, digits and signs.
+_VARIANT = re.compile("[０-９Ａ-Ｚａ-ｚ％＜＞＝＋＄￥＆₀-₉Ⅰ-Ⅻ℃℉㎡㎥㎞㎝㎏ﬀ-ﬆ\U0001d400-\U0001d7ff]")
+_SQUARES = {"㎡": "m²", "㎥": "m³"}
+_TYPED = {"<=": "≤", ">=": "≥", "!=": "≠", "==": "=", "+/-": "±", "*": "×"}
+_LETTERS = r"[^\W\d_]"
 _DAY, _YEAR = r"(?:3[01]|[12]\d|0?[1-9])", r"[12]\d{3}"
 _ALONE, _ENDS = r"(?<![\w.,:/])", r"(?![\w/]|[.,:]\d)"  # Around digits that are no part of a longer figure.
 
 
 def spell_out(text: str, language: str) -> str:
     """Without a table in `LANGUAGES`, only whole numbers are spelt, and only if num2words knows how."""
+    text = _VARIANT.sub(lambda found: _SQUARES.get(found[0]) or unicodedata.normalize("NFKC", found[0]), text)
+    if own := {"zh": mandarin, "ja": japanese}.get(base_of(language)):
+        return " ".join(own.spell_out(text).split())
     for pattern, replace in _rules(language.lower().replace("_", "-"), bool(_FIGURE.search(text))):
         text = pattern.sub(replace, text)
     return " ".join(text.split())
@@ -75,7 +86,10 @@ class _WholeNumbers:
     def words(self, number: str | int, to: str = "cardinal") -> str:
         from num2words import num2words
 
-        return str(num2words(int(number), lang=self.code, to=to)).replace(",", "")
+        words = str(num2words(int(number), lang=self.code, to=to)).replace(",", "")
+        if self.code == "es":  # num2words gives "veintiuno mil" and "einhunderteinstausend".
+            return re.sub("uno(?= mil)", "un", re.sub("veintiuno(?= mil)", "veintiún", words))
+        return words.replace("einstausend", "eintausend")
 
     def digits(self, digits: str) -> str:
         return " ".join(self.words(digit) for digit in digits if digit.isdecimal())
@@ -104,22 +118,63 @@ class _Speller(_WholeNumbers):
 
     def rules(self) -> Iterator[Rule]:
         table, signs = self.table, any_of(self.table.currencies)
+        yield from self.operator_rules()
         yield from self.date_rules()
+        if self.code != "en":  # Before the abbreviations, which have "Mio." too.
+            yield from self.scale_rules()
         yield from self.abbreviation_rules()
         yield from self.time_rules()
         yield rf"(?<![\w,.%)])[-−](?=(?:{signs})?\d)", lambda found: table.words["minus"]
-        yield rf"(?P<sign>{signs}) ?{self.number}{self.scale()}", self.money
+        yield rf"(?P<sign>{signs}) ?{self.number}{self.scale()}?", self.money
         yield rf"{self.number} ?(?P<sign>{signs})", self.money
         yield from self.figure_rules()
         yield rf"{self.number} ?(?P<unit>{any_of(table.units)})(?!\w)", self.measure
+        yield from self.power_rules()
+        if self.code != "en":
+            adjective = r"(?P<adjective>[a-zäöüß]{3,}e[nrs]? )?" if self.code == "de" else "(?P<adjective>)"
+            figure = "(?P<whole>1)(?P<part>)" if self.code in ("de", "it") else self.number
+            yield rf"{_ALONE}{figure}(?= {adjective}(?P<noun>{_LETTERS}{{2,}})\b)", self.before_noun
         yield rf"{_ALONE}(1[1-9]|20)\d\d{_ENDS}", lambda found: self.year(found[0])
         yield rf"{self.number}(?!\d|\.\d)(?<!\.\d)", self.amount
         yield r"\d+(\.\d+)*", lambda found: self.dotted(found[0])
         yield self.sign_rule()
 
     def word_rules(self) -> Iterator[Rule]:
+        yield from self.operator_rules()
         yield from self.abbreviation_rules()
         yield self.sign_rule()
+
+    def operator_rules(self) -> Iterator[Rule]:
+        """<, > and * are signs only between two terms or before a number: <laughs> is a note."""
+        signs = self.table.signs
+        yield roman.NUMERAL, lambda found: roman.said(found, self.code, self.words)
+        yield r"(?<![-=<])[-=]>(?!>)", lambda found: "→"
+        term = rf"(?:\d|\b{_LETTERS}\b)"
+        places = (
+            r"(?<![<>=!])(?:[<>!=]=|=)(?![<>=])|\+/-|[≤≥≠≈×÷±]",
+            r"(?<=\S )[<>*](?= \S)",
+            r"(?<![<>-])[<>](?= ?[-−$€£]?\d)(?!\d+>)",
+            rf"(?:(?<=[\d)])|(?<=\b{_LETTERS}))[<>*](?={term}|\()",
+            r"§(?= ?\d)|(?<![\w~])~(?=\d)",
+        )
+        yield "|".join(places), lambda found: f" {signs[_TYPED.get(found[0], found[0])]} "
+        minus = r"(?<=[\w)] )−(?= )|(?<=\d )-(?= \d{1,15} {1,2}" + f"{signs['=']})"
+        yield minus, lambda found: self.table.words["minus"]
+
+    def power_rules(self) -> Iterator[Rule]:
+        """A raised number after a whole word is a footnote's, and stays."""
+        units = self.table.units
+        areas = any_of(unit for unit in units if unit[-1] in _RAISED)
+        yield rf"\b(?:{areas})", lambda found: _form(units[found[0]], False)
+        base = rf"(?:(?<=[\d)])|(?<=\b{_LETTERS})|(?<=\b[a-z]{{2}}))"
+        yield rf"{base}(?:⁻?[{_RAISED}]+| ?\^ ?[-−]?\d+)", self.power
+
+    def scale_rules(self) -> Iterator[Rule]:
+        signs, scale = any_of(self.table.currencies), self.scale()
+        yield rf"(?P<sign>{signs}) ?{self.number}{scale}", self.money
+        yield rf"{_ALONE}{self.number}{scale} ?(?:de |di |d')?(?P<sign>{signs})", self.money
+        if self.code == "de":
+            yield rf"{_ALONE}{self.number}{scale}", lambda found: self.scaled(found) + self.last_stop(found)
 
     def sign_rule(self) -> Rule:
         words = self.table.words
@@ -131,14 +186,15 @@ class _Speller(_WholeNumbers):
         if self.code == "en" and self.region in ("", "us"):
             yield rf"{_ALONE}{month}/{day}/{year}{_ENDS}", self.date
         yield rf"{_ALONE}{day}[./]{month}[./]{year}{_ENDS}", self.date
-        ending = {"en": "(?:st|nd|rd|th)?(?: of)?", "de": r"\.", "fr": "(?:er)?", "es": " de"}[self.code]
-        yield rf"(?P<the>\b[Tt]he )?{_ALONE}{day}{ending} {self.month}(?:,? {year}{_ENDS})?", self.date
+        ending = {"en": "(?:st|nd|rd|th)?(?: of)?", "de": r"\.", "fr": "(?:er)?", "es": " de", "it": "[º°]?"}
+        named = rf"{day}{ending[self.code]} {self.month}"
+        yield rf"(?P<the>\b[Tt]he )?{_ALONE}{named}(?:,? {year}{_ENDS})?", self.date
 
     def abbreviation_rules(self) -> Iterator[Rule]:
         titles = {key.replace(" ", ""): words for key, words in self.table.titles.items()}
         others = self.table.abbreviations
         # Without its full stop, a title counts only before a name, and only if it is no word as well.
-        bare = any_of(titles.keys() & {"Mr", "Mrs", "Ms", "Dr", "St", "Mme", "Mlle"})
+        bare = any_of(titles.keys() & {"Mr", "Mrs", "Ms", "Dr", "St", "Mme", "Mlle"}) or "(?!)"
         dotted = rf"(?<![\w.])({any_of(self.table.titles)})\.(?!$)"
         yield dotted, lambda found: titles[found[1].replace(" ", "")]
         yield rf"\b({bare})(?= [A-ZÀ-Ý])", lambda found: titles[found[1]]
@@ -156,9 +212,39 @@ class _Speller(_WholeNumbers):
     def figure_rules(self) -> Iterator[Rule]:
         if self.table.ordinals:
             yield rf"\b(\d{{1,6}})\.?({any_of(self.table.ordinals)})(?!\w)", self.ordinal
+        if self.code == "de":
+            yield rf"({GERMAN_ARTICLES}) (\d{{1,3}})\.(?= {_LETTERS})", self.german_ordinal
 
     def scale(self) -> str:
-        return ""
+        return rf"(?P<scale>(?:{any_of(self.table.scales)})(?!\w))"
+
+    def scaled(self, found: Match) -> str:
+        scales = {key.strip(): forms for key, forms in self.table.scales.items()}
+        return self.counted(self.amount(found), scales[found["scale"].strip()], self.word_before(found))
+
+    def last_stop(self, found: Match) -> str:
+        """A German noun has a capital, so only the text's end shows that "Mio." ends a sentence."""
+        return "." * (found[0].endswith(".") and found.end() == found.endpos)
+
+    def word_before(self, found: Match) -> str:
+        return "".join(found.string[max(found.start() - 24, 0) : found.start()].split()[-1:])
+
+    def before_noun(self, found: Match) -> str:
+        before, number = self.word_before(found), self.amount(found)
+        if not counts(before, found["noun"], self.code, found[0] == "1"):
+            return found[0]
+        return agreeing(number, found["noun"], self.code, before, (found["adjective"] or "").strip())
+
+    def power(self, found: Match) -> str:
+        signs, exponent = self.table.signs, unicodedata.normalize("NFKC", found[0]).strip(" ^")
+        if short := {"2": "²", "3": "³"}.get(exponent):
+            return f" {signs[short]}"
+        minus = f"{self.table.words['minus']} " * (not exponent.isdecimal())
+        return f" {signs['^']} {minus}{self.whole(exponent.lstrip('-−'))}"
+
+    def german_ordinal(self, found: Match) -> str:
+        inflected = found[1].lower() not in ("der", "die", "das")
+        return f"{found[1]} {self.words(found[2], 'ordinal')}{'n' * inflected}"
 
     def amount(self, found: Match) -> str:
         whole = self.whole(re.sub(r"\D", "", found["whole"]))
@@ -167,21 +253,32 @@ class _Speller(_WholeNumbers):
     def dotted(self, figure: str) -> str:
         return f" {self.table.words['point']} ".join(map(self.whole, figure.split(".")))
 
-    def counted(self, count: str, forms: str) -> str:
-        one = count == self.words(1)
-        return f"{self.table.words['one'] if one else count} {_form(forms, one)}"
+    def counted(self, count: str, forms: str, before: str = "") -> str:
+        noun = _form(forms, count == self.words(1))
+        if self.code == "en":
+            return f"{count} {noun}"
+        if re.search(r" mil+i?(ón|on|ard)\w*$", count) and forms != self.table.units["%"]:
+            return f"{count} {self.of(noun)}"
+        return f"{agreeing(count, noun.split()[0], self.code, before)} {noun}"
+
+    def of(self, noun: str) -> str:
+        """What follows millions, as in "de dollars"."""
+        if self.code == "fr" and noun[0] in "aeiou":
+            return f"d'{noun}"
+        return f"{self.table.words.get('of', '')} {noun}".lstrip()
 
     def measure(self, found: Match) -> str:
-        return self.counted(self.amount(found), self.table.units[found["unit"]])
+        return self.counted(self.amount(found), self.table.units[found["unit"]], self.word_before(found))
 
     def money(self, found: Match) -> str:
         main, hundredth = self.table.currencies[found["sign"]].split()
-        if scale := found.groupdict().get("scale"):
-            return f"{self.amount(found)} {_SCALES.get(scale, scale.strip())} {_form(main, False)}"
+        if found.groupdict().get("scale"):
+            return f"{self.scaled(found)} {self.of(_form(main, False))}{self.last_stop(found)}"
         if len(found["part"] or "") > 2:
             return self.counted(self.amount(found), main)
         whole, cents = re.sub(r"\D", "", found["whole"]), int((found["part"] or "").ljust(2, "0"))
-        parts = [self.counted(self.whole(whole), main)] if whole != "0" or not cents else []
+        before = self.word_before(found)
+        parts = [self.counted(self.whole(whole), main, before)] if whole != "0" or not cents else []
         parts += [self.counted(self.words(cents), hundredth)] if cents else []
         return f" {self.table.words['and']} ".join(parts)
 
@@ -211,7 +308,7 @@ class _Speller(_WholeNumbers):
         hour, minute = int(found["hour"]), int(found["minute"] or 0)
         one, other = self.table.hour_unit.split("/")
         spoken = one if hour == 1 else f"{self.words(hour)} {other}"
-        return f"{spoken} {self.words(minute)}" if minute else spoken.removesuffix(" y")
+        return f"{spoken} {self.words(minute)}" if minute else re.sub(" [ye]$", "", spoken)
 
 
 class _English(_Speller):
@@ -247,7 +344,8 @@ class _English(_Speller):
         yield r"(?<![\w.])\.(\d+)", lambda found: f"point {self.digits(found[1])}"
 
     def scale(self) -> str:
-        return rf"(?P<scale>(?: (?:thousand|[mb]illion|trillion)|{any_of(_SCALES)})\b)?"
+        """A letter must touch its number: in "$5 m" it may be something else."""
+        return rf"(?P<scale>(?:{'|'.join(self.table.scales)})\b)"
 
     def ordinal(self, found: Match) -> str:
         return self.words(found[1].replace(",", ""), "ordinal")

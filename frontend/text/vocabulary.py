@@ -14,12 +14,12 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from lockstep import migrations
 
 from ..errors import DataError
-from .reading import Reader
+from .reading import PHONEMISERS, VERSION, Reader, Unreadable
 from .substitutes import substitute
 
 logger = logging.getLogger("lockstep.frontend")
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 UNKNOWN = 1
 _FIRST_ID = 2  # 0 is padding
 _INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\u00ad\u200b\u2060\ufeff]")
@@ -121,6 +121,15 @@ class Vocabulary:
         """The reading of a text, in the language of its row if it has one."""
         return self.reader.read(normalize(text), language) if self.reader.rewrites else normalize(text)
 
+    def checked_reading(self, text: str, language: str = "") -> str:
+        """`read`, which raises `Unreadable` if a word or a sign would be lost or read wrongly."""
+        spelt = self.reader.spelt(normalize(text), language)
+        if signs := self.reader.mute_signs(spelt, language):
+            raise Unreadable(
+                f"there are no words for {' '.join(signs[:20])}. Write what is said, or take it out."
+            )
+        return self.reader.sounded(spelt, language)
+
     def encode(self, text: str, language: str = "") -> list[int]:
         return self.encode_reading(self.read(text, language))
 
@@ -174,7 +183,9 @@ class Vocabulary:
         return self if self.kind == "tokenizer" else Vocabulary(self.kind, symbols, reader=self.reader)
 
     def with_reader(self, reader: Reader) -> "Vocabulary":
-        return Vocabulary(self.kind, self.symbols, self._json, reader)
+        """With other settings for reading, but with the phonemiser that gave its symbols."""
+        kept = reader.model_copy(update={"espeak_languages": self.reader.espeak_languages})
+        return Vocabulary(self.kind, self.symbols, self._json, kept)
 
     def extended(self, other: "Vocabulary") -> "Vocabulary":
         """This vocabulary's ids, followed by the symbols that only `other` has. It reads as `other` does."""
@@ -233,13 +244,15 @@ def _stored_reader(stored: Mapping[str, Any]) -> Reader:
     except (KeyError, TypeError, ValueError):
         raise DataError("the stored vocabulary is damaged: it does not say how its text is read") from None
     own = reader.versions()
-    if versions.get("rules") != own["rules"]:
+    if versions.get("rules") not in range(VERSION + 1):
         raise DataError("the stored vocabulary reads text by newer rules than these; upgrade lockstep-tts")
-    if versions.get("espeak") != own.get("espeak"):
-        _warn_once(
-            f"The model learnt the phonemes of espeak-ng {versions.get('espeak')}, but {own.get('espeak')} "
-            "is installed. Some words may be read otherwise."
-        )
+    used = [each.PACKAGE for each in PHONEMISERS.values() if each.MARK in stored["symbols"]]
+    for key, name in {"espeak": "espeak-ng", **{package: package for package in used}}.items():
+        if key in versions and key in own and versions[key] != own[key]:
+            _warn_once(
+                f"The model learnt the phonemes of {name} {versions[key]}, but {own[key]} is installed. "
+                "Some words may be read otherwise."
+            )
     return reader
 
 

@@ -92,7 +92,7 @@ def test_figures_and_abbreviations_become_words(line):
     assert spell_out(text, language) == words
 
 
-@pytest.mark.parametrize("language", ["en", "fr", "de", "es"])
+@pytest.mark.parametrize("language", ["en", "fr", "de", "es", "it"])
 def test_spelling_never_fails_and_leaves_no_digit(language):
     draw = random.Random(0)
     parts = [
@@ -151,10 +151,10 @@ def test_espeak_runs_once_for_each_text(tmp_path, rows, monkeypatch):
 
 def test_the_stored_vocabulary_says_how_it_reads(caplog):
     stored = Vocabulary.empty(PHONEMES).to_dict()
-    assert stored["format_version"] == 2 and stored["reader"]["language"] == "en-us"
+    assert stored["format_version"] == 3 and stored["reader"]["language"] == "en-us"
     plain = Vocabulary.empty(TextConfig(normalize=False, language="de"))
     assert (
-        plain.to_dict()["format_version"] == 2
+        plain.to_dict()["format_version"] == 3
         and Vocabulary.from_dict(plain.to_dict()).reader.language == "de"
     )
     old = Vocabulary.from_dict({"format_version": 1, "kind": "characters", "symbols": []})
@@ -162,7 +162,7 @@ def test_the_stored_vocabulary_says_how_it_reads(caplog):
     Vocabulary.from_dict({**stored, "versions": {"rules": 1, "espeak": "1.40.0"}})
     assert "espeak-ng 1.40.0" in caplog.text
     with pytest.raises(DataError, match="newer rules"):
-        Vocabulary.from_dict({**stored, "versions": {"rules": 2}})
+        Vocabulary.from_dict({**stored, "versions": {"rules": reading.VERSION + 1}})
 
 
 def test_unknown_marks_and_accents_map_to_known_ones():
@@ -206,7 +206,7 @@ def test_an_old_checkpoint_says_the_figures_that_it_does_not_know(symbols, langu
     assert "".join(map(vocabulary.symbol, piece.ids)) == said and not piece.unknown
 
 
-@pytest.mark.parametrize("tag", ["en", "fr", "de", "es"])
+@pytest.mark.parametrize("tag", ["en", "fr", "de", "es", "it"])
 def test_a_text_without_figures_needs_only_the_rules_for_words(tag):
     draw, parts = (
         random.Random(0),

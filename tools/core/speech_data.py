@@ -65,9 +65,9 @@ class SpeechData(Data):
                 "Cannot resume, because text.normalize, edges, language or languages has changed. "
                 "Undo that, or start a new model_dir with --init_from."
             )
-        # A checkpoint carries its tokenizer, and the file that the recipe names may be gone.
-        gone = recipe.text.tokenizer is not None and "vocabulary" in self.learnt
-        text = self.vocabulary if gone else recipe.text
+        # A checkpoint keeps its phonemiser, and its tokenizer, whose file may be gone.
+        keeps = "vocabulary" in self.learnt and self.vocabulary.kind == recipe.text.kind
+        text = self.vocabulary.with_symbols(()) if keeps else recipe.text
         corpus = Corpus.load(sources, recipe.data, recipe.mel, text, resuming=resuming, train=train)
         self.check_speech_tokens(corpus)
         return corpus

@@ -12,7 +12,8 @@ from ..core.recipe import load_recipe
 
 
 def pack(args: Any) -> None:
-    plain = ["text.kind=characters"] * (args.config is None)  # Packing should not need a phonemiser.
+    # Packing should not need a phonemiser, or a language's extra.
+    plain = ["text.kind=characters", "text.normalize=false"] * (args.config is None)
     recipe = load_recipe(args.config or "flow_base", [*plain, *args.overrides])
 
     encoder = None

@@ -10,7 +10,7 @@ import torch
 from lockstep.executor.files import write_atomically
 from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.corpus.formats.rows import LABELS
-from lockstep.frontend.corpus.survey import describe, overlap, rows_of
+from lockstep.frontend.corpus.survey import describe, overlap, rows_as_read
 from lockstep.frontend.text.vocabulary import Vocabulary
 
 from ..core import exported, trained
@@ -55,7 +55,8 @@ def check_data(args: Any) -> None:
     figures = [_figures(each, vocabulary) for each in screened]
     result = {"format_version": FORMAT_VERSION, **figures[0]}
     if args.rows:
-        lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows_of(screened[0].kept.table))
+        rows = rows_as_read(screened[0].kept, vocabulary)
+        lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
         write_atomically({args.rows: lines})
     if args.report:
         screened[0].write_report(args.report)

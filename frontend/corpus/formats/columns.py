@@ -27,6 +27,8 @@ class Columns:
     def infer(self) -> list[str]:
         """The columns' names. Raises where one of them is in doubt."""
         rest, cells = self._rest, self._cells
+        if len(rest) == 6 and rest[0] == 1 and self._are_tones_and_counts(*rest[-2:]):
+            return self._names({1: "speaker", 2: "language", 3: "text"})  # Bert-VITS2's cleaned list
         if len(rest) == 2 and self._same_words(*rest) and not mostly(cells[rest[0]], values.is_path):
             return self._names({rest[0]: "text", rest[1]: "normalized_text"})  # LJSpeech
         texts = rest
@@ -103,6 +105,14 @@ class Columns:
 
     def _seconds_of(self, name: str) -> float:
         return seconds_of(path) if (path := self._find(name)) else math.nan
+
+    def _are_tones_and_counts(self, tones: int, counts: int) -> bool:
+        """Whether the rows end in phones, a tone for each, and the number of phones in each character."""
+        return values.are_languages(self._cells[2]) and all(
+            re.fullmatch(r"[\d ]+", row[tones] + row[counts])
+            and len(row[tones].split()) == sum(map(int, row[counts].split()))
+            for row in self._rows
+        )
 
     def _are_times(self, first: int, second: int) -> bool:
         starts, ends = self._cells[first], self._cells[second]

@@ -23,7 +23,8 @@ class Source:
     #: Of a folder with splits, `split` is read; by default the one for training, or else the one for CV.
     train: bool = True
     split: str | None = None
-    #: Read as release 0.2 did, for a run that it began: splits of recordings whole, and titles as rows.
+    #: Read as release 0.2 did, for a run that it began: splits of recordings whole, titles as rows, and
+    #: every text kept as it stands.
     as_released: bool = False
 
     def expanded(self) -> list["Source"]:

@@ -1,5 +1,9 @@
-"""One file of transcripts for a tree of audio: lines of `ID text`, `ID:text` or `( ID "text" )`."""
+"""One file of transcripts for a tree of audio: lines of `ID text`, `ID:text` or `( ID "text" )`.
 
+Japanese lists may have `ID:sentence,reading`.
+"""
+
+import logging
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -14,8 +18,13 @@ from .rows import Row, fault, table_of
 from .source import Source
 from .values import NUMBER, mostly
 
+logger = logging.getLogger("lockstep.frontend")
+
 _FESTIVAL = re.compile(r'\(\s*(\S+)\s+"(.*)"\s*\)')
 _PLAIN = re.compile(r"((?:[A-Za-z]:[/\\])?[^\s:]+)(?:\s*:\s*|\s+|$)(.*)")
+_KANA, _HIRAGANA = re.compile("[ぁ-ヿ]"), re.compile("[ぁ-ゖ]")
+_NOT_KANA = re.compile(r"[^\Wぁ-ヿ]")
+_FURIGANA = re.compile(r"(?<=[々〆ヶ\u3400-\u9fff])\([ぁ-ヿ]+\)")
 _SAMPLE = 2000
 
 
@@ -35,7 +44,8 @@ def is_transcripts(source: Source) -> bool:
 
 
 def read_transcripts(source: Source) -> pa.Table:
-    sample = [row.text.split() for row in islice(_rows(source), _SAMPLE)]
+    texts = [row.text for row in islice(_rows(source), _SAMPLE)]
+    sample = [text.split() for text in texts]
     firsts = [words[0] for words in sample if len(words) > 1]
     is_label = len(firsts) > 5 and len(set(firsts)) <= max(2, len(firsts) / 20)
     if not source.config.format and firsts and (is_label or mostly(firsts, NUMBER.fullmatch)):
@@ -43,7 +53,29 @@ def read_transcripts(source: Source) -> pa.Table:
             f"{source.path}: the word after the id, such as {firsts[0]!r}, may be a speaker or a time. "
             "If so, put | between the columns. If it belongs to the text, set data.format=transcripts."
         )
-    return table_of(source.path, _rows(source))
+    if source.as_released or not mostly(texts, _sentence_of):
+        return table_of(source.path, _rows(source))
+    logger.info("%s gives each sentence with its reading in kana; the sentence is the text.", source.path)
+    return table_of(
+        source.path, (row._replace(text=_sentence_of(row.text) or row.text) for row in _rows(source))
+    )
+
+
+def _sentence_of(text: str) -> str | None:
+    """Of `sentence,reading`, without the readings in brackets after its kanji. None for any other text."""
+    cells = text.split(",")
+    for cut in dict.fromkeys(
+        [len(cells) // 2, len(cells) - 1]
+    ):  # Both may have commas, or the sentence alone.
+        sentence, reading = _FURIGANA.sub("", ",".join(cells[:cut])), ",".join(cells[cut:])
+        kana, letters = len(_KANA.findall(reading)), sum(map(str.isalpha, sentence))
+        # "はい,そうです" is one sentence: a reading in hiragana has the sentence's own among its letters.
+        fits = not _HIRAGANA.search(reading) or (
+            _NOT_KANA.search(sentence) and {*_HIRAGANA.findall(sentence)} <= {*reading, *"はへを"}
+        )
+        if sentence and fits and kana >= max(0.7 * letters, 1) and not _NOT_KANA.search(reading):
+            return sentence
+    return None
 
 
 def _rows(source: Source) -> Iterator[Row]:

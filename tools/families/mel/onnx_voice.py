@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from lockstep.frontend.speaker.voices import unpack_voice
+from lockstep.frontend.text.reading import Unreadable
 from lockstep.frontend.text.speaking import PAUSE_SECONDS, pieces_of
 from lockstep.frontend.text.vocabulary import Vocabulary
 from lockstep.tools.core.errors import UsageError
@@ -61,7 +62,10 @@ class OnnxVoice:
         chosen, languages = self._settings(settings), self._stored.get("languages", {})
         voice = self._voice({"speaker": speaker, "language": language, "emotion": emotion})
         language = language or languages.get(speaker, languages.get("", ""))
-        pieces = pieces_of(self._vocabulary, text, language, chosen["max_characters"])
+        try:
+            pieces = pieces_of(self._vocabulary, text, language, chosen["max_characters"])
+        except Unreadable as error:
+            raise UsageError(f"Cannot say {text!r:.200}: {error}") from None
         if not (rows := [piece.ids for piece in pieces if piece.ids]):
             raise UsageError(f"The model knows no symbol of {text!r:.200}.")
         if unknown := sorted({symbol for piece in pieces for symbol in piece.unknown}):

@@ -27,6 +27,8 @@ class SpeechLm(Family):
     def generate(self: Family, model: Any, request: Request, max_tokens: int, **sampling: Any) -> str:
         if request.prompt is None:
             raise UsageError("A speech-token model needs a voice. Give a recording as --prompt.")
-        text = torch.tensor(self.data.vocabulary.encode(request.text), dtype=torch.long)
+        vocabulary = self.data.vocabulary
+        reading = vocabulary.checked_reading(request.text)
+        text = torch.tensor(vocabulary.encode_reading(reading), dtype=torch.long)
         tokens = model.generate(text, self.data.embedding_of(request), max_tokens, **sampling)
         return " ".join(map(str, tokens.tolist()))

@@ -1,0 +1,77 @@
+"""What Mandarin and Japanese have in common: their libraries are extras, and wetext spells their figures."""
+
+import contextlib
+import functools
+import importlib
+import re
+import sys
+import unicodedata
+from typing import Any
+
+from ..errors import DataError
+from .sentences import shorten
+
+_EXTRAS = {
+    "zh": ("Mandarin", "pypinyin wetext"),
+    "ja": ("Japanese", "'pyopenjtalk-plus[onnxruntime]' wetext"),
+}
+#: Characters that a library is given at a time.
+LONGEST = 400
+# wetext would put a backslash before a quote or a backslash.
+_STRETCH = re.compile(r'[^，。！？；、"\\]+')
+_FRACTION = re.compile(r"(\d?)([¼-¾⅐-⅞])")
+_SIGNS = "<>≤≥=≠≈×÷±+&²³"
+_TYPED = {"<=": "≤", ">=": "≥", "*": "×"}
+# A word in angle brackets is a note or a title. "x<y且y>z" is none.
+_SIGN = re.compile(
+    r"(?P<note><[^<>\d\s][^<>\s]{0,30}>(?![0-9A-Za-z])|<\|\w+\|>)|[<>]=|[≤≥≠≈×÷±]|(?<!m)[²³]|[<>](?=\d)"
+    r"|(?:(?<=[\w)%])|(?<=[\w)%] ))(?:[<>=+&](?= ?[-\w(])|\*(?= ?[0-9A-Za-z(]))"
+)
+# Some lists have ASCII punctuation, with no space after it.
+_NARROW_MARK = re.compile(r"[,.;:!?](?![ -~])|(?<![ -~])[,.;:!?]")
+_WIDE = dict(zip(",.;:!?", "，。；：！？", strict=True))
+
+
+@functools.cache
+def library(name: str, code: str) -> Any:
+    language, packages = _EXTRAS[code]
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # They print notices, and ours may be JSON.
+            return importlib.import_module(name)
+    except ImportError:
+        raise DataError(f"{language} needs the extra `{language.lower()}`: pip install {packages}") from None
+
+
+def with_figures_spelt(text: str, code: str, digits: str, mixed: str) -> str:
+    """`digits` are the words for 0 to 9, and `mixed` stands between a whole number and its fraction."""
+
+    def fraction(found: re.Match[str]) -> str:
+        above, below = unicodedata.normalize("NFKC", found[2]).split("⁄")
+        return f"{found[1]}{mixed * bool(found[1])}{above}/{below}"
+
+    def one_by_one(found: re.Match[str]) -> str:
+        return "".join(digits[int(digit)] for digit in found[0])
+
+    def spelt(found: re.Match[str]) -> str:
+        if not re.search("[0-9]", found[0]):
+            return found[0]
+        normalizer = library("wetext", code).Normalizer(lang=code, operator="tn")
+        words = "".join(map(normalizer.normalize, shorten(found[0].strip(), LONGEST)))
+        return found[0].replace(found[0].strip(), words)
+
+    text = re.sub(r"\d{17,}", one_by_one, _FRACTION.sub(fraction, text))
+    return re.sub(r"\d+", one_by_one, _STRETCH.sub(spelt, text))
+
+
+def with_signs_spelt(text: str, words: str) -> str:
+    """`words` are those for < > ≤ ≥ = ≠ ≈ × ÷ ± + & ² ³."""
+    names = dict(zip(_SIGNS, words.split(), strict=True))
+    return _SIGN.sub(lambda found: found["note"] or names[_TYPED.get(found[0], found[0])], text)
+
+
+def with_wide_marks(text: str) -> str:
+    return _NARROW_MARK.sub(lambda found: _WIDE[found[0]], text)
+
+
+def table(entries: str) -> dict[str, str]:
+    return dict(entry.split(":") for entry in entries.split())
