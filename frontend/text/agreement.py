@@ -115,13 +115,15 @@ def agreeing(number: str, noun: str, code: str, before: str = "", adjective: str
         return "una" if feminine else "uno" if re.match("s[^aeiou]|z|gn|ps|x|y", noun) else "un"
     if " coma " in number:
         return number
-    if not feminine:
+    if not feminine or noun in ("agua", "águila", "área", "aula", "alma", "arma", "ave", "hacha"):
         return re.sub("uno$", "un", re.sub("veintiuno$", "veintiún", number))
     # The hundreds of millions stay masculine, as millón is.
     return re.sub(r"ientos\b(?!.*llon)", "ientas", re.sub("uno$", "una", number))
 
 
 def _german_one(noun: str, feminine: bool, before: str, adjective: str) -> str:
+    if noun == "Uhr" and not adjective:
+        return "ein"
     if before in _DATIVE and not adjective.endswith(("e", "es")):
         return "einer" if feminine else "einem"
     if adjective:

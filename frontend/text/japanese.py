@@ -22,7 +22,7 @@ _SIGNS += " プラスマイナス プラス アンド の二乗 の三乗"
 
 def spell_out(text: str) -> str:
     text = re.sub(r"(?<=\d) ?°C", "度", with_signs_spelt(text, _SIGNS))
-    return with_figures_spelt(text, "ja", "〇一二三四五六七八九", "と")
+    return with_figures_spelt(text, "ja", "〇一二三四五六七八九", "と", "から")
 
 
 def phonemize(text: str) -> str:

@@ -26,7 +26,7 @@ _TOKEN = re.compile(rf"(?P<han>[{HAN}]+)|(?P<pinyin>{_PINYIN})|[A-Za-zÀ-ÖØ-ö
 _ANNOTATED = re.compile(rf"[{HAN}]{{1,2}} ({_PINYIN})")
 # Where 儿 means a child, and is a syllable of its own.
 _CHILD = re.compile(
-    "(?<=[女婴幼孤男少健胎患育妻孙侄宠弃乳生])儿|(?<=小)儿(?=麻)|儿(?=[子童女科歌孙媳时戏郎化])"
+    "(?<=[女婴幼孤男少健胎患育妻孙侄宠弃乳生])儿|(?<=小)儿(?=麻)|(?<![这那哪])儿(?=[子童女科歌孙媳时戏郎化])"
 )
 _NUMERALS = "零一二三四五六七八九"
 
@@ -46,7 +46,7 @@ def spell_out(text: str) -> str:
 def _figures(text: str) -> str:
     # wetext takes any 2 before a measure word for a count.
     text = re.sub(r"(?<=第)2(?![\d.])|(?<![\d.])2(?=[月号楼]|年级)", "二", text)
-    return with_figures_spelt(text, "zh", _NUMERALS, "又")
+    return with_figures_spelt(text, "zh", _NUMERALS, "又", "到")
 
 
 def phonemize(text: str) -> str:
@@ -94,15 +94,19 @@ def _syllables(run: str) -> list[str]:
             if character == "儿" and at not in children and syllables and syllables[-1][-2] != "r":
                 syllables[-1] = f"{syllables[-1][:-1]}r{syllables[-1][-1]}"
             elif _is_syllable(syllable):
+                if syllables and syllables[-1] == "yi":  # The tone of 一 goes by the next one.
+                    syllables[-1] += "2" if syllable[-1] in "45" else "4"
                 syllables.append(_in_context(character, before, after, len(word) == 1) or syllable)
             at += 1
-    return syllables
+    return ["yi1" if each == "yi" else each for each in syllables]
 
 
 def _in_context(character: str, before: str, after: str, alone: bool) -> str | None:
     """The commonest readings that pypinyin misses, since it knows no grammar."""
     if character == "一" and (before.endswith(tuple(f"第十{_NUMERALS}")) or (after and after in "月号")):
         return "yi1"
+    if character == "一" and alone and after and after not in _NUMERALS + "儿点":
+        return "yi"
     if character == "得" and alone and before and after and after not in "了到出":
         return "dei3" if before[-1] in "我你他她们就还也都总可" else "de5"
     if character == "地" and alone and len(before) == 2 and after and after not in "上下里的是和":

@@ -13,7 +13,7 @@ MARKS = frozenset("*_`~#<>&[|+•\\")
 
 _BREAK = "\n\n"  # It ends a sentence.
 _BLOCKS = "p|div|h[1-6]|li|ul|ol|dl|dt|dd|tr|table|thead|tbody|blockquote|pre|hr|html|body|section|article"
-_INLINE = "a|b|i|u|em|strong|span|font|small|big|sub|sup|code|kbd|mark|cite|abbr|q|del|ins|ruby|rb|img|wbr"
+_INLINE = "a|b|i|u|s|em|strong|span|font|small|big|sub|sup|code|kbd|mark|cite|abbr|q|del|ins|ruby|rb|img|wbr"
 # An attribute needs its value, or "a<b and c>d" would hold a tag.
 _ATTRIBUTES = r"""(?:\s+[\w:-]+=(?:"[^"<>]*"|'[^'<>]*'|[^\s"'<>]+))*\s*/?>"""
 _ADDRESS = r"""(?=[^\s()\[\]]*[/.#:])(?:[^\s()\[\]]|\([^\s()\[\]]*\))+(?: "[^"\[\]]*")?"""

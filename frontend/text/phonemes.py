@@ -74,7 +74,8 @@ def espeak_sounds(clause: str, voice: str) -> str:
 def unread(text: str, voice: str) -> list[str]:
     """The letters and signs that espeak-ng would leave out, or name as "Chinese letter" and the like."""
     letters = [each for each in dict.fromkeys(_LONE_GREEK.sub("", text)) if _is_foreign(each, voice)]
-    return letters + [sign for sign in signs_in(text) if _is_mute(sign, voice)]
+    signs = [*signs_in(text), *dict.fromkeys(re.findall(r"\d", text))]
+    return letters + [sign for sign in signs if _is_mute(sign, voice)]
 
 
 def signs_in(text: str) -> list[str]:
@@ -97,8 +98,10 @@ def _is_foreign(character: str, voice: str) -> bool:
 
 @functools.cache
 def _is_mute(sign: str, voice: str) -> bool:
-    """A raised digit would be said as a plain one."""
-    return unicodedata.name(sign, "").startswith("SUPERSCRIPT") or not espeak_sounds(sign, voice).strip()
+    """A raised digit would be said as a plain one, and a sign that the language lacks in English."""
+    with _lock:
+        sounds = _espeak(voice).text_to_phonemes(sign)
+    return not sounds.strip("_ ") or "(en)" in sounds or unicodedata.name(sign, "").startswith("SUPERSCRIPT")
 
 
 @functools.cache

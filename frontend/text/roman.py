@@ -64,10 +64,13 @@ def said(found: re.Match[str], code: str, words: Callable[[int, str], str]) -> s
         is_sure = is_named and (last in ("chapter", "war") or code != "en" or _AFTER_ONE.match(after))
         is_letter = numeral in ("L", "C") or (numeral == "I" and not is_sure)
         return found[0] if is_letter else words(number, "cardinal") + stop
+    if last == "the" and is_plain and not _RULERS.isdisjoint(before[-2:-1]):
+        return words(number, "ordinal") + stop
     has_title = is_named and last not in _TITLES and not _TITLES.isdisjoint(before)
     if has_title or (is_named and last in _RULERS):
         is_initial = re.match(r"\. [A-Z]", after) and code != "de"
-        is_pronoun = numeral == "I" and code == "en" and not _AFTER_ONE.match(after)
+        is_subject = "".join(before[-2:-1]) in ("", "when", "that") and re.match(r" (was|had|\w+ed)\b", after)
+        is_pronoun = numeral == "I" and code == "en" and not (is_subject or _AFTER_ONE.match(after))
         if is_plain or (number <= 10 and (has_title or not (is_initial or is_pronoun))):
             is_last = code != "de" or not after[1:].strip()
             return _of_ruler(number, code, not _QUEENS.isdisjoint(before[-2:]), words) + stop * is_last

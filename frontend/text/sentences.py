@@ -40,7 +40,12 @@ _CALENDAR = re.compile(
 )
 _GERMAN_MONTH = re.compile(rf"\s(?:{'|'.join([*LANGUAGES['de'].months, *LANGUAGES['de'].short_months])})\b")
 #: After these, a number with a full stop is a German ordinal.
-GERMAN_ARTICLES = r"\b(?i:der|die|das|den|dem|des|am|im|zum|zur|vom|beim)"
+GERMAN_ARTICLES = r"\b(?<!I )(?i:der|die|das|den|dem|des|am|im|zum|zur|vom|beim)"
+#: German nouns have capitals, so only these show that a sentence has ended with "Mio."
+GERMAN_OPENING = re.compile(
+    r"\s*$|\s(?:D(?:er|ie|as|ies|ann|och|amit)|E(?:r|s|ine?)|Sie|Wir|Ich|I[mn]|A[mb]|Aber)\b"
+)
+_GERMAN_SCALE = _ending_in("Mio", "Mrd", "Tsd")
 _GERMAN_ORDINAL = re.compile(rf"{GERMAN_ARTICLES} \d{{1,3}}\.$")
 
 
@@ -61,6 +66,7 @@ def _goes_on(before: str, rest: str) -> bool:
         or (_AMBIGUOUS.search(before) and not starts_sentence(rest))
         or _TWO_LETTERS.match(before[-3:] + rest, len(before[-3:]) - 2)
         or _GERMAN_ORDINAL.search(before)
+        or (_GERMAN_SCALE.search(before) and not GERMAN_OPENING.match(rest))
         or (re.search(r"(?<!\S)\d\d?\.$", before) and _GERMAN_MONTH.match(rest))
     )
 

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator
 from . import japanese, mandarin, roman
 from .agreement import agreeing, counts
 from .languages import LANGUAGES, base_of
-from .sentences import GERMAN_ARTICLES, any_of, starts_sentence
+from .sentences import GERMAN_ARTICLES, GERMAN_OPENING, any_of, starts_sentence
 
 Match = re.Match[str]
 Rule = tuple[str, Callable[[Match], str]]
 
 _LONGEST_NUMBER = 15  # digits; a longer run is read one by one
-_FRACTIONS = {"½": "1/2", "⅓": "1/3", "⅔": "2/3", "¼": "1/4", "¾": "3/4", "⅛": "1/8"}
+_FRACTIONS = {sign: unicodedata.normalize("NFKC", sign).replace("⁄", "/") for sign in "¼½¾⅐⅑⅒⅓⅔⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"}
 _RAISED = "⁰¹²³⁴⁵⁶⁷⁸⁹"
 _FIGURE = re.compile(rf"[\d{''.join(_FRACTIONS)}{_RAISED}]")
 # Wide, lowered, joined or ornate forms of plain letters, digits and signs.
@@ -113,8 +113,8 @@ class _Speller(_WholeNumbers):
         self.table = table = LANGUAGES[code]
         self.months = {name: number for number, name in enumerate(table.months, 1)} | dict(table.short_months)
         self.month = rf"\b(?P<month>(?:{any_of(table.months)})\b|(?:{any_of(table.short_months)})\b\.?)"
-        whole = rf"\d{{1,3}}(?:{self.group}\d{{3}})+(?!\d)|\d+"
-        self.number = rf"(?P<whole>{whole})(?:{re.escape(self.point)}(?P<part>\d+))?"
+        whole = rf"\d{{1,3}}(?:{self.group}\d{{3}}){{1,8}}(?!\d)|\d+"
+        self.number = rf"(?<!\d)(?P<whole>{whole})(?:{re.escape(self.point)}(?P<part>\d+))?"
 
     def rules(self) -> Iterator[Rule]:
         table, signs = self.table, any_of(self.table.currencies)
@@ -154,7 +154,7 @@ class _Speller(_WholeNumbers):
             r"(?<![<>=!])(?:[<>!=]=|=)(?![<>=])|\+/-|[≤≥≠≈×÷±]",
             r"(?<=\S )[<>*](?= \S)",
             r"(?<![<>-])[<>](?= ?[-−$€£]?\d)(?!\d+>)",
-            rf"(?:(?<=[\d)])|(?<=\b{_LETTERS}))[<>*](?={term}|\()",
+            rf"(?:(?<=[\d)])|(?<=\b{_LETTERS}))(?<![</]\w)[<>*](?={term}|\()",
             r"§(?= ?\d)|(?<![\w~])~(?=\d)",
         )
         yield "|".join(places), lambda found: f" {signs[_TYPED.get(found[0], found[0])]} "
@@ -167,7 +167,7 @@ class _Speller(_WholeNumbers):
         areas = any_of(unit for unit in units if unit[-1] in _RAISED)
         yield rf"\b(?:{areas})", lambda found: _form(units[found[0]], False)
         base = rf"(?:(?<=[\d)])|(?<=\b{_LETTERS})|(?<=\b[a-z]{{2}}))"
-        yield rf"{base}(?:⁻?[{_RAISED}]+| ?\^ ?[-−]?\d+)", self.power
+        yield rf"{base}(?:⁻?[{_RAISED}]+| ?\^ ?[-−]?\d+|\*\*\d+)", self.power
 
     def scale_rules(self) -> Iterator[Rule]:
         signs, scale = any_of(self.table.currencies), self.scale()
@@ -212,6 +212,8 @@ class _Speller(_WholeNumbers):
     def figure_rules(self) -> Iterator[Rule]:
         if self.table.ordinals:
             yield rf"\b(\d{{1,6}})\.?({any_of(self.table.ordinals)})(?!\w)", self.ordinal
+        if self.code == "it":  # ° is typed for º, where a noun follows.
+            yield r"\b(\d{1,2})(°)(?= (?!sotto|sopra|circa|\w*gradi)[a-z]{4,}\b(?!['’]))", self.ordinal
         if self.code == "de":
             yield rf"({GERMAN_ARTICLES}) (\d{{1,3}})\.(?= {_LETTERS})", self.german_ordinal
 
@@ -223,8 +225,7 @@ class _Speller(_WholeNumbers):
         return self.counted(self.amount(found), scales[found["scale"].strip()], self.word_before(found))
 
     def last_stop(self, found: Match) -> str:
-        """A German noun has a capital, so only the text's end shows that "Mio." ends a sentence."""
-        return "." * (found[0].endswith(".") and found.end() == found.endpos)
+        return "." if found[0].endswith(".") and GERMAN_OPENING.match(found.string, found.end()) else ""
 
     def word_before(self, found: Match) -> str:
         return "".join(found.string[max(found.start() - 24, 0) : found.start()].split()[-1:])
@@ -236,7 +237,7 @@ class _Speller(_WholeNumbers):
         return agreeing(number, found["noun"], self.code, before, (found["adjective"] or "").strip())
 
     def power(self, found: Match) -> str:
-        signs, exponent = self.table.signs, unicodedata.normalize("NFKC", found[0]).strip(" ^")
+        signs, exponent = self.table.signs, unicodedata.normalize("NFKC", found[0]).strip(" ^*")
         if short := {"2": "²", "3": "³"}.get(exponent):
             return f" {signs[short]}"
         minus = f"{self.table.words['minus']} " * (not exponent.isdecimal())
@@ -255,9 +256,9 @@ class _Speller(_WholeNumbers):
 
     def counted(self, count: str, forms: str, before: str = "") -> str:
         noun = _form(forms, count == self.words(1))
-        if self.code == "en":
+        if self.code == "en" or (forms == self.table.units["%"] and self.code != "de"):
             return f"{count} {noun}"
-        if re.search(r" mil+i?(ón|on|ard)\w*$", count) and forms != self.table.units["%"]:
+        if re.search(r" mil+i?(ón|on|ard)\w*$", count):
             return f"{count} {self.of(noun)}"
         return f"{agreeing(count, noun.split()[0], self.code, before)} {noun}"
 
@@ -286,7 +287,7 @@ class _Speller(_WholeNumbers):
         return self.words(year, "year")
 
     def ordinal(self, found: Match) -> str:
-        word, ending = self.words(found[1], "ordinal"), self.table.ordinals[found[2]]
+        word, ending = self.words(found[1], "ordinal"), self.table.ordinals.get(found[2])
         return re.sub("(er|o)$", ending, word) if ending else word
 
     def date(self, found: Match) -> str:

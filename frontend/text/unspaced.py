@@ -17,8 +17,11 @@ _EXTRAS = {
 }
 #: Characters that a library is given at a time.
 LONGEST = 400
-# wetext would put a backslash before a quote or a backslash.
-_STRETCH = re.compile(r'[^，。！？；、"\\]+')
+# wetext would put a backslash before a quote or a backslash, and 约 in the middle of a fraction.
+_STRETCH = re.compile(r'[^，。！？；、约"\\]+')
+_RANGE = re.compile(
+    r"(?<![\d.-])(\d{1,3}(?:\.\d+)?)(%?)[-–~～〜](?=\d{1,3}(?:\.\d+)?(%?)(?![\d.-]|等于|イコール))"
+)
 _FRACTION = re.compile(r"(\d?)([¼-¾⅐-⅞])")
 _SIGNS = "<>≤≥=≠≈×÷±+&²³"
 _TYPED = {"<=": "≤", ">=": "≥", "*": "×"}
@@ -42,8 +45,8 @@ def library(name: str, code: str) -> Any:
         raise DataError(f"{language} needs the extra `{language.lower()}`: pip install {packages}") from None
 
 
-def with_figures_spelt(text: str, code: str, digits: str, mixed: str) -> str:
-    """`digits` are the words for 0 to 9, and `mixed` stands between a whole number and its fraction."""
+def with_figures_spelt(text: str, code: str, digits: str, mixed: str, to: str) -> str:
+    """`digits` are the words for 0 to 9, `mixed` the one before a fraction, and `to` that in a range."""
 
     def fraction(found: re.Match[str]) -> str:
         above, below = unicodedata.normalize("NFKC", found[2]).split("⁄")
@@ -59,6 +62,7 @@ def with_figures_spelt(text: str, code: str, digits: str, mixed: str) -> str:
         words = "".join(map(normalizer.normalize, shorten(found[0].strip(), LONGEST)))
         return found[0].replace(found[0].strip(), words)
 
+    text = _RANGE.sub(lambda found: f"{found[1]}{found[2] or found[3]}{to}", text)
     text = re.sub(r"\d{17,}", one_by_one, _FRACTION.sub(fraction, text))
     return re.sub(r"\d+", one_by_one, _STRETCH.sub(spelt, text))
 

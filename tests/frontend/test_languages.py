@@ -77,6 +77,8 @@ en | ~5 or <3% at 20℃ | about five or less than three percent at twenty degree
 en | Louis XIV's heir met Elizabeth I. | Louis the fourteenth's heir met Elizabeth the first.
 en | Pope John Paul II, King Olaf V and Rocky III | Pope John Paul the second, King Olaf the fifth and Rocky three
 en | World War I ended; see Act V, Vol. XL. | World War one ended; see Act five, Vol. forty.
+en | Charles I was no Henry the VIII. | Charles the first was no Henry the eighth.
+en | ⅖ of 2**3 <w>x</w> | two fifths of two cubed <w>x</w>
 en | I told Henry I would, in the part I like. | I told Henry I would, in the part I like.
 en | Malcolm X, Mary V. Jones, an IV, size XL, vitamin C | Malcolm X, Mary V Jones, an I-V, size XL, vitamin C
 en | ### A _very_ ***big*** `cat` ### | A very big cat
@@ -87,6 +89,11 @@ en | if a<b and c>d, [sighs](softly) AT&T; | if a less than b and c greater than
 de | 1 Mrd. $ und € 2,5 Mio. und 1 Mio. Leute | eine Milliarde Dollar und zwei Komma fünf Millionen Euro und eine Million Leute
 de | Er hat 1 Hund, 1 Kind und 1 Wohnung. | Er hat einen Hund, ein Kind und eine Wohnung.
 de | mit 1 Tasse, nach 1 Jahr, 1 rote Tür, 1 Junge | mit einer Tasse, nach einem Jahr, eine rote Tür, ein Junge
+de | Um 1 Uhr sind es 3 Mio. Dann 1 %. | Um ein Uhr sind es drei Millionen. Dann ein Prozent.
+es | 21 %, 1 agua | veintiuno por ciento, un agua
+it | il 3° posto | il terzo posto
+zh | 约1/3，20-30%，9-2=7，3~5天 | 约三分之一，百分之二十到百分之三十，九减二等于七，三到五天
+ja | 1〜2本、2024-03-01 | 一から二本、二千二十四年三月一日
 de | Kapitel 1 Absatz 2 ist 1 zu 0 | Kapitel eins Absatz zwei ist eins zu null
 de | Ludwig XIV. kam am 3. Tag, x < 5 | Ludwig der Vierzehnte kam am dritten Tag, x kleiner als fünf
 es | 31 días, 21 casas, 1 mano, 200 personas | treinta y un días, veintiuna casas, una mano, doscientas personas
@@ -162,6 +169,10 @@ def test_marks_that_never_close_take_linear_time():
         assert len(without_markup(f"a&{part * 50000}a")) >= len(part) * 50000
 
 
+def test_a_long_figure_takes_linear_time():
+    assert READER.spelt("1" * 30000, "en").count("one") == 30000
+
+
 def test_mandarin_has_tones_erhua_and_the_readings_of_words():
     def read(text):
         return READER.read(text, "zh-CN")
@@ -175,6 +186,7 @@ def test_mandarin_has_tones_erhua_and_the_readings_of_words():
         ("女儿和儿子", "nv3 er2 he2 er2 zi5"),
         ("一月跑得快", "yi1 yue4 pao3 de5 kuai4"),
         ("长 zhang3 花儿 huar1", "zhang3 huar1"),
+        ("一天一次", "yi4 tian1 yi2 ci4"),
         ("去学日语", "qu4 xue2 ri4 yu3"),
     ):
         assert read(text) == read(pinyin) and len(read(text).split()) == len(pinyin.split()), text
@@ -216,9 +228,9 @@ READABLE = [
 
 
 def test_what_would_be_misread_is_skipped_in_training_and_refused_in_synthesis(tmp_path):
-    texts = [*READABLE, ("pt", "x < 5"), *(case[:2] for case in UNREADABLE)]
+    texts = [*READABLE, ("pt", "x < 5"), ("yue", "15%"), *(case[:2] for case in UNREADABLE)]
     corpus = Corpus.load(corpus_of(tmp_path, texts), mel=MEL, text=PHONEMES, check=False)
-    assert len(corpus) == len(READABLE) and corpus.skipped == {"unreadable_text": len(UNREADABLE) + 1}
+    assert len(corpus) == len(READABLE) and corpus.skipped == {"unreadable_text": len(UNREADABLE) + 2}
     report, vocabulary = corpus.report.read_text(encoding="utf-8"), corpus.vocabulary()
     assert "no words for <" in report and "<" in pieces_of(vocabulary, "x < 5", "pt")[0].unknown
     for language, text, cause in UNREADABLE:
@@ -280,7 +292,7 @@ def test_a_missing_extra_is_named(monkeypatch):
 def test_an_extra_is_imported_only_for_its_language_and_opens_no_connection():
     program = """if True:
         import sys
-        sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and sys.exit(event))
+        sys.addaudithook(lambda name, _: name in ("socket.connect", "socket.getaddrinfo") and sys.exit(name))
         from lockstep.frontend.text.vocabulary import Reader
         reader = Reader(phonemes=True, normalize=True)
         assert reader.read("**2** m²") and not {"wetext", "pypinyin", "pyopenjtalk"} & set(sys.modules)

@@ -56,6 +56,7 @@ def test_splitting_loses_nothing_and_keeps_the_limit():
         ["Come at 3:30 p.m. on Jan. 5.", "Mme. Martin will be there."],
         ["It ends at 5 p.m.", "Then we eat, at 8 a.m. Monday too."],
         ["See No. 5 and Fig. 2, pens, ink, etc. and more.", "I said no.", "Ask Jan.", "She knows."],
+        ["Am 2. Tag gab Karl XII. uns 2 Mio. Euro.", "Es sind 3 Mio.", "Das reicht.", "I am 5.", "Hi."],
         ["Am 3. Mai kommt z. B. Dr. Weber.", "Er ist 3.", "M. Dupont, p. ex. Paul, vient."],
     ],
 )
