@@ -114,7 +114,7 @@ def test_the_graphs_give_torchs_speech_at_any_length_without_torch(speech_run, v
     pytest.importorskip("onnxscript")
     out = exported(speech_run.folder, tmp_path / "out", "--onnx", "--vocoder", vocoder_run.folder)
     assert_names_no_path(out, tmp_path.parent)
-    texts = ["good", "hello world", "thank you good morning one two yes no " * 5]
+    texts = ["good", "**hello** <i>world</i>", "thank you good morning one two yes no " * 5]
     missing = modules_missing_from_the_small_installation()
     assert {"torch", "yaml"} <= set(missing)
     program = f"""
@@ -131,6 +131,11 @@ numpy.savez({str(tmp_path / "spoken.npz")!r}, *(voice.speak(text, **options) for
     for text, samples in zip(texts, np.load(tmp_path / "spoken.npz").values(), strict=True):
         expected = voice.speak(text, speaker="bass", temperature=0, speed=0.7, steps=3, guidance=0.5)
         np.testing.assert_allclose(samples, expected.samples, atol=1e-3)
+    settings = json.loads((out / "voice.json").read_text())
+    settings["vocabulary"]["reader"]["phonemes"] = True
+    (out / "voice.json").write_text(json.dumps(settings))
+    with pytest.raises(UsageError, match="'你好' cannot be read as en-us"):
+        lockstep.OnnxVoice(out).speak("hello 你好", speaker="bass")
 
 
 def test_the_graphs_of_a_model_of_labels(regression_run):
