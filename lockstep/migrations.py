@@ -22,8 +22,8 @@ def run_metadata(stored: dict[str, Any]) -> dict[str, Any]:
     reader = symbols.get("reader", {}) if isinstance(symbols, dict) else {}
     if reader and isinstance(labels := stored.get("labels"), dict):
         stored = {**stored, "vocabulary": vocabulary(stored["vocabulary"], labels.get("language", ()))}
-    left_open = {"normalize": None, "edges": "auto"}
-    settled = {key: reader.get(key, False) for key, value in left_open.items() if text.get(key) == value}
+    left_open = [key for key in ("normalize", "edges") if text.get(key) in (None, "auto")]
+    settled = {key: reader.get(key, False) for key in left_open}
     return {**stored, "recipe": _without_dropped_keys({**recipe, "text": text | settled})}
 
 

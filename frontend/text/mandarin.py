@@ -65,7 +65,7 @@ def unread(text: str) -> list[str]:
 
 
 def _sounds(clause: str) -> str:
-    sounds = []
+    sounds: list[str] = []
     for found in _TOKEN.finditer(clause):
         if found["han"]:
             sounds += map(_ipa, _syllables(found[0]))
