@@ -32,12 +32,21 @@ _TITLES, _MONTHS, _OTHERS = (
 _TITLE = _ending_in("[A-HJ-Z]", "Jr", _TITLES)
 _BEFORE_NUMBER = _ending_in("[Nn]os?", "pp?", "[Ff]ig", "[Vv]ol", "[Cc]h", _MONTHS)
 _AMBIGUOUS = _ending_in(r"(?<![A-Za-z])\d*[AaPp]\.[Mm]", _OTHERS, _MONTHS)
+_ROMAN_ORDINAL = _ending_in("[IVX]{2,6}")  # As in "Ludwig XIV. war".
 _TWO_LETTERS = re.compile(r"(?<!\w)[a-z]\. (?:[A-Za-z]|ex|ej)\.")  # The first stop of "z. B."
 _DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
 _CALENDAR = re.compile(
     rf"\s*(?:{'|'.join([*_DAYS.split(), *ENGLISH.months, *ENGLISH.short_months])}|[A-Z]{{2,4}})\b"
 )
 _GERMAN_MONTH = re.compile(rf"\s(?:{'|'.join([*LANGUAGES['de'].months, *LANGUAGES['de'].short_months])})\b")
+#: After these, a number with a full stop is a German ordinal.
+GERMAN_ARTICLES = r"\b(?<!I )(?i:der|die|das|den|dem|des|am|im|zum|zur|vom|beim)"
+#: German nouns have capitals, so only these show that a sentence has ended with "Mio."
+GERMAN_OPENING = re.compile(
+    r"\s*$|\s(?:D(?:er|ie|as|ies|ann|och|amit)|E(?:r|s|ine?)|Sie|Wir|Ich|I[mn]|A[mb]|Aber)\b"
+)
+_GERMAN_SCALE = _ending_in("Mio", "Mrd", "Tsd")
+_GERMAN_ORDINAL = re.compile(rf"{GERMAN_ARTICLES} \d{{1,3}}\.$")
 
 
 def starts_sentence(text: str, at: int = 0) -> bool:
@@ -53,8 +62,11 @@ def _goes_on(before: str, rest: str) -> bool:
     return bool(
         _TITLE.search(before)
         or (_BEFORE_NUMBER.search(before) and rest.lstrip()[:1].isdigit())
+        or (_ROMAN_ORDINAL.search(before) and rest.lstrip()[:1].islower())
         or (_AMBIGUOUS.search(before) and not starts_sentence(rest))
         or _TWO_LETTERS.match(before[-3:] + rest, len(before[-3:]) - 2)
+        or _GERMAN_ORDINAL.search(before)
+        or (_GERMAN_SCALE.search(before) and not GERMAN_OPENING.match(rest))
         or (re.search(r"(?<!\S)\d\d?\.$", before) and _GERMAN_MONTH.match(rest))
     )
 

@@ -56,6 +56,7 @@ def test_splitting_loses_nothing_and_keeps_the_limit():
         ["Come at 3:30 p.m. on Jan. 5.", "Mme. Martin will be there."],
         ["It ends at 5 p.m.", "Then we eat, at 8 a.m. Monday too."],
         ["See No. 5 and Fig. 2, pens, ink, etc. and more.", "I said no.", "Ask Jan.", "She knows."],
+        ["Am 2. Tag gab Karl XII. uns 2 Mio. Euro.", "Es sind 3 Mio.", "Das reicht.", "I am 5.", "Hi."],
         ["Am 3. Mai kommt z. B. Dr. Weber.", "Er ist 3.", "M. Dupont, p. ex. Paul, vient."],
     ],
 )
@@ -92,7 +93,7 @@ def test_figures_and_abbreviations_become_words(line):
     assert spell_out(text, language) == words
 
 
-@pytest.mark.parametrize("language", ["en", "fr", "de", "es"])
+@pytest.mark.parametrize("language", ["en", "fr", "de", "es", "it"])
 def test_spelling_never_fails_and_leaves_no_digit(language):
     draw = random.Random(0)
     parts = [
@@ -151,10 +152,10 @@ def test_espeak_runs_once_for_each_text(tmp_path, rows, monkeypatch):
 
 def test_the_stored_vocabulary_says_how_it_reads(caplog):
     stored = Vocabulary.empty(PHONEMES).to_dict()
-    assert stored["format_version"] == 2 and stored["reader"]["language"] == "en-us"
+    assert stored["format_version"] == 3 and stored["reader"]["language"] == "en-us"
     plain = Vocabulary.empty(TextConfig(normalize=False, language="de"))
     assert (
-        plain.to_dict()["format_version"] == 2
+        plain.to_dict()["format_version"] == 3
         and Vocabulary.from_dict(plain.to_dict()).reader.language == "de"
     )
     old = Vocabulary.from_dict({"format_version": 1, "kind": "characters", "symbols": []})
@@ -162,7 +163,7 @@ def test_the_stored_vocabulary_says_how_it_reads(caplog):
     Vocabulary.from_dict({**stored, "versions": {"rules": 1, "espeak": "1.40.0"}})
     assert "espeak-ng 1.40.0" in caplog.text
     with pytest.raises(DataError, match="newer rules"):
-        Vocabulary.from_dict({**stored, "versions": {"rules": 2}})
+        Vocabulary.from_dict({**stored, "versions": {"rules": reading.VERSION + 1}})
 
 
 def test_unknown_marks_and_accents_map_to_known_ones():
@@ -206,7 +207,7 @@ def test_an_old_checkpoint_says_the_figures_that_it_does_not_know(symbols, langu
     assert "".join(map(vocabulary.symbol, piece.ids)) == said and not piece.unknown
 
 
-@pytest.mark.parametrize("tag", ["en", "fr", "de", "es"])
+@pytest.mark.parametrize("tag", ["en", "fr", "de", "es", "it"])
 def test_a_text_without_figures_needs_only_the_rules_for_words(tag):
     draw, parts = (
         random.Random(0),
