@@ -44,7 +44,8 @@ def test_statistics_stay_the_vocabulary_grows_and_frozen_parts_hold(speech_run, 
         frozen = name.startswith(("aligner.encoder.", "speaker.", "mel_", "embedding_"))
         assert torch.equal(old[name], new[name]) == frozen, name
         assert (old[name] - new[name]).abs().max() < 1e-3, name
-    (row,) = scored(tmp_path, run / "best.pt", tmp_path / "new.jsonl")
+    row, start = scored(tmp_path, run / "best.pt", tmp_path / "new.jsonl")
+    assert start["baseline"] and start["checkpoint"] == str(source)
     assert row["loss_dict"] == pytest.approx(after["loss_dict"], abs=1e-5)
 
 
