@@ -84,7 +84,7 @@ class Executor:
         self._stage, self._progress = _Stage.NEW, Progress()
         patience = config.early_stop_patience
         judge = next((hook for hook in hooks if isinstance(hook, Judge)), None)
-        self._contest = contest = Contest(judge and judge.terms, config.identity.get("cv_data"))
+        self._contest = contest = Contest(judge.terms if judge else None, config.identity.get("cv_data"))
         self._hooks = [*([EarlyStopping(config, patience, contest)] if patience else []), *hooks]
         self._runner = ForwardRunner(strategy, config, frontend, cv_turn=last.name)
         self._updaters = [Updater(phase, strategy, config) for phase in self.phases]

@@ -140,7 +140,8 @@ class RecordStore(Store):
     def put(self, rows: np.ndarray, values: np.ndarray) -> None:
         if not self._writable or not len(rows):
             return
-        keys, records = self._distinct[self._slot[rows]].tolist(), values.astype(self._dtype)
+        keys = self._distinct[self._slot[rows]].tolist()
+        records: np.ndarray = values.astype(self._dtype)
         try:
             self._note(
                 self.append({key: record.tobytes() for key, record in zip(keys, records, strict=True)})

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import yaml
+from safetensors.torch import load_file
 from torch import nn
 
 from lockstep import migrations
@@ -57,6 +58,8 @@ def read_weights(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
     if not path.is_file():
         raise ExecutorError(f"There is no weights file {path}. Check the path.")
     try:
+        if path.suffix == ".safetensors":  # torch.load does not read these in torch 2.9.
+            return load_file(path), {}
         with open(path, "rb") as file:
             is_zip = file.read(2) == b"PK"
         stored = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)

@@ -49,6 +49,7 @@ class Ranks:
     """All ranks of the job. In a single process every collective returns its input."""
 
     _joined: tuple[Any, Any, Watchdog] | None = None
+    _control: Any
 
     def __init__(
         self, device: str = "auto", backend: str | None = None, timeout: float | None = 1800.0

@@ -195,7 +195,8 @@ class WandbLogger(Tracker):
         if isinstance(own := options.get("settings", {}), Mapping):
             options["settings"] = settings | dict(own)
         tracked_id = known_id or self.args.get("id") or uuid.uuid4().hex[:12]
-        self._run = wandb.init(**options | {"id": tracked_id, "resume": "allow"})
+        options.update(id=tracked_id, resume="allow")
+        self._run = wandb.init(**options)
         # W&B's own step may never go back, so the curves are drawn against ours.
         self._run.define_metric("*", step_metric="step")
         return tracked_id

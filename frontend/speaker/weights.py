@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 from ..cache import cache_folder, locked
@@ -42,7 +43,8 @@ def locate(weights: str, cache_dir: str | None = None) -> Path:
 def read_state(path: Path) -> dict[str, Tensor]:
     """A CAM++ state dict with exactly the published keys and shapes."""
     try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
+        is_pickle = path.suffix != ".safetensors"  # torch.load reads no other in torch 2.9.
+        state = torch.load(path, map_location="cpu", weights_only=True) if is_pickle else load_file(path)
     except Exception as error:  # a damaged pickle can fail in any way
         raise DataError(
             f"{path} is not a PyTorch state dict ({type(error).__name__}); an unfinished "

@@ -65,7 +65,8 @@ def choose(infos: Infos, args: Any) -> list[Path]:
         kind, hint = "checkpoints", "Lower --num."
     steps: dict[int, Path] = {}
     for path in order:  # Of several names for one step's weights, the one that will not be overwritten.
-        steps[step] = min(steps.get(step := infos[path]["step"], path), path, key=name_order)
+        step = infos[path]["step"]
+        steps[step] = min(steps.get(step, path), path, key=name_order)
     if len(order := list(steps.values())) < args.num:
         raise UsageError(f"--num is {args.num}, but {args.src_path} holds {len(order)} {kind}. {hint}")
     return [path for path in infos if path in order[: args.num]]

@@ -110,7 +110,7 @@ class CosyVoiceSource(Source):
         if (part := self._part_of(path, info)) not in self._scored:
             config = CosyVoiceConfig.load(self.flags, part, self._folder, self.flags.checkpoint[0])
             recipes = (each.get("recipe", {}) for _, each in (*self._given(), (path, info)))
-            stored = next((each for each in recipes if each.get("model", {}).get("part") == part), {})
+            stored: Any = next((each for each in recipes if each.get("model", {}).get("part") == part), {})
             kept = [
                 f"{section}.{key}={json.dumps(stored[section][key], ensure_ascii=False)}"
                 for section, keys in _INHERITED.items()

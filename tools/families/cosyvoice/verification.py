@@ -34,7 +34,7 @@ def finish(folder: Folder, source: Folder, speakers: Mapping[str, Speaker], inst
     frontend, table = loaded.frontend, speaker_table(source)
 
     def lead(speaker: Speaker | None) -> str:
-        return usual_instruction(speaker and speaker.instruct, instruct) * (folder.version == 3)
+        return usual_instruction(speaker.instruct if speaker else None, instruct) * (folder.version == 3)
 
     with reading_audio(module_of("frontend", source.yaml)):
         for name, speaker in speakers.items():

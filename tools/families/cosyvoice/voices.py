@@ -47,7 +47,8 @@ def learn(rows: Rows, run: Path | None) -> dict[str, Any]:
     count = min(_CLIPS, max(_FEWEST_CLIPS, _ALL_CLIPS // len(names)))
     samples = {name: groups[name][:: -(-len(groups[name]) // count)] for name in names}
     own, stored_means = rows.embeddings_of(np.sort(np.concatenate(list(samples.values()))))
-    voices, prompts = {}, {}
+    voices: dict[str, Any] = {}
+    prompts: dict[str, Any] = {}
     for name, sample in samples.items():
         if not len(sample := np.array([row for row in sample.tolist() if row in own], int)):
             continue
