@@ -40,6 +40,7 @@ DEV = [
     ),
     *("build", "hypothesis", "import-linter", "pytest", "pytest-xdist", "ruff"),
     *("mypy", "types-PyYAML", "types-tqdm"),
+    "setuptools>=70.1",  # A test builds a wheel with it, offline.
     *("datasets", "lhotse", "webdataset"),  # We read what they write.
     *("HyperPyYAML>=1.2.3", "ruamel.yaml<0.19"),  # For the stand-in of CosyVoice.
     "torchdata",  # We resume its loader by that loader's own state.

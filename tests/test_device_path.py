@@ -59,6 +59,8 @@ def own_mel_filters():
 @contextmanager
 def fake_cuda(model, dtype=None):
     """`torch.autocast` turns itself off where it finds no GPU, so its switches are set directly."""
+    if torch.__version__ < "2.10" and not torch.cuda.is_available():
+        pytest.skip("torch 2.9 asks for a driver even for fake CUDA tensors")
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
         for module in model.modules():
             for tensors in (module._parameters, module._buffers):

@@ -15,7 +15,8 @@ def shares_at_the_first_bucket(kind):
     model, events, all_reduce = build(kind), [], dist.all_reduce
 
     def noting(tensor, *args, **kwargs):
-        events[-1].append(0)
+        if tensor.is_floating_point():  # The ranks also add up counts.
+            events[-1].append(0)
         return all_reduce(tensor, *args, **kwargs)
 
     phases = [model.generator, model.discriminator] if kind == "vocoder" else [model]

@@ -1,7 +1,7 @@
 """Nothing that is built or run depends on the links in lockstep/. installations.py is the slow check."""
 
+import os
 import sys
-import sysconfig
 import zipfile
 
 from tests.installations import FOLDERS, copy_of_checkout, run, wheel_from_sdist
@@ -29,5 +29,6 @@ with contextlib.suppress(SystemExit):
 import models.mine, lockstep.tools.cli
 print(lockstep.tools.cli.__file__)
 """
-    printed = run(sys.executable, "-S", "-c", program, cwd=tmp_path, PYTHONPATH=sysconfig.get_path("purelib"))
+    packages = os.pathsep.join(path for path in sys.path if path.endswith("-packages"))
+    printed = run(sys.executable, "-S", "-c", program, cwd=tmp_path, PYTHONPATH=packages)
     assert printed.startswith("usage: lockstep train") and printed.endswith(f"{checkout}/tools/cli.py\n")

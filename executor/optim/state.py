@@ -88,11 +88,13 @@ class OptimizerState:
     def _settings(self) -> dict[str, Any]:
         phase = self._phase
         groups = [{k: v for k, v in group.items() if k not in NOT_SETTINGS} for group in phase.param_groups]
+        schedulers = [scheduler.state_dict() for scheduler in phase.schedulers]
         return {
             "optimizer_type": " and ".join(type(each).__name__ for each in phase.optimizers),
             "scheduler_type": " and ".join(type(each).__name__ for each in phase.schedulers or [None]),
             "groups": plain_copy(groups),
-            "schedulers": plain_copy([scheduler.state_dict() for scheduler in phase.schedulers]),
+            # In torch 2.9, SWALR lists a function, which its constructor sets anyway.
+            "schedulers": plain_copy([{k: s[k] for k in s if k != "anneal_func"} for s in schedulers]),
         }
 
     def _load_scheduler(self, scheduler: Any, before: dict, now: dict, stored: dict) -> None:

@@ -209,6 +209,8 @@ def test_busy_workers_neither_outlive_a_killed_parent_nor_block_its_exit(tmp_pat
 def test_a_forgotten_loader_takes_its_threads_with_it(tmp_path, rows):
     corpus, before = load(corpora.write_jsonl(tmp_path, rows)), set(threading.enumerate())
     assert len(utts(loader(corpus, num_workers=2))) == 8
+    for thread in set(threading.enumerate()) - before:
+        thread.join(10)  # A queue's own thread ends a moment after the queue is closed.
     assert set(threading.enumerate()) <= before
 
 

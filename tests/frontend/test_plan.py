@@ -94,4 +94,5 @@ def test_a_rank_needs_its_share_of_the_windows_and_one_for_each_lane_at_a_time(s
         own = len({place * lanes // step_size for place in places_of(rank, world_size, step_size)})
         assert len(set(windows)) <= 1.02 * 200 * own / lanes + 2
         spans = [np.flatnonzero(windows == window)[[0, -1]] for window in set(windows)]
-        assert all(sum(first <= at <= last for first, last in spans) <= own for at, _ in spans)
+        assert bool(spans) == bool(own)
+        assert not own or all(sum(first <= at <= last for first, last in spans) <= own for at, _ in spans)
