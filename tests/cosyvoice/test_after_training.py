@@ -178,6 +178,16 @@ def export_again_and_again(stand_in, trained, tmp_path):
     (out / "notes.txt").write_text("mine")
     assert "has gained notes.txt" in exporting(trained / "llm")
     assert contents(source) == before and contents(out) == after | {"notes.txt": b"mine"}
+    (out / "notes.txt").rename(inner := out / "CosyVoice-BlankEN/notes.txt")
+    assert "has gained CosyVoice-BlankEN/notes.txt" in exporting(trained / "llm")
+    inner.unlink()
+
+    manifest = json.loads((out / "lockstep_export.json").read_text())
+    (out / "lockstep_export.json").write_text(json.dumps({"files": manifest["files"]}))  # As 0.2 wrote it.
+    assert exporting(trained / "llm") == "no error"
+    torch.save({"enrolled": torch.ones(1)}, out / "spk2info.pt")
+    enrolled = contents(out)
+    assert "would be overwritten" in exporting(trained / "llm") and contents(out) == enrolled
 
 
 def test_their_average_is_right_on_our_run_and_ours_on_theirs(shop_of, tmp_path):

@@ -173,7 +173,7 @@ def test_a_bf16_model_is_saved_as_it_was_validated(tmp_path):
     base = tokens_run(tmp_path, "base", dtype="bfloat16")
     run = tokens_run(tmp_path, "lora", "--init_from", base / "best.pt", dtype="bfloat16")
     info = read_info(run / "best.pt")
-    (row,) = scored(tmp_path, run / "best.pt", tmp_path / "lora.txt", f"--config={tmp_path / 'lora.yaml'}")
+    row, _ = scored(tmp_path, run / "best.pt", tmp_path / "lora.txt", f"--config={tmp_path / 'lora.yaml'}")
     assert info["step"] == 8 and row["loss_dict"]["loss"] == pytest.approx(
         info["loss_dict"]["loss"], abs=1e-6
     )

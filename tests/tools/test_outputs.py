@@ -73,26 +73,6 @@ def test_an_export_without_a_list_of_its_files_is_replaced(speech_run, vocoder_r
     assert sorted(os.listdir(out)) == ["model.safetensors", "voice.json"]
 
 
-def test_a_cosyvoice_export_keeps_what_was_changed_or_added_inside(tmp_path):
-    (source := tmp_path / "source").joinpath("text").mkdir(parents=True)
-    (source / "text/vocab.json").write_text("{}")
-    for part in ("llm", "flow", "hift", "spk2info"):
-        torch.save({part: torch.ones(1)}, source / f"{part}.pt")
-    torch.save({"llm": torch.zeros(1)}, tmp_path / "tuned.pt")
-    words = tmp_path / "tuned.pt", tmp_path / "out", "--pretrained", source
-    out = exported(*words)
-    (out / "text/notes.txt").write_text("mine")
-    with refused(tmp_path, "has gained text/notes.txt"):
-        exported(*words)
-    (out / "text/notes.txt").unlink()
-    manifest = json.loads((out / "lockstep_export.json").read_text())
-    (out / "lockstep_export.json").write_text(json.dumps({"files": manifest["files"]}))
-    exported(*words)
-    torch.save({"enrolled": torch.ones(1)}, out / "spk2info.pt")
-    with refused(tmp_path):
-        exported(*words)
-
-
 def _export_and_die(checkpoint, out):
     json.dumps = lambda value, dumps=json.dumps, **more: (
         os.kill(os.getpid(), signal.SIGKILL) if "lockstep" in value else dumps(value, **more)
