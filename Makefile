@@ -1,6 +1,15 @@
 PYTHON ?= python3
 
-.PHONY: setup demo test lint gpu-check install-check
+# Some tests of every package.
+QUICK = tests/conf tests/test_layout.py tests/test_manual.py tests/test_stored_formats.py \
+	$(addprefix tests/executor/test_,contest.py loaders.py loop.py secrets.py) \
+	$(addprefix tests/frontend/test_,audio_and_mel.py corpus.py feeding.py plan.py reading.py text.py) \
+	$(addprefix tests/frontend/corpus/test_,columns.py packing.py) \
+	$(addprefix tests/models/test_,acoustic.py griffin_lim.py language.py vocos.py) \
+	$(addprefix tests/tools/test_,data_tools.py newest_run.py status.py synthesize.py voice.py) \
+	tests/cosyvoice/test_batches.py
+
+.PHONY: setup demo test test-quick lint gpu-check install-check
 
 setup: .venv/installed
 
@@ -14,6 +23,9 @@ demo: setup
 
 test: setup
 	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile
+
+test-quick: setup
+	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile $(QUICK)
 
 gpu-check: setup
 	.venv/bin/python -m tests.gpu_check --out exp/gpu-check.json
