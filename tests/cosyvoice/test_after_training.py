@@ -140,7 +140,7 @@ def export_again_and_again(stand_in, trained, tmp_path):
         "flow.decoder.estimator.fp32.onnx",
         "flow.decoder.estimator.fp16.mygpu.plan",
     }
-    for name in (*stale, "hifigan.pt", "llm.llm.fp32.zip", "llm.rl.pt", "vllm/model"):
+    for name in (*stale, "hifigan.pt", "llm.llm.fp32.zip", "llm.rl.pt", "vllm/model", "asset/logo.png"):
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(name)
     older = {"parametrizations.weight.original0": "weight_g", "parametrizations.weight.original1": "weight_v"}
@@ -178,8 +178,8 @@ def export_again_and_again(stand_in, trained, tmp_path):
     (out / "notes.txt").write_text("mine")
     assert "has gained notes.txt" in exporting(trained / "llm")
     assert contents(source) == before and contents(out) == after | {"notes.txt": b"mine"}
-    (out / "notes.txt").rename(inner := out / "CosyVoice-BlankEN/notes.txt")
-    assert "has gained CosyVoice-BlankEN/notes.txt" in exporting(trained / "llm")
+    (out / "notes.txt").rename(inner := out / "asset/notes.txt")
+    assert "has gained asset/notes.txt" in exporting(trained / "llm")
     inner.unlink()
 
     manifest = json.loads((out / "lockstep_export.json").read_text())
