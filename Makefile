@@ -25,7 +25,7 @@ test: setup
 	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile
 
 test-quick: setup
-	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile $(QUICK)
+	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile $(QUICK) -k "not low_precision"
 
 gpu-check: setup
 	.venv/bin/python -m tests.gpu_check --out exp/gpu-check.json
