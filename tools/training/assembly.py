@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from lockstep.conf import RecipeError
@@ -17,11 +16,9 @@ from lockstep.executor.config import LoopSettings
 from lockstep.executor.differences import differences
 from lockstep.executor.distributed.consistency import require_same
 from lockstep.executor.distributed.ranks import Ranks
-from lockstep.executor.errors import ChangedRun
 from lockstep.executor.loaders import indices_of
 from lockstep.executor.secrets import without_secrets
 from lockstep.frontend.cache import file_hash
-from lockstep.frontend.corpus.corpus import Corpus
 
 from ..core import plugins
 from ..core.data import learnt_in
@@ -33,6 +30,7 @@ from ..core.runs import STARTED_FROM, stored_run
 from ..core.stored_recipe import ASKED_KEY, Asked
 from ..core.trained import refuse_other_inputs, weights_file
 from . import finetuning
+from .data_checks import compare_data, refuse_relearning, without_cv
 from .debugging import debug_options
 from .judging import CannotJudge, SpeechJudge
 from .listening import listening_hooks
@@ -197,7 +195,7 @@ def _read_data(
     train = family.data.read(launch.train_data, train=True, resuming=before.get("train_data"))
     if launch.cv_data:
         cv = family.data.read(launch.cv_data, train=False, resuming=before.get("cv_data"))
-        train = _apart(family, train, cv, before)
+        train = without_cv(family, train, cv, before)
     else:
         train, cv = family.data.hold_out(train)
     data = {key: each for key, each in (("train_data", train), ("cv_data", cv)) if each is not None}
@@ -206,57 +204,12 @@ def _read_data(
         if ranks.rank == 0:
             family.data.report(each, key.removesuffix("_data"), start.settings["model_dir"])
     require_same(ranks, identity)
-    _compare_data(family, data, before, identity, source)
+    compare_data(family, data, before, identity, source)
     if not start.continues:
         family.data.learn(train)
     if start.point.kind in ("init", "checkpoint") and "recipe" not in start.stored:
-        _refuse_relearning(family, source)
+        refuse_relearning(family, source)
     return train, cv, identity
-
-
-def _apart(family: Family, train: Any, cv: Any, before: dict[str, Any]) -> Any:
-    """The training data without the CV's utterances. A run that has trained on those keeps its data."""
-    apart = family.data.without(train, cv)
-    if apart is not train and before.get("train_data") == family.data.identity(train):
-        log.warning("This run has trained on utterances of its CV data, so its CV loss is too good.")
-        return train
-    return apart
-
-
-def _compare_data(
-    family: Family, data: dict[str, Any], before: dict[str, Any], now: dict[str, Any], source: Path
-) -> None:
-    """Say which utterances have changed since the run began, and refuse that unless it is allowed."""
-    changed = {key: each for key, each in data.items() if differences(before.get(key, now[key]), now[key])}
-    lines = {
-        key: [
-            f"{key}: {line}" for line in (each.changes_since(before[key]) if isinstance(each, Corpus) else ())
-        ]
-        + differences(before[key], now[key], f".{key}")
-        for key, each in changed.items()
-    }
-    if refused := {
-        key: own for key, own in lines.items() if key not in family.recipe.train_conf.allow_changed
-    }:
-        raise ChangedRun(source, refused)
-    for key, each in changed.items():
-        log.warning("Going on with changed data. %s", lines[key][0])
-        if isinstance(each, Corpus) and "vocabulary" in family.data.learnt:
-            new = sorted(set(each.vocabulary().symbols) - set(family.data.vocabulary.symbols))
-            if new:
-                log.warning("The vocabulary stays as it was, so these count as unknown: %s", new)
-
-
-def _refuse_relearning(family: Family, source: Path) -> None:
-    """Ids that are learnt anew would give the rows of the weights' tables to other symbols."""
-    learnt = family.data.learnt
-    symbols = learnt.get("vocabulary", {}).get("symbols") or learnt.get("codec", {}).get("characters")
-    if symbols or ("embedding" not in family.batch_keys and any(learnt.get("labels", {}).values())):
-        raise UsageError(
-            f"{source.with_suffix('.yaml')} is missing or holds no recipe, so nothing says which symbol each "
-            f"row of {source.name} stands for. Copy that file from the run's folder. A model of your own "
-            "may load other weights in its constructor."
-        )
 
 
 def _loaders(family: Family, train: Any, cv: Any, ranks: Ranks) -> list[Any]:
