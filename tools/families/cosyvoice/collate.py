@@ -111,7 +111,7 @@ class Collator:
                     f"{self._needs.config.path}: the stages after `batch` must not split a batch."
                 )
             present = [clips.get(utt) or Clip(utt, "") for utt in batch.get("utts", ())]
-            made.batch = {key: _as_array(value) for key, value in batch.items() if key not in unused}
+            made.batch = {key: value for key, value in batch.items() if key not in unused}
             made.batch["speakers"] = [clip.speaker for clip in present]
             made.batch["audio_seconds"] = self._seconds(batch, present)
         return made
@@ -242,8 +242,3 @@ def _vector(values: Any, clip: Clip, dim: int) -> np.ndarray:
     if len(vector) != dim or not np.isfinite(vector).all():
         raise BadClip("bad_embedding", f"{clip.name}: its embedding is not {dim} finite values")
     return vector
-
-
-def _as_array(value: Any) -> Any:
-    """Tensors would cross to the parent as open file descriptors."""
-    return value.numpy() if isinstance(value, torch.Tensor) else value
