@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from enum import Enum
@@ -100,7 +100,7 @@ class Executor:
             self._runner, self._ema, self.phases, self._progress, self._reporter, contest
         )
         if judge is not None:
-            self._validator.judge = partial(judge.samples, self), judge.interval
+            self._validator.judge = partial(judge.samples, self), judge
         self._optimizers = {
             f"optimizer {p.name}".strip(): OptimizerState(p, self.model, ranks) for p in self.phases
         }
@@ -163,11 +163,17 @@ class Executor:
         return getattr(self.logger.members.get("tensorboard"), "writer", None)
 
     def fit(
-        self, train_loader: Loader, cv_loader: Loader | None = None, estimate_loader: Loader | None = None
+        self,
+        train_loader: Loader,
+        cv_loader: Loader | None = None,
+        estimate_loader: Loader | None = None,
+        *,
+        cv_parts: Mapping[str, Loader] | None = None,
     ) -> None:
         """Train until `max_epoch`, `max_steps` or a request to stop, resuming if there is a state.
 
         `estimate_loader` holds training data that is scored beside each CV.
+        Each loader in `cv_parts` is scored after `cv_loader`, and gives figures such as `NAME/loss`.
         """
         config = self.config
         if config.max_epoch is None and config.max_steps is None:
@@ -176,7 +182,7 @@ class Executor:
             what = "Early stopping" if config.early_stop_patience else "ReduceLROnPlateau"
             raise ExecutorError(f"{what} needs CV. Give CV data, or do without it.")
         self._stage = self._stage if self._stage is _Stage.NEW else _Stage.READY
-        with self._launch(train_loader, cv_loader, estimate_loader):
+        with self._launch(train_loader, cv_loader, estimate_loader, cv_parts or {}):
             self._validate_start()
             if self._progress.position.steps and self._over() and self.epoch < (config.max_epoch or math.inf):
                 self._run_epoch(train_loader)  # No step is left, but hooks may still be due.
@@ -195,7 +201,7 @@ class Executor:
             raise ExecutorError(
                 "The run was ended by max_steps or a hook. Loop only `while not executor.finished`."
             )
-        with self._launch(train_loader, cv_loader, None):
+        with self._launch(train_loader, cv_loader, None, {}):
             self._validate_start()
             if not self._progress.paused:
                 self._run_epoch(train_loader)
@@ -381,12 +387,17 @@ class Executor:
 
     @contextmanager
     def _launch(
-        self, train_loader: Loader, cv_loader: Loader | None, estimate: Loader | None
+        self,
+        train_loader: Loader,
+        cv_loader: Loader | None,
+        estimate: Loader | None,
+        parts: Mapping[str, Loader],
     ) -> Iterator[None]:
         self._validator.loader, self._validator.estimate_loader = cv_loader, estimate
+        self._validator.parts = parts
         self._progress.stop = None
         watchdog = self._ranks.watchdog
-        for loader in (train_loader, cv_loader, estimate):
+        for loader in (train_loader, cv_loader, estimate, *parts.values()):
             shield_workers(loader, self.rank)
         with self._requests.catching_signals(), watchdog.watching(None), self._reporter.keeping_text_log():
             if self._stage is not _Stage.NEW:

@@ -4,7 +4,7 @@ import difflib
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .config import ExecutorConfig
@@ -67,6 +67,8 @@ class Judge(Hook):
     interval: int
     #: Figures can be compared only where this is equal.
     terms: str
+    #: More to log from the last call of `samples`, equal on all ranks.
+    figures: Mapping[str, float] = {}
 
     def samples(self, executor: "Executor", interrupted: Callable[[], bool]) -> list[float]:
         """What the figure is the mean of, for the model as it is now, equal on all ranks. All take part.

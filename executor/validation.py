@@ -1,7 +1,7 @@
 """The scheduled CV of a run: of the weights, of their average, and of a sample of the training data."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from statistics import fmean
 
@@ -12,6 +12,7 @@ from .contest import Contest, Standing
 from .errors import CvInterrupted, ExecutorError
 from .evaluation import evaluate
 from .forward import ForwardRunner
+from .hooks import Judge
 from .metrics.progress import ProgressReporter
 from .optim.ema import Ema
 from .phase import Phase
@@ -38,13 +39,15 @@ class Validator:
     ) -> None:
         self._runner, self._config, self._ema = runner, runner.config, ema
         self._progress, self._reporter, self._contest = progress, reporter, contest
-        #: The `samples` and the `interval` of the run's judge, if the contest has one.
-        self.judge: tuple[Callable[[Interrupted], list[float]], int] | None = None
+        #: The `samples` of the run's judge, and the judge, if the contest has one.
+        self.judge: tuple[Callable[[Interrupted], list[float]], Judge] | None = None
         self.plateaus = [
             each for phase in phases for each in phase.schedulers if isinstance(each, ReduceLROnPlateau)
         ]
         self.loader: Loader | None = None
         self.estimate_loader: Loader | None = None
+        #: By name: more CV data, whose figures are `NAME/loss` and so on.
+        self.parts: Mapping[str, Loader] = {}
         for scheduler in self.plateaus:
             if scheduler.mode != self._config.monitor_mode:
                 raise ExecutorError(
@@ -58,12 +61,13 @@ class Validator:
         monitor, loader = self._config.monitor, self.loader
         if monitor == "loss" or loader is None:
             return
-        if monitor in evaluate(self._runner, islice(loader, 1)).means:
+        named = {name: islice(part, 1) for name, part in self.parts.items() if monitor.startswith(f"{name}/")}
+        if monitor in self._means(islice(loader, 1), named):
             self.judge = self._contest.terms = None  # The model's own figure of that name goes first.
             return
         if self.judge is not None:
             return
-        if (means := evaluate(self._runner, loader).means) and monitor not in means:
+        if (means := self._means(loader, self.parts)) and monitor not in means:
             raise ExecutorError(
                 f"monitor is '{monitor}', but CV gives no such figure. Use one of: {', '.join(means)}."
             )
@@ -82,7 +86,7 @@ class Validator:
         reporter.status.write("validating")
         with reporter.off_the_clock():
             results = self._losses(self.loader, interrupted) if new else {}
-            samples = self._samples(interrupted) if judged and (not new or results["CV"]) else {}
+            samples = self._samples(interrupted, results) if judged and (not new or results["CV"]) else {}
         reporter.status.write("training")
         if new and not results["CV"]:
             if self._runner.strategy.ranks.rank == 0:
@@ -90,8 +94,6 @@ class Validator:
                     "The CV loader gave no batch on any rank, so step %d has no score.", progress.step
                 )
             return None
-        for tag, values in samples.items():
-            results.setdefault(tag, {})[self._config.monitor] = fmean(values)
         for tag, losses in results.items():
             reporter.evaluation(tag, losses)
         raw, ema = ({}, {}) if new else (progress.cv_losses, progress.ema_losses)
@@ -108,23 +110,41 @@ class Validator:
         step, last = self._progress.step, self._contest.last_step
         if self.judge is None or step == last:
             return False
-        return at_once or step // self.judge[1] > (last or 0) // self.judge[1]
+        return at_once or step // self.judge[1].interval > (last or 0) // self.judge[1].interval
 
     def _losses(self, loader: Loader, interrupted: Interrupted) -> dict[str, dict[str, float]]:
-        results = {"CV": evaluate(self._runner, loader, interrupted).means}
+        results = {"CV": self._means(loader, self.parts, interrupted)}
         if self._ema is not None:
             with self._ema.swapped_in():
-                results["CV_EMA"] = evaluate(self._runner, loader, interrupted).means
+                results["CV_EMA"] = self._means(loader, self.parts, interrupted)
         if self.estimate_loader is not None:
             results["TRAIN_EVAL"] = evaluate(self._runner, self.estimate_loader, interrupted).means
         return results
 
-    def _samples(self, interrupted: Interrupted) -> dict[str, list[float]]:
+    def _means(
+        self, loader: Loader, parts: Mapping[str, Loader], interrupted: Interrupted = bool
+    ) -> dict[str, float]:
+        means = dict(evaluate(self._runner, loader, interrupted).means)
+        for name, part in parts.items() if means else ():
+            for figure, value in evaluate(self._runner, part, interrupted).means.items():
+                means.setdefault(f"{name}/{figure}", value)
+        return means
+
+    def _samples(
+        self, interrupted: Interrupted, results: dict[str, dict[str, float]]
+    ) -> dict[str, list[float]]:
+        """The judge's figures are added to `results`."""
         assert self.judge is not None
-        samples = {"CV": self.judge[0](interrupted)}
+        (sample, judge), samples = self.judge, {}
+
+        def take(tag: str) -> None:
+            samples[tag] = sample(interrupted)
+            results.setdefault(tag, {}).update({self._config.monitor: fmean(samples[tag]), **judge.figures})
+
+        take("CV")
         if self._ema is not None:
             with self._ema.swapped_in():
-                samples["CV_EMA"] = self.judge[0](interrupted)
+                take("CV_EMA")
         if any(self._runner.strategy.ranks.all_gather(interrupted())):
             raise CvInterrupted
         return samples

@@ -12,7 +12,7 @@ if not __package__:  # Run as a script, perhaps from a checkout that is not inst
 from lockstep.tools.cli import run
 from lockstep.tools.core.arguments import Parser, positive
 from lockstep.tools.core.flags import add_model_flags, add_settings, check_model_flags
-from lockstep.tools.core.measures import ASR_MODEL, MEASURES
+from lockstep.tools.core.measures import ASR_MODEL, MEASURES, measure_of
 
 
 def parse(argv: Sequence[str]) -> Any:
@@ -49,7 +49,7 @@ def parse(argv: Sequence[str]) -> Any:
     asked = {name for word in args.measures for name in word.split(",") if name}
     if unknown := sorted(asked - set(MEASURES)):
         parser.error(f"there is no measure '{unknown[0]}'; choose from {', '.join(MEASURES)}")
-    args.measures = [name for name in MEASURES if name in asked or name == args.rank_by]
+    args.measures = [name for name in MEASURES if name in asked or name == measure_of(args.rank_by or "")]
     args.rank_by = args.rank_by or (args.measures[0] if args.pretrained and args.measures else "loss")
     if args.watch and (len(args.checkpoint) > 1 or args.checkpoint[0].is_file()):
         parser.error("--watch follows one run; give its folder as --checkpoint")

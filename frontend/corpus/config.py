@@ -1,7 +1,7 @@
 """Settings of corpus reading and batching."""
 
 import codecs
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
@@ -24,6 +24,7 @@ Column = Literal[
     "instruct",
     "ignore",
 ]
+MOST_WEIGHT = 1000
 
 
 class DataConfig(BaseModel):
@@ -34,6 +35,8 @@ class DataConfig(BaseModel):
     max_batch_size: int | None = Field(default=None, ge=1)
     # The most shapes (clips, frames) that an epoch's batches have. By default each is as long as its clips.
     frame_shapes: int | None = Field(default=None, ge=2, le=1024)
+    # For each source of the training data, how often its utterances come in an epoch.
+    weights: list[float] | None = None
     min_seconds: float = Field(default=0.1, ge=0)
     max_seconds: float = Field(default=30.0, gt=0, le=MAX_SECONDS)
     max_skipped_share: float = Field(default=0.25, ge=0, le=1)
@@ -53,6 +56,21 @@ class DataConfig(BaseModel):
     index_workers: int | None = Field(default=None, ge=0, le=256)
     # By default $LOCKSTEP_CACHE, else lockstep/ in the user's cache folder.
     cache_dir: str | None = None
+
+    @property
+    def is_weighted(self) -> bool:
+        return any(weight != 1 for weight in self.weights or ())
+
+    @field_validator("weights", mode="before")
+    @classmethod
+    def _check_weights(cls, weights: Any) -> Any:
+        listed: Any = weights if isinstance(weights, list | tuple) and weights else [None]
+        if weights is None or all(type(each) in (int, float) and 0 < each <= MOST_WEIGHT for each in listed):
+            return weights
+        raise ValueError(
+            f"{weights!r} is not a list of numbers above 0 and up to {MOST_WEIGHT}. Give one for each "
+            "--train_data, such as [0.25, 3]; to do without a corpus, leave it out"
+        )
 
     @field_validator("encoding")
     @classmethod

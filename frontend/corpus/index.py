@@ -244,7 +244,8 @@ def _build(request: Request) -> Path:
         "unsplit": unsplit,  # the sources that give the same rows for either use, with their `origin`
     }
     lists = [table[name] for name in (*TOKEN_COUNTS, *EMBEDDING_BITS) if table[name].type != pa.null()]
-    content = _hash([table["key"], table["path"], table["stored"], *map(pc.list_flatten, lists)])
+    places = ["key", "path", "stored", *["origin"] * (len(request.sources) > 1)]
+    content = _hash([*(table[name] for name in places), *map(pc.list_flatten, lists)])
     path = request.folder / f"{digest(REVISION, metadata, content, skipped)}.arrow"
     if Index.open(path) is None:
         _write(path, table, metadata)

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import default_collate
 
 from .dealt import DealtLoader
+from .mix import Mix, copies
 
 _WIDTH_BITS = 22  # An example's id is its start, and then its width in so many bits.
 
@@ -28,14 +29,25 @@ class IndexedLoader(DealtLoader):
 
     The dataset may have `collate(items)` and `set_epoch(epoch)`. Random numbers that it draws are seeded
     from the batch, so they are the same with any number of ranks and workers. If its examples lie side by
-    side in a stream, its `tiling` is the start of the first and the width of each.
+    side in a stream, its `tiling` is the start of the first and the width of each. Such a dataset
+    may be given `weights` for its sources, and then has their `origins` (n,), for each example of the epoch.
     """
 
-    def __init__(self, dataset: Any, batch_size: int, **options: Any) -> None:
+    def __init__(self, dataset: Any, batch_size: int, weights: Sequence[float] = (), **options: Any) -> None:
         super().__init__(**options)
-        self._dataset, self._size = dataset, batch_size
-        self.total_batches = -(-len(dataset) // batch_size)
-        self._name = f"v1 batch_size={batch_size} examples={len(dataset)} seed={self.seed}"
+        self._dataset, self._size, self._weights = dataset, batch_size, weights
+        self._weighted = any(weight != 1 for weight in weights)
+        self._examples = f"examples={len(dataset)}{self._mix().name if self._weighted else ''}"
+        self._name = f"v1 batch_size={batch_size} {self._examples} seed={self.seed}"
+
+    @property
+    def mix(self) -> Mix | None:
+        return self._mix() if self._weights else None
+
+    @property
+    def total_batches(self) -> int:
+        count = int(self._mix().counts(self._epoch).sum()) if self._weighted else len(self._dataset)
+        return -(-count // self._size)
 
     def cut(self, step_size: int, left_out: torch.Tensor) -> None:
         """Until `set_epoch`: batches without some examples. They are always dealt round robin."""
@@ -48,9 +60,7 @@ class IndexedLoader(DealtLoader):
 
     def taken_under(self, plan: str, consumed: Sequence[Sequence[int]]) -> torch.Tensor | None:
         """As `SpeechLoader.taken_under`."""
-        if not (
-            stated := re.fullmatch(rf"v1 batch_size=(\d+) examples={len(self._dataset)} seed=(\d+)", plan)
-        ):
+        if not (stated := re.fullmatch(rf"v1 batch_size=(\d+) {self._examples} seed=(\d+)", plan)):
             return None
         size, seed = map(int, stated.groups())
         return torch.from_numpy(self._ids(self._shuffled(seed)[: size * sum(map(sum, consumed))]))
@@ -77,22 +87,32 @@ class IndexedLoader(DealtLoader):
     def _work(self) -> Callable[[Any], Any]:
         return self._make
 
-    def _shuffled(self, seed: int) -> np.ndarray:
-        count = len(self._dataset)
-        return (
-            np.random.default_rng([seed, self._epoch]).permutation(count) if self.train else np.arange(count)
-        )
+    def _mix(self) -> Mix:
+        self._dataset.set_epoch(self._epoch)
+        origins = self._dataset.origins
+        keys = np.random.default_rng(self.seed).random((1, len(origins)))
+        return Mix(self._weights, origins, np.full(len(origins), self._dataset.tiling[1]), keys)
+
+    def _shuffled(self, seed: int, taken: np.ndarray | None = None) -> np.ndarray:
+        count, random = len(self._dataset), np.random.default_rng([seed, self._epoch])
+        if not self._weighted:
+            return random.permutation(count) if self.train else np.arange(count)
+        counts = self._mix().counts(self._epoch, taken)
+        indices, numbers = copies(counts)  # Of three copies, one falls in each third of the epoch.
+        return indices[np.argsort((numbers + random.random(len(indices))) / counts[indices])]
 
     def _order(self) -> np.ndarray:
-        """The examples of this epoch. One is left out if its middle lies in any that was taken."""
-        order = self._shuffled(self.seed)
+        """The examples of this epoch. One has come as often as its middle lies in any that was taken."""
         if not len(self._left_out):
-            return order
-        (starts, widths), (taken, spans) = (
-            np.divmod(ids, 2**_WIDTH_BITS) for ids in (self._ids(order), self._left_out)
+            return self._shuffled(self.seed)
+        (starts, widths), (begun, spans) = (
+            np.divmod(ids, 2**_WIDTH_BITS)
+            for ids in (self._ids(np.arange(len(self._dataset))), self._left_out)
         )
-        middles, reach = starts + widths // 2, np.maximum.accumulate(np.concatenate([[0], taken + spans]))
-        return order[reach[np.searchsorted(taken, middles, side="right")] <= middles]
+        middles, ended = starts + widths // 2, np.sort(begun + spans)
+        taken = np.searchsorted(begun, middles, side="right") - np.searchsorted(ended, middles, side="right")
+        order = self._shuffled(self.seed, taken)
+        return order if self._weighted else order[taken[order] == 0]
 
     def _ids(self, indices: np.ndarray) -> np.ndarray:
         start, width = 0, 1

@@ -23,6 +23,8 @@ class Plan:
     windows: list[np.ndarray]  # the row groups of each window
     #: If given, batch `n` is dealt by its place `n % step_size` in a step: see `in_lanes`.
     step_size: int | None = None
+    #: (B,) with `data.weights`, the pass over the rows that each batch belongs to: see `mix.mixed_plan`.
+    passes: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.bounds)
@@ -41,10 +43,13 @@ class Plan:
 
         Ranks share out the places, so each reads only its part, and a step is the same however many they are.
         Every other lane runs backwards: two neighbours then need the window between them at the same time.
+        Each pass has its own stretches, and keeps its part of the epoch.
         """
         numbers = np.arange(len(self))
         lanes = numbers % step_size * min(step_size, MOST_LANES) // step_size
-        order = np.argsort(np.lexsort((np.where(lanes % 2, -numbers, numbers), lanes)))
+        passes = np.zeros_like(numbers) if self.passes is None else self.passes
+        places = np.lexsort((np.where(lanes % 2, -numbers, numbers), lanes, passes))
+        order = np.argsort(passes, kind="stable")[np.argsort(places)]
         return replace(self, bounds=self.bounds[order], window=self.window[order], step_size=step_size)
 
     def deal(self, rank: int, consumed: Sequence[Sequence[int]]) -> np.ndarray:
@@ -90,11 +95,15 @@ class Planner:
         """The length of a batch whose longest clip has so many frames (an int or an integer array)."""
         return frames if self.shapes is None else self.shapes[np.searchsorted(self.shapes, frames)]
 
-    def plan(self, seed: Sequence[int] | None) -> Plan:
-        """A shuffled plan, or without a seed a fixed one that starts with the longest clips."""
+    def plan(self, seed: Sequence[int] | None, sparse: bool = False) -> Plan:
+        """A shuffled plan, or without a seed a fixed one that starts with the longest clips.
+
+        With `sparse`, the windows have only those row groups that hold some of the rows.
+        """
         random = None if seed is None else np.random.default_rng([value % 2**64 for value in seed])
-        windows = self._windows(random)
-        window_of = np.full(1 + sum(map(len, windows)), -1)  # the last entry serves the group -1
+        windows = self._windows(random, sparse)
+        group_count = 0 if self.group_bytes is None else len(self.group_bytes)
+        window_of = np.full(1 + group_count, -1)  # the last entry serves the group -1
         for number, groups in enumerate(windows):
             window_of[groups] = number
         rows = self.rows if random is None else random.permutation(self.rows)
@@ -127,13 +136,15 @@ class Planner:
         order = np.argsort(np.where(window < 0, place * max(len(windows), 1), window + place), kind="stable")
         return Plan(rows, bounds[order], window[order], windows)
 
-    def _windows(self, random: np.random.Generator | None) -> list[np.ndarray]:
+    def _windows(self, random: np.random.Generator | None, sparse: bool) -> list[np.ndarray]:
         """Row groups in sets that fit the buffer together. A larger group is a set of its own."""
         if self.group_bytes is None:
             return []
         order = (
             np.arange(len(self.group_bytes)) if random is None else random.permutation(len(self.group_bytes))
         )
+        if sparse and self.groups is not None:
+            order = order[np.isin(order, self.groups[self.rows])]
         cuts, filled = [], 0
         for position, size in enumerate(self.group_bytes[order].tolist()):
             if position and filled + size > self.window_bytes:

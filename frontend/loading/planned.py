@@ -25,6 +25,7 @@ from ..errors import DataError
 from .collate import Collated, CollateJob, StaleCache
 from .dealt import DealtLoader
 from .feature_cache import FeatureCache
+from .mix import Mix, mixed_plan
 from .plan import VERSION, Plan, Planner, places_of
 from .shapes import padded_lengths
 
@@ -62,6 +63,11 @@ class PlannedLoader(DealtLoader):
         self._count: int | None = None
         self._recent: deque[bool] = deque(maxlen=_RECENT_CLIPS)
         self._warned: set[str] = set()
+        self._weighted = self.train and corpus.data.is_weighted
+
+    @cached_property
+    def mix(self) -> Mix:
+        return self._mix_for(self._planner)
 
     def cut(self, step_size: int, left_out: torch.Tensor) -> range | None:
         """Until `set_epoch`: batches without some utterances, and of streamed shards in lanes for such steps.
@@ -80,7 +86,7 @@ class PlannedLoader(DealtLoader):
     def taken_under(self, plan: str, consumed: Sequence[Sequence[int]]) -> torch.Tensor | None:
         """For a position without `examples`: its batches are made again from the settings in `plan`.
 
-        That takes utterances of the same lengths, and a plan that has left out none.
+        That takes utterances of the same lengths and weights, and a plan that has left out none.
         """
         stated = dict(re.findall(r"(\w+)=([\d.e+-]+)", plan))
         limits = {key: stated.get(key) for key in ("max_frames", "max_batch_size", "frame_shapes")}
@@ -91,12 +97,12 @@ class PlannedLoader(DealtLoader):
         data, seed = self.corpus.data.model_copy(update=settings), int(stated["seed"])
         for frames in self._possible_frames():
             planner = planner_for(self.corpus, self._planner.rows, frames, data)
-            if plan.startswith(_name_of(planner, data, seed)):
-                earlier = planner.plan((seed, self._epoch) if self.train else None)
+            if plan.startswith(_name_of(planner, data, seed, self._weights_name)):
+                earlier = self._planned_by(planner, seed)
                 if "step_size" in stated:
                     earlier = earlier.in_lanes(int(stated["step_size"]))
-                left = earlier.examples(earlier.deal(0, [*consumed, [0]]))[0]
-                return torch.from_numpy(self._ids[np.setdiff1d(planner.rows, left)])
+                done = np.setdiff1d(np.arange(len(earlier)), earlier.deal(0, [*consumed, [0]]))
+                return torch.from_numpy(self._ids[np.sort(earlier.examples(done)[0])])
         return None
 
     def __len__(self) -> int:
@@ -146,8 +152,28 @@ class PlannedLoader(DealtLoader):
 
     def _plan(self) -> Plan:
         if self._planned is None or self._planned[0] != self._epoch:
-            self._planned = self._epoch, self._planner.plan((self.seed, self._epoch) if self.train else None)
+            self._planned = self._epoch, self._planned_by(self._planner, self.seed)
         return self._planned[1]
+
+    def _planned_by(self, planner: Planner, seed: int, taken: np.ndarray | None = None) -> Plan:
+        """This epoch's batches, less the (n,) times that each of the planner's rows was `taken`."""
+        if self._weighted:
+            mix = self.mix if planner is self._planner else self._mix_for(planner)
+            counts = mix.counts(self._epoch, taken)
+            return mixed_plan(planner, counts, mix.example_weights, (seed, self._epoch))
+        rest = planner if taken is None else replace(planner, rows=planner.rows[taken == 0])
+        return rest.plan((seed, self._epoch) if self.train else None)
+
+    def _mix_for(self, planner: Planner) -> Mix:
+        corpus, rows, random = self.corpus, planner.rows, np.random.default_rng(self.seed % 2**64)
+        # The order goes by the ids, so a change to the corpus leaves most utterances in their epochs.
+        keys = [self._ids[rows] * (random.integers(2**62) * 2 + 1)]
+        if (
+            planner.groups is not None
+        ):  # A share of streamed shards takes whole row groups, and reads no more.
+            keys.append(random.permutation(len(corpus.group_bytes) + 1)[planner.groups[rows]])
+        weights = corpus.data.weights or [1.0] * len(corpus.sources)
+        return Mix(weights, corpus.column("origin")[rows], corpus.column("seconds")[rows], np.stack(keys))
 
     def _own(self, plan: Plan) -> np.ndarray:
         return replace(plan, bounds=plan.bounds[: self._count]).deal(self.rank, self._consumed)
@@ -155,13 +181,18 @@ class PlannedLoader(DealtLoader):
     def _cut_plan(self) -> Plan:
         plan, rows = self._plan(), self._planner.rows
         if len(self._left_out):
-            rest = replace(self._planner, rows=rows[~np.isin(self._ids[rows], self._left_out)])
-            plan = rest.plan((self.seed, self._epoch) if self.train else None)
+            ids, gone = self._ids[rows], np.sort(self._left_out)
+            taken = np.searchsorted(gone, ids, side="right") - np.searchsorted(gone, ids)
+            plan = self._planned_by(self._planner, self.seed, taken)
         return plan.in_lanes(self._step_size) if self._step_size else plan
 
     @cached_property
     def _name(self) -> str:  # type: ignore[override]
-        return _name_of(self._planner, self.corpus.data, self.seed)
+        return _name_of(self._planner, self.corpus.data, self.seed, self._weights_name)
+
+    @cached_property
+    def _weights_name(self) -> str:
+        return self.mix.name if self._weighted else ""
 
     @cached_property
     def _ids(self) -> np.ndarray:
@@ -214,7 +245,10 @@ class PlannedLoader(DealtLoader):
                 begun = [*(each for each in begun if last[each] > at), upcoming.popleft()]
                 groups = np.concatenate([plan.windows[each] for each in [*begun, *islice(upcoming, 1)]])
                 self._buffer.hold(self.corpus.group_names(self._uncached(groups[np.isin(groups, used)])))
-            yield self._task(plan.batch(number), self._buffer)
+            task = self._task(plan.batch(number), self._buffer)
+            if plan.passes is not None:  # A repeat gets another crop. A new cut counts its passes anew.
+                task.seed += (int(plan.passes[number]), len(self._left_out))
+            yield task
 
     @abstractmethod
     def _task(self, rows: np.ndarray, buffer: ShardBuffer) -> Any:
@@ -291,7 +325,7 @@ def planner_for(
     return Planner(rows, frames, data.max_frames, data.max_batch_size, groups, sizes, window, shapes)
 
 
-def _name_of(planner: Planner, data: DataConfig, seed: int) -> str:
+def _name_of(planner: Planner, data: DataConfig, seed: int, weights: str) -> str:
     """Positions store this, so it is a stored format."""
     hasher = hashlib.blake2b(digest_size=6)
     for array in (planner.rows, planner.frames, planner.groups, planner.group_bytes):
@@ -300,7 +334,7 @@ def _name_of(planner: Planner, data: DataConfig, seed: int) -> str:
     shapes = "" if planner.shapes is None else f" frame_shapes={data.frame_shapes}"
     return (
         f"v{VERSION} max_frames={planner.max_frames} max_batch_size={planner.max_batch_size}{buffer}"
-        f"{shapes} seed={seed} lengths={hasher.hexdigest()}"
+        f"{shapes}{weights} seed={seed} lengths={hasher.hexdigest()}"
     )
 
 

@@ -185,6 +185,11 @@ class TokenStream:
             hasher.update(self.read(start, start + (1 << 16)).tobytes())
         return {"tokens": len(self), "digest": hasher.hexdigest()}
 
+    @property
+    def starts(self) -> np.ndarray:
+        """The token at which each source begins."""
+        return self._starts[:-1]
+
     def read(self, start: int, stop: int) -> np.ndarray:
         """(n,) int64 ids; fewer than asked for at the end."""
         pieces = []
@@ -235,6 +240,12 @@ class Windows:
     def tiling(self) -> tuple[int, int]:
         """The token at which the first window starts in this epoch, and the tokens of each."""
         return self._offset, self._block
+
+    @property
+    def origins(self) -> np.ndarray:
+        """(n,) the source that has the middle of each window in this epoch."""
+        middles = self._offset + np.arange(self._count) * self._block + self._block // 2
+        return np.searchsorted(self._stream.starts, middles, side="right") - 1
 
     def set_epoch(self, epoch: int) -> None:
         if self._shifting:

@@ -1,11 +1,13 @@
 """How a family's data is read, what is learnt from it, and how it becomes batches."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from lockstep.frontend.cache import digest
@@ -69,6 +71,17 @@ class Data(ABC):
     def corpus_of(self, data: Any) -> Corpus | None:
         """The recordings and their texts, if the data has any."""
         return None
+
+    def origins(self, data: Any) -> np.ndarray | None:
+        """The source of each piece of the data. None if the sources make sense only together."""
+        corpus = self.corpus_of(data)
+        return None if corpus is None else corpus.column("origin")
+
+    def without_workers(self) -> "Data":
+        """The same, with loaders that start no processes."""
+        twin, loader = copy.copy(self), self.recipe.loader.model_copy(update={"num_workers": 0})
+        twin.recipe = self.recipe.model_copy(update={"loader": loader})
+        return twin
 
     def index(self, sources: Sequence[str], train: bool, vocabulary: Vocabulary | None) -> Corpus:
         """For `check_data`: the corpus, however bad it is."""

@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -51,7 +52,11 @@ class TextData(Data):
         if block is None:
             raise UsageError("Set dataset.block_size: the number of tokens in a row of a batch.")
         options = {"train": train, "rank": rank, "world_size": world_size, **self._loader_options()}
-        return IndexedLoader(data.windows(block, shifting=train), dataset.batch_size, **options)
+        weights = (self.recipe.data.weights or [1.0] * len(data.starts)) if train else ()
+        return IndexedLoader(data.windows(block, shifting=train), dataset.batch_size, weights, **options)
+
+    def origins(self, data: TokenStream) -> np.ndarray:
+        return np.arange(len(data.starts))
 
     def learn(self, data: TokenStream) -> None:
         self.learnt["codec"] = self.codec.to_dict()

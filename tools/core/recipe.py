@@ -32,7 +32,7 @@ from lockstep.frontend.workers import cores_per_rank, default_workers
 from lockstep.models.lm.preference import DpoConfig
 
 from . import table
-from .measures import MEASURES
+from .measures import MEASURES, measure_of
 from .plugins import names_code
 from .settings import ListeningSection, SynthesisSection
 
@@ -123,7 +123,7 @@ class TrainConf(LoopSettings, OptimSettings):
     @model_validator(mode="before")
     @classmethod
     def _a_measure_knows_its_direction(cls, values: Any) -> Any:
-        mode = MEASURES.get(str(values.get("monitor"))) if isinstance(values, dict) else None
+        mode = MEASURES.get(measure_of(str(values.get("monitor")))) if isinstance(values, dict) else None
         return {"monitor_mode": mode, **values} if mode else values
 
     @model_validator(mode="after")

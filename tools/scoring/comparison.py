@@ -8,13 +8,13 @@ import numpy as np
 
 from lockstep.executor.contest import noise_of
 
-from ..core.measures import MEASURES
+from ..core.measures import MEASURES, measure_of
 
 Row = dict[str, Any]
 
 
 def badness(measure: str, value: float) -> float:
-    higher_is_better = MEASURES.get(measure) == "max" or measure == "accuracy"
+    higher_is_better = MEASURES.get(measure_of(measure)) == "max" or measure_of(measure) == "accuracy"
     return math.inf if math.isnan(value) else -value if higher_is_better else value
 
 

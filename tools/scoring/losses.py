@@ -33,11 +33,12 @@ _KEYS = ("per_example", "per_example_weight")
 class Features:
     """This rank's batches. They are computed once, if they fit into memory."""
 
-    def __init__(self, data: Data, cv: Any, ranks: Ranks) -> None:
+    def __init__(self, data: Data, cv: Any, ranks: Ranks, among: int = 1) -> None:
+        """`among` is the number of those that share the memory."""
         self._data, self._cv, self._ranks = data, cv, ranks
         self._kept: list[Any] | None = None
         machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        self._budget = MEMORY_SHARE * machine / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self._budget = MEMORY_SHARE / among * machine / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
     def __iter__(self) -> Iterator[Any]:
         return map(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from lockstep.executor.files import write_atomically
 
+from ..core.measures import measure_of
 from .comparison import Row, badness, conclusions
 from .ranking import Examples, Score, names_of, short_names, table_of
 
@@ -50,7 +51,9 @@ def _curves(scores: Sequence[Score]) -> dict[str, str]:
     scores = [score for score in scores if not score.baseline] or scores
     runs = short_names([str(Path(score.checkpoint).parent / "_") for score in scores])
     images = {}
-    for measure in ("loss", *scores[0].measures):
+    for measure in ("loss", *(f"{part}/loss" for part in scores[0].parts), *scores[0].measures):
+        if any(measure not in score.values for score in (*scores, *baselines) if "/" in measure):
+            continue
         figure = Figure(figsize=(4.5, 3.1), layout="constrained")
         axes = figure.subplots()
         lines: dict[str, list[tuple[int, float]]] = {}
@@ -64,7 +67,7 @@ def _curves(scores: Sequence[Score]) -> dict[str, str]:
         if measure == "loss" and len(runs) == 1 and (points := _training_loss(Path(next(iter(runs))).parent)):
             axes.plot(*zip(*points, strict=True), color="0.7", linewidth=1, zorder=1, label="training")
         for baseline in baselines:
-            if measure != "loss" or baseline.loss_scale == scores[0].loss_scale:
+            if measure_of(measure) != "loss" or baseline.loss_scale == scores[0].loss_scale:
                 axes.axhline(baseline.value(measure), color="firebrick", linewidth=1, label="pretrained")
         if measure in scores[0].ceiling:
             axes.axhline(

@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from lockstep.executor.contest import Standing, ordered
 from lockstep.executor.files import write_atomically
 
 from ..core.errors import UsageError
-from ..core.measures import MEASURES
+from ..core.measures import MEASURES, measure_of
 from ..core.runs import named
 from .comparison import Row, badness, compared, figures, outcome, samples_of
 
@@ -47,18 +47,24 @@ class Score:
     baseline: bool = False
     #: The settings that it spoke with, if it spoke.
     synthesis: dict[str, Any] = field(default_factory=dict)
+    #: With several --cv_data: the utterances of each, by its name. Its figures are `NAME/loss` and so on.
+    parts: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def values(self) -> dict[str, float]:
+        return {**self.loss_dict, **self.measures}
 
     def value(self, measure: str) -> float:
-        values = {**self.loss_dict, **self.measures}
-        if measure not in values:
-            raise UsageError(
-                f"Cannot rank by '{measure}'. Use one of {', '.join([*self.loss_dict, *MEASURES])}."
-            )
-        return values[measure]
+        if measure not in self.values:
+            choices = dict.fromkeys([*self.values, *MEASURES])
+            raise UsageError(f"Cannot rank by '{measure}'. Use one of {', '.join(choices)}.")
+        return self.values[measure]
 
     def pairs(self, measure: str) -> dict[str, Sequence[float]]:
         """The (value, weight) of each example that has the measure, sorted by name."""
-        return {name: each[measure] for name, each in sorted(self.examples.items()) if measure in each}
+        part, _, key = measure.rpartition("/")
+        names = sorted(self.examples.keys() & self.parts.get(part, ()) if part else self.examples)
+        return {name: self.examples[name][key] for name in names if key in self.examples[name]}
 
     def against(self, other: "Score", measure: str) -> Row:
         return compared(self.value(measure) - other.value(measure), self.pairs(measure), other.pairs(measure))
@@ -73,12 +79,24 @@ def means_of(examples: Collection[dict[str, Any]], measures: Iterable[str]) -> d
     return {name: weighted_mean(each[name] for each in examples if name in each) for name in measures}
 
 
+def part_means(
+    examples: Examples, members: Mapping[str, Sequence[str]], measures: Collection[str]
+) -> dict[str, float]:
+    """Such as `me/wer`, for each part of the CV data that has some of the examples."""
+    return {
+        f"{part}/{name}": weighted_mean(pairs)
+        for part, utts in members.items()
+        for name in measures
+        if (pairs := [examples[utt][name] for utt in utts if name in examples.get(utt, ())])
+    }
+
+
 def ranked(scores: Sequence[Score], measure: str) -> list[Score]:
     """The best first. The loss breaks ties, and decides where a measure on speech is within its noise."""
     standings, one_scale = {}, len({score.loss_scale for score in scores}) == 1
     for number, score in enumerate(scores):
         figure, loss = (badness(name, score.value(name)) for name in (measure, "loss"))
-        noisy = measure in MEASURES and one_scale and math.isfinite(figure)
+        noisy = measure_of(measure) in MEASURES and one_scale and math.isfinite(figure)
         samples = samples_of(list(score.pairs(measure).values())) if noisy else []
         standings[number] = Standing(figure, loss, samples)
     # No checkpoint may come before one that the table calls better.
@@ -93,22 +111,25 @@ def rows_of(scores: Sequence[Score], measure: str) -> list[Row]:
     places = {id(score): place for place, score in enumerate(order, 1)}
     baseline = next((score for score in scores if score.baseline), None)
     one_scale = len({score.loss_scale for score in scores}) == 1
+    spoken = measure_of(measure) in MEASURES
     rows = [_row(score, places[id(score)], measure) for score in scores]
     for score, row in zip(scores, rows, strict=True):
         if score is not (best := order[0]):
             against = score.against(best, measure)
             level = not against["significant"] or outcome(measure, against) == "better"
-            by_loss = measure in MEASURES and one_scale and level and score.value("loss") > best.value("loss")
+            by_loss = spoken and one_scale and level and score.value("loss") > best.value("loss")
             row["against_best"] = {"best": best.checkpoint, **against, "decided_by_loss": by_loss}
         if baseline is not None and score is not baseline:
-            names = [measure, *score.measures, *["loss"] * (score.loss_scale == baseline.loss_scale)]
+            losses = ["loss", *(f"{part}/loss" for part in score.parts)]
+            names = [*score.measures, *losses * (score.loss_scale == baseline.loss_scale)]
+            names = [measure, *(name for name in names if name in score.values and name in baseline.values)]
             row["against_baseline"] = {name: score.against(baseline, name) for name in dict.fromkeys(names)}
     return rows
 
 
 def worst_of(score: Score, measure: str, count: int = WORST) -> list[str]:
     """The names of the examples that are worst by a measure on speech, or else by their loss."""
-    key = measure if measure in MEASURES else "loss"
+    key = measure if measure_of(measure) in MEASURES else "loss"
     pairs = score.pairs(key)
     return sorted(pairs, key=lambda name: -badness(key, pairs[name][0]))[:count]
 
@@ -179,6 +200,7 @@ def table_of(rows: list[Row]) -> list[list[str]]:
     rows = sorted(rows, key=lambda row: row["rank"])
     names, measure = names_of(rows), rows[0]["rank_by"]
     shown = [key for key in ("loss", "perplexity") if key in rows[0]["loss_dict"]]
+    shown += [key for key in rows[0]["loss_dict"] if key.endswith("/loss")]
     shown = list(dict.fromkeys([*shown, *rows[0]["measures"], measure]))
     beaten = any(row["against_baseline"] for row in rows)
     rival = "the pretrained" if beaten else "the best"
@@ -197,7 +219,9 @@ def table_of(rows: list[Row]) -> list[list[str]]:
 
 
 def _cells(values: dict[str, float], shown: list[str]) -> list[str]:
-    return [f"{values[key]:.{3 if key in MEASURES else 6}f}" if key in values else "" for key in shown]
+    return [
+        f"{values[key]:.{3 if measure_of(key) in MEASURES else 6}f}" if key in values else "" for key in shown
+    ]
 
 
 def _verdict(measure: str, against: Row) -> str:

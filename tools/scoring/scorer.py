@@ -14,6 +14,7 @@ from lockstep.executor.distributed.ranks import Ranks
 from lockstep.frontend.cache import digest
 from lockstep.frontend.corpus.corpus import Corpus
 
+from ..core.cv_parts import members, read_parts, shared_ids
 from ..core.errors import UsageError
 from ..core.family import Family
 from ..core.networks import build_model
@@ -25,7 +26,7 @@ from .checkpoints import Checkpoint, stamp_of
 from .listeners import Listeners
 from .losses import Features, evaluate, full_precision
 from .options import Options
-from .ranking import Examples, Score, means_of, ranked, worst_of
+from .ranking import Examples, Score, means_of, part_means, ranked, worst_of
 from .speech import SpeechBench
 from .terms import Terms, common_terms, refuse_other_scales, scale_of
 
@@ -39,6 +40,9 @@ class _Inputs:
     key: str
     data: Any
     features: Features
+    #: Of each of several --cv_data, by its name: its batches, and its utterances.
+    parts: dict[str, Features]
+    members: dict[str, list[str]]
     benches: dict[str, SpeechBench] = field(default_factory=dict)
 
 
@@ -105,9 +109,14 @@ class Scorer:
             inputs = self._inputs_of(family)
             bench = self._bench_of(family, inputs) if options.measures else None
             losses, examples = evaluate(model, inputs.features, family.data, self._ranks)
+            for name, features in inputs.parts.items():
+                own = evaluate(model, features, family.data, self._ranks)[0]
+                losses = losses | {f"{name}/{figure}": value for figure, value in own.items()}
             meaning = digest(scale_of(family, "loss"))
             score = Score(str(checkpoint.path), info.get("step"), info.get("epoch"), bool(info.get("ema")))
-            score = replace(score, loss_dict=losses, examples=examples, loss_scale=meaning)
+            score = replace(
+                score, loss_dict=losses, examples=examples, loss_scale=meaning, parts=inputs.members
+            )
             _add_texts(score, family.data.corpus_of(inputs.data))
             if bench is not None or (options.samples and family.speaks):
                 score.synthesis = family.recipe.synthesis.model_dump()
@@ -116,6 +125,7 @@ class Scorer:
                 for utt, example in spoken.items():
                     score.examples.setdefault(utt, {}).update(example)
                 score.measures, score.ceiling = means_of(spoken.values(), options.measures), bench.ceiling
+                score.measures |= part_means(spoken, inputs.members, options.measures)
         values = {"loss": losses["loss"], **score.measures}
         log.info("Scored %s: %s", checkpoint.path, ", ".join(f"{k} {v:.6g}" for k, v in values.items()))
         return score
@@ -193,8 +203,17 @@ class Scorer:
             if self.terms.utts is not None and isinstance(data, Corpus):
                 data = data.only(self.terms.utts)
             family.data.report(data, "cv", None)
-            self._inputs = _Inputs(key, data, Features(family.data, data, self._ranks))
+            features = Features(family.data, data, self._ranks)
+            self._inputs = _Inputs(key, data, features, *self._parts_of(family, data))
         return self._inputs
+
+    def _parts_of(self, family: Family, whole: Any) -> tuple[dict[str, Features], dict[str, list[str]]]:
+        data, ranks = family.data, self._ranks
+        parts = {} if self.options.held_out else read_parts(data, whole, self.options.cv_data, ranks)
+        if self.terms.utts is not None and isinstance(whole, Corpus):
+            parts = {name: part.only(ids) for name, part in parts.items() if (ids := shared_ids(part, whole))}
+        features = {name: Features(data, part, ranks, len(parts)) for name, part in parts.items()}
+        return features, members(data, whole, parts)
 
     def _bench_of(self, family: Family, inputs: _Inputs) -> SpeechBench:
         options = self.options

@@ -12,7 +12,7 @@ from lockstep.frontend.corpus.corpus import Corpus
 
 from ..core.errors import UsageError
 from ..core.family import Family
-from ..core.measures import MEASURES
+from ..core.measures import MEASURES, measure_of
 from ..core.settings import SynthesisSection
 from ..core.speech_data import SpeechData
 
@@ -37,7 +37,7 @@ class Terms:
 
 def scale_of(family: Family, measure: str) -> dict[str, Any]:
     """What gives a measure its scale, by the name that a message calls it."""
-    recipe, learnt = family.recipe, family.data.learnt
+    recipe, learnt, measure = family.recipe, family.data.learnt, measure_of(measure)
     if measure == "mcd":
         return {"mel settings": family.identity().get("mel")}
     if measure == "similarity":

@@ -21,15 +21,16 @@ from lockstep.executor.secrets import without_secrets
 from lockstep.frontend.cache import file_hash
 
 from ..core import plugins
+from ..core.cv_parts import PartLoader, read_parts
 from ..core.data import learnt_in
 from ..core.errors import UsageError
 from ..core.family import Family
-from ..core.measures import MEASURES
+from ..core.measures import MEASURES, measure_of
 from ..core.recipe import Recipe
 from ..core.runs import STARTED_FROM, stored_run
 from ..core.stored_recipe import ASKED_KEY, Asked
 from ..core.trained import refuse_other_inputs, weights_file
-from . import finetuning
+from . import finetuning, mixing
 from .data_checks import compare_data, refuse_relearning, without_cv
 from .debugging import debug_options
 from .judging import CannotJudge, SpeechJudge
@@ -42,6 +43,7 @@ log = logging.getLogger("lockstep.tools")
 #: Settings of any family that change how a result is computed, but not the result.
 _NO_PART_OF_A_MODEL = {"activation_checkpointing", "meta_init", "run_all_stages"}
 ESTIMATE_BATCHES = 20  # Of training data, where there is no CV data to take the count from.
+_BATCHES_COUNTED = 5000  # For the length of a run whose epochs differ.
 
 
 @dataclass
@@ -60,10 +62,11 @@ class Run:
     executor: Executor
     family: Family
     loaders: list[Any]
+    cv_parts: dict[str, PartLoader] = field(default_factory=dict)
 
     def fit(self) -> None:
         try:
-            self.executor.fit(*self.loaders)
+            self.executor.fit(*self.loaders, cv_parts=self.cv_parts)
         finally:
             for loader in self.loaders:
                 if hasattr(loader, "close"):
@@ -115,15 +118,16 @@ def assemble(launch: Launch, asked: Asked, ranks: Ranks) -> Run:
         family.token_scoring()  # It refuses other models, ahead of any slow work.
     train, cv, identity = _read_data(launch, family, start, ranks)
     loaders = _loaders(family, train, cv, ranks)
+    mixing.check_and_report(family.data, train, loaders[0], launch.train_data)
+    parts = read_parts(family.data, cv, launch.cv_data or (), ranks)
     step_size = conf.kept_step_size(
         start.stored.get("step_size") if start.continues else None, ranks.world_size
     )
     run_steps = _run_steps(recipe, loaders[0], step_size)
-    if (judge := _judge(family, cv, asked, start, ranks)) is not None:
+    if (judge := _judge(family, cv, parts, asked, start, ranks)) is not None:
         corpus, batches = family.data.corpus_of(train), getattr(loaders[0], "total_batches", None)
-        judge.pace(
-            len(corpus) / math.ceil(batches / step_size) if corpus and batches else step_size, run_steps
-        )
+        count = loaders[0].mix.example_weights.sum() if recipe.data.is_weighted else len(corpus or ())
+        judge.pace(count / math.ceil(batches / step_size) if count and batches else step_size, run_steps)
         hooks.append(judge)
     recipe, conf = family.recipe, family.recipe.train_conf
 
@@ -159,7 +163,8 @@ def assemble(launch: Launch, asked: Asked, ranks: Ranks) -> Run:
     if start.continues and ranks.rank == 0:
         _log_changes(start.stored, config.metadata)
     log.info("Training on %d x %s. Batches per step: %d.", ranks.world_size, ranks.device.type, step_size)
-    return Run(executor, family, loaders)
+    cv_parts = {name: PartLoader(family.data, part, ranks) for name, part in parts.items()}
+    return Run(executor, family, loaders, cv_parts)
 
 
 def _settings(launch: Launch, recipe: Recipe) -> dict[str, Any]:
@@ -191,8 +196,10 @@ def _read_data(
     refuse_changed_identity(before, identity, source)  # Ahead of any slow work.
     if start.point.kind == "init":
         refuse_other_inputs(start.stored, family, source)
+    mixing.check_count(family.data, launch.train_data)
     log.info("Reading %s.", ", ".join(map(str, launch.train_data)))
-    train = family.data.read(launch.train_data, train=True, resuming=before.get("train_data"))
+    began = mixing.unweighted(before.get("train_data"))
+    train = family.data.read(launch.train_data, train=True, resuming=began)
     if launch.cv_data:
         cv = family.data.read(launch.cv_data, train=False, resuming=before.get("cv_data"))
         train = without_cv(family, train, cv, before)
@@ -203,6 +210,7 @@ def _read_data(
         identity[key] = family.data.identity(each)
         if ranks.rank == 0:
             family.data.report(each, key.removesuffix("_data"), start.settings["model_dir"])
+    identity["train_data"] = identity["train_data"] | mixing.weights_identity(family.data, train)
     require_same(ranks, identity)
     compare_data(family, data, before, identity, source)
     if not start.continues:
@@ -224,15 +232,19 @@ def _loaders(family: Family, train: Any, cv: Any, ranks: Ranks) -> list[Any]:
     return loaders
 
 
-def _judge(family: Family, cv: Any, asked: Asked, start: _Start, ranks: Ranks) -> SpeechJudge | None:
+def _judge(
+    family: Family, cv: Any, parts: dict[str, Any], asked: Asked, start: _Start, ranks: Ranks
+) -> SpeechJudge | None:
     """Where a measure is only the default of a new run and cannot be had, the family's recipe loses it."""
     recipe, conf = family.recipe, family.recipe.train_conf
-    if conf.monitor not in MEASURES:
+    if measure_of(conf.monitor) not in MEASURES:
         return None
+    if conf.monitor.rpartition("/")[0] not in ("", *parts):
+        return None  # The executor refuses it, unless the model has a figure of that name.
     chosen = start.continues or asked.sets("train_conf", "monitor")
     try:
         if family.speaks:
-            return SpeechJudge(family, cv, ranks)
+            return SpeechJudge(family, cv, parts, ranks)
         if chosen and cv is not None:
             return None  # The model may have a figure of that name. The executor refuses it if not.
         raise CannotJudge(f"The model {family.settings.name} does not speak, or there is no CV data.")
@@ -270,10 +282,16 @@ def _model_identity(recipe: Recipe) -> dict[str, Any]:
 
 
 def _run_steps(recipe: Recipe, loader: Any, step_size: int) -> int | None:
-    """Where a cosine schedule ends. It is taken from the first epoch, so a resumed run finds the same."""
-    conf = recipe.train_conf
-    per_epoch = conf.with_step_size(step_size).epoch_steps(getattr(loader, "total_batches", None), 1)
-    ends = [conf.max_steps, per_epoch * conf.max_epoch if per_epoch and conf.max_epoch else None]
+    """Where a cosine schedule ends. It is taken from the first epochs, so a resumed run finds the same."""
+    conf = recipe.train_conf.with_step_size(step_size)
+    totals: list[Any] = [getattr(loader, "total_batches", None)]
+    if recipe.data.is_weighted:  # Epochs differ by a batch or two, which adds up where they are short.
+        while len(totals) < (conf.max_epoch or 0) and sum(totals) < _BATCHES_COUNTED:
+            loader.set_epoch(len(totals))
+            totals.append(loader.total_batches)
+        loader.set_epoch(0)
+    steps = sum(conf.epoch_steps(total, 1) or 0 for total in totals)
+    ends = [conf.max_steps, steps * (conf.max_epoch or 0) // len(totals)]
     return min((end for end in ends if end), default=None)
 
 

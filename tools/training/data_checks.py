@@ -10,6 +10,7 @@ from lockstep.frontend.corpus.corpus import Corpus
 
 from ..core.errors import UsageError
 from ..core.family import Family
+from .mixing import unweighted, weights_change
 
 log = logging.getLogger("lockstep.tools")
 
@@ -17,7 +18,7 @@ log = logging.getLogger("lockstep.tools")
 def without_cv(family: Family, train: Any, cv: Any, before: dict[str, Any]) -> Any:
     """The training data without the CV's utterances. A run that has trained on those keeps its data."""
     apart = family.data.without(train, cv)
-    if apart is not train and before.get("train_data") == family.data.identity(train):
+    if apart is not train and unweighted(before.get("train_data")) == family.data.identity(train):
         log.warning("This run has trained on utterances of its CV data, so its CV loss is too good.")
         return train
     return apart
@@ -27,14 +28,15 @@ def compare_data(
     family: Family, data: dict[str, Any], before: dict[str, Any], now: dict[str, Any], source: Path
 ) -> None:
     """Say which utterances have changed since the run began, and refuse that unless it is allowed."""
-    changed = {key: each for key, each in data.items() if differences(before.get(key, now[key]), now[key])}
-    lines = {
-        key: [
-            f"{key}: {line}" for line in (each.changes_since(before[key]) if isinstance(each, Corpus) else ())
-        ]
-        + differences(before[key], now[key], f".{key}")
-        for key, each in changed.items()
-    }
+    lines: dict[str, list[str]] = {}
+    for key in (key for key in data if key in before):
+        old, new = (unweighted(identity[key]) for identity in (before, now))
+        if found := differences(old, new, f".{key}"):
+            rows = data[key].changes_since(old) if isinstance(data[key], Corpus) else ()
+            lines[key] = [*(f"{key}: {line}" for line in rows), *found]
+        if change := weights_change(before[key], now[key], same_data=not found):
+            lines.setdefault(key, []).append(f"{key}: {change}")
+    changed = {key: data[key] for key in lines}
     if refused := {
         key: own for key, own in lines.items() if key not in family.recipe.train_conf.allow_changed
     }:

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -16,6 +16,7 @@ from lockstep.executor.seeding import kept_random_state
 from lockstep.frontend.cache import digest
 from lockstep.frontend.errors import DataError
 
+from ..core.cv_parts import members
 from ..core.errors import UsageError
 from ..core.family import Family
 from ..core.measures import MEASURES
@@ -23,6 +24,7 @@ from ..core.networks import CPU
 from ..scoring.comparison import samples_of
 from ..scoring.listeners import Listeners
 from ..scoring.losses import full_precision
+from ..scoring.ranking import part_means
 from ..scoring.speech import SpeechBench
 from .listening import whole_model
 
@@ -36,10 +38,12 @@ class CannotJudge(UsageError):
 class SpeechJudge(Judge):
     """It changes neither the model nor any random state."""
 
-    def __init__(self, family: Family, cv: Any, ranks: Ranks) -> None:
-        """All ranks take part. `pace` must follow."""
+    def __init__(self, family: Family, cv: Any, parts: Mapping[str, Any], ranks: Ranks) -> None:
+        """All ranks take part. `pace` must follow. A monitor that names a part gets all requests from it."""
         recipe, fault = family.recipe, None
-        self._family, self._measure, config = family, recipe.train_conf.monitor, recipe.listening
+        self._family, self._monitor, config = family, recipe.train_conf.monitor, recipe.listening
+        part, _, self._measure = self._monitor.rpartition("/")
+        cv, self._members = (parts[part], {}) if part else (cv, members(family.data, cv, parts))
         if recipe.train_conf.monitor_mode != MEASURES[self._measure]:
             raise RecipeError(
                 f"train_conf.monitor_mode of {self._measure} is {MEASURES[self._measure]}. Leave it out."
@@ -58,7 +62,7 @@ class SpeechJudge(Judge):
         if fault := next(filter(None, ranks.all_gather(fault)), None):
             raise CannotJudge(fault)
         recogniser = self._listeners.recognizer and (config.asr_model, config.asr_language)
-        self.terms = digest(self._measure, len(self._bench), recogniser, recipe.synthesis.model_dump())
+        self.terms = digest(self._monitor, len(self._bench), recogniser, recipe.synthesis.model_dump())
         self._started = self._spent = 0.0
 
     def pace(self, utterances_per_step: float, run_steps: int | None) -> None:
@@ -68,7 +72,7 @@ class SpeechJudge(Judge):
         self.interval = math.ceil(min(paid, (run_steps or math.inf) / config.rounds))
         log.info(
             "Choosing by %s: the first CV in every %d steps and the last one speak %d requests.",
-            *(self._measure, self.interval, len(self._bench)),
+            *(self._monitor, self.interval, len(self._bench)),
         )
 
     def on_fit_start(self, executor: Executor) -> None:
@@ -83,6 +87,7 @@ class SpeechJudge(Judge):
                 examples = self._bench.measure(model, f"Step {executor.step}", interrupted)
             self._listeners.to(CPU)  # Training has the device's memory to itself.
         self._spent += time.monotonic() - began
+        self.figures = part_means(examples, self._members, [self._measure])
         return samples_of([each[self._measure] for each in examples.values() if self._measure in each]) or [
             math.nan
         ]

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from lockstep.frontend.cache import file_hash
@@ -65,6 +66,10 @@ class CosyVoiceData(Data):
 
     def corpus_of(self, data: Rows) -> Corpus:
         return data.kept_corpus
+
+    def origins(self, data: Rows) -> np.ndarray:
+        """Of all rows, as the identity is: a clip that breaks during a run changes neither."""
+        return data.corpus.column("origin")
 
     def hold_out(self, data: Rows) -> tuple[Rows, Rows | None]:
         return data.split(self.recipe.model.holdout)

@@ -1,0 +1,63 @@
+"""Several --cv_data, each read as if it had been given alone, for figures of its own."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lockstep.executor.distributed.consistency import require_same
+from lockstep.executor.distributed.ranks import Ranks
+from lockstep.frontend.corpus.corpus import Corpus
+from lockstep.frontend.errors import DataError
+
+from .corpus_names import corpus_names
+from .data import Data
+
+log = logging.getLogger("lockstep.tools")
+
+
+def read_parts(data: Data, whole: Any, sources: Sequence[str], ranks: Ranks) -> dict[str, Any]:
+    """By name. `whole` is what the sources give together. All ranks take part."""
+    sources, parts = list(dict.fromkeys(map(str, sources))), dict[str, Any]()
+    if len(sources) < 2 or data.origins(whole) is None:
+        return parts
+    for name, source in zip(corpus_names(sources), sources, strict=True):
+        try:
+            parts[name] = data.read([source], train=False)
+        except DataError as error:  # Together they have passed.
+            log.warning("%s gets no figures of its own. %s", source, error)
+        else:
+            log.info("The figures of %s alone are named %s/loss and so on.", source, name)
+    require_same(ranks, {"cv_data": list(parts)})
+    return parts
+
+
+def members(data: Data, whole: Any, parts: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The ids that each part's utterances have in `whole`. Those made from a file's name may differ there."""
+    if not parts or (corpus := data.corpus_of(whole)) is None:
+        return {name: [] for name in parts}
+    return {name: shared_ids(corpus, data.corpus_of(part) or corpus) for name, part in parts.items()}
+
+
+def shared_ids(corpus: Corpus, other: Corpus) -> list[str]:
+    """Of the utterances of `corpus` whose audio `other` has too."""
+    return corpus.table["utt"].filter(np.isin(corpus.column("key"), other.column("key"))).to_pylist()
+
+
+class PartLoader:
+    """A part's batches. There may be many parts, so between two CVs it holds no worker and no shard."""
+
+    def __init__(self, data: Data, part: Any, ranks: Ranks) -> None:
+        self._loader = data.without_workers().loader(
+            part, train=False, rank=ranks.rank, world_size=ranks.world_size
+        )
+
+    def share(self, count: int | None) -> Any:
+        return self._loader.share(count) if hasattr(self._loader, "share") else None
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            yield from self._loader
+        finally:
+            self._loader.close()
