@@ -21,6 +21,8 @@ def parse(argv: Sequence[str]) -> Any:
     add("--out", required=True, type=Path, metavar="DIR", help="a new folder, or an export to replace")
     add("--onnx", action="store_true", help="add graphs that ONNX Runtime runs without torch")
     add("--no_speaker_encoder", action="store_true", help="leave out CAM++, which only prompts need")
+    purpose = "leave out these named voices"
+    add("--drop_speakers", action="extend", nargs="+", default=[], metavar="NAME", help=purpose)
     add_pretrained(parser)
     parser.add_data(
         "--train_data", "with --pretrained: add this corpus's speakers, if no checkpoint has them"

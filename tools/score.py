@@ -33,6 +33,7 @@ def parse(argv: Sequence[str]) -> Any:
         help="a measure or a key of loss_dict; by default loss, with --pretrained a measure",
     )
     add("--max_utts", type=positive, default=100, metavar="N", help="utterances to synthesise (default 100)")
+    add("--by_name", action="store_true", help="speak by the speaker's name, where a checkpoint knows it")
     add("--asr_model", default=ASR_MODEL, help="a Whisper model: a Hugging Face id or a folder")
     add("--asr_language", metavar="CODE", help="such as en; by default each row's label, or Whisper's guess")
     add_settings(parser)

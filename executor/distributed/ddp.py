@@ -1,6 +1,7 @@
 """DDP: a whole model on every rank, and one reduction per phase that overlaps the last backward."""
 
 import time
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial, reduce
@@ -148,7 +149,7 @@ class PhaseReducer(_DDPReducer):
             "bucket_cap_mb": BUCKET_MB.get(ranks.device.type),
         }
         self.ddp = DistributedDataParallel(_PhaseModule(self._dense), init_sync=False, **options)
-        self.ddp.register_comm_hook(None, self._reduce)
+        self.ddp.register_comm_hook(weakref.proxy(self), PhaseReducer._reduce)  # Else it is never freed.
         self._watch_gradients()
         self._observed: list[int] = []
         self._laid_out = self._repeats = False
@@ -202,7 +203,7 @@ class PhaseReducer(_DDPReducer):
             parameter.grad = gradient
         self._laid_out = True
 
-    def _reduce(self, state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    def _reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         gradients = bucket.buffer()
         if not self._laid_out:  # A staged backward has nothing to send.
             devices: list[Any] = [gradients.device] if gradients.is_cuda else []

@@ -1,11 +1,12 @@
 """Command lines: flags with dashes or underscores, never abbreviated, with overrides anywhere among them."""
 
 import argparse
+import json
 import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from lockstep.conf.loader import nearest
+from lockstep.conf.loader import nearest, parse_overrides
 from lockstep.tools.core.errors import UsageError
 
 OVERRIDE = re.compile(r"[A-Za-z_]\w*(\.\w+)*=")
@@ -16,6 +17,7 @@ _NO_PATH = re.compile(
 )
 EXAMPLES = {
     "demo": "--model_dir exp/demo",
+    "finetune": "--pretrained CosyVoice2-0.5B --data ann.mp3 --out ann-voice",
     "train": "--config sentences --train_data me/train --cv_data me/cv --model_dir exp/voice",
     "status": "exp/voice",
     "score": "--checkpoint exp/voice --cv_data me/cv --rank_by wer --html scores.html",
@@ -83,6 +85,23 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}\nSee `{self.prog} --help`.")
+
+
+def flag(name: str, *values: object) -> list[str]:
+    """The words from which a `Parser` reads these values back. None stands for no value."""
+    texts = [str(value) for value in values if value is not None]
+    pairs = ([f"--{name}={text}"] if text.startswith("-") else [f"--{name}", text] for text in texts)
+    return [word for pair in pairs for word in pair]
+
+
+def setting(key: str, value: Any) -> str:
+    """The override that gives a dotted key this value."""
+    is_plain = isinstance(value, str) and re.fullmatch(r"[\w./-]+", value) and _read(value) == value
+    return f"{key}={value if is_plain else json.dumps(value, ensure_ascii=False)}"
+
+
+def _read(value: str) -> Any:
+    return parse_overrides([f"key={value}"]).values["key"]
 
 
 def positive(text: str) -> int:

@@ -13,6 +13,8 @@ SETTINGS = "voice.json"
 MODEL, VOCODER, SPEAKER_ENCODER = "model.safetensors", "vocoder.safetensors", "speaker_encoder.safetensors"
 SPEAKER_GRAPH = "speaker_encoder.onnx"  # In place of the weights, where training had such a file.
 GRAPHS = {name: f"{name}.onnx" for name in ("encoder", "decoder", "vocoder")}
+#: With a number after it, the label in place of a dropped speaker's. The others must keep their ids.
+DROPPED = "(dropped) "
 _SECTIONS = ("model", "mel", "text", "speaker_encoder", "synthesis")
 
 
@@ -68,6 +70,13 @@ def as_checkpoint(folder: Path) -> dict[str, Any]:
     if recipe["speaker_encoder"].get("weights") in (SPEAKER_ENCODER, SPEAKER_GRAPH):
         recipe["speaker_encoder"]["weights"] = str(folder / recipe["speaker_encoder"]["weights"])
     recipe["train_conf"] = {"max_steps": 1}  # A recipe must have an end, though nothing is trained here.
+    if rate := settings.get("rate"):  # A fine-tune takes its own from that.
+        share = rate.get("source_lr_share")
+        recipe["train_conf"] |= {
+            "optim": "adamw",
+            "optim_conf": {"lr": rate.get("lr")},
+            "source_lr_share": share,
+        }
     return settings
 
 

@@ -34,6 +34,13 @@ class Family:
     loss_settings: Collection[str] = ()
     #: What a request may set besides its text and its voice. Anything else is refused, not ignored.
     request_keys: Collection[str] = ("seed", "max_characters")
+    #: The recipe by which `lockstep finetune` trains, and values by dotted key that it lays over that.
+    finetune_recipe = "finetune"
+    finetune_settings: Mapping[str, Any] = {
+        "train_conf.max_epoch": 60,
+        "train_conf.cv_per_step": 25,
+        "train_conf.max_cv_batches": 25,
+    }
 
     def __init__(self, recipe: Recipe, device: torch.device, learnt: Mapping[str, Any]) -> None:
         """`learnt` is what a checkpoint has stored of its data, such as the vocabulary."""
@@ -81,6 +88,11 @@ class Family:
         """The names that a request may give as its `speaker`."""
         return list(self.data.learnt.get("voices", ()))
 
+    def drop_speakers(self, names: Collection[str]) -> None:
+        """Take names out of `speakers`, for an export."""
+        if voices := self.data.learnt.get("voices"):
+            self.data.learnt["voices"] = {name: voices[name] for name in voices if name not in names}
+
     def mel(self, model: Any, request: Request) -> Tensor | None:
         """The (T, n_mels) log-mel of `speak`, if it can be had without the samples."""
         return None
@@ -106,6 +118,10 @@ class Family:
     def export(self, model: Any, step: int | None, flags: Any) -> None:
         """Write the folder `flags.out`."""
         raise UsageError(f"The model {self.settings.name} does not turn text into speech, and has no export.")
+
+    @property
+    def exports(self) -> bool:
+        return type(self).export is not Family.export
 
     # For a family's own use
 

@@ -16,6 +16,9 @@ from .errors import UsageError
 
 _SCRATCH = re.compile(r"\.export-[a-z0-9_]{8}")
 
+#: In the folder that `lockstep finetune` exports to: the folder with its work, and the record in that.
+WORK, WORK_RECORD = "work", "finetune.json"
+
 #: The files that a command has put into a folder, by relative path, each with its CRC-32 if that is known.
 Listing = Mapping[str, int | None]
 
@@ -47,6 +50,17 @@ def begins(pattern: str) -> Callable[[Path], bool]:
     return matches
 
 
+def has_work(folder: Path) -> bool:
+    """Whether `lockstep finetune` has made `folder/work`. It may have been killed before its first record."""
+    work = folder / WORK
+    return work.is_dir() and ((work / WORK_RECORD).is_file() or not any(work.glob("[!.]*")))
+
+
+def entries_of(folder: Path) -> list[Path]:
+    """All but the work of `lockstep finetune`, which is no part of an export."""
+    return [path for path in sorted(folder.iterdir()) if path.name != WORK or not has_work(folder)]
+
+
 def files_in(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
 
@@ -58,7 +72,7 @@ def listing_of(folder: Path) -> dict[str, int]:
 def check_folder(out: Path, earlier: Listing | None) -> None:
     """Before the work: `out` is new or empty, or an earlier export, whose files have not changed."""
     _sweep(out)
-    if earlier is None and out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if earlier is None and out.exists() and (not out.is_dir() or entries_of(out)):
         raise UsageError(f"{out} exists and is no export. Give a new or an empty folder as --out.")
     for name, crc in (earlier or {}).items():
         if not (out / name).parent.resolve().is_relative_to(out.resolve()):

@@ -31,6 +31,10 @@ class ListeningSection(Section):
     # The rest is for a `train_conf.monitor` that is a measure on speech.
     asr_model: str = ASR_MODEL
     asr_language: str | None = None
+    #: Speak by the speaker's name, as an export does, and not from a prompt.
+    by_name: bool = False
+    #: For a part of CosyVoice: trained other parts to speak with, in place of the pretrained ones.
+    checkpoints: list[str] = []
     #: The CV utterances that a round speaks.
     requests: Annotated[int, Field(ge=2)] = 32
     #: The budget: each request is paid for by training on so many utterances.

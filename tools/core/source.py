@@ -22,6 +22,7 @@ from .runs import resolved, stored_run
 from .stored_recipe import Asked
 from .table import source_class
 from .trained import Trained, describe, inherited, weights_file
+from .voices import check_names
 
 
 def source_of(flags: Any, overrides: Sequence[str] | None = None) -> "Source":
@@ -72,7 +73,8 @@ class Source:
 
     def open(self, paths: Sequence[Path], device: torch.device) -> Trained:
         """What the files, runs or exports of --checkpoint come to, together."""
-        if len(paths) != 1:
+        pretrained = getattr(self.flags, "pretrained", None)
+        if len(paths := [*paths, *([Path(pretrained).expanduser()] if pretrained else [])]) != 1:
             raise UsageError(
                 "Give one checkpoint, and any vocoder as --vocoder. Parts of CosyVoice need --pretrained."
             )
@@ -93,6 +95,8 @@ class Source:
         model = trained.model()
         if not all(value.isfinite().all() for value in model.state_dict().values()):
             raise UsageError(f"{path} holds weights that are not numbers. Export an earlier checkpoint.")
+        check_names(self.flags.drop_speakers, trained.family.speakers)
+        trained.family.drop_speakers(self.flags.drop_speakers)
         trained.family.export(model, trained.info.get("step"), self.flags)
 
     def _over(self, path: Path, info: dict[str, Any]) -> Asked:

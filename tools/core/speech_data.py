@@ -155,7 +155,11 @@ class SpeechData(Data):
         }
         if data.labels()["language"]:
             columns = (data.table[name].to_pylist() for name in ("speaker", "language"))
-            learnt["languages"] = usual_languages(*columns)
+            usual, before = usual_languages(*columns), learnt.get("languages", {})
+            others = sorted(
+                {*old.get("speaker", ()), *learnt.get("voices", ())} - {*data.labels()["speaker"]}
+            )
+            learnt["languages"] = {name: before.get(name, before.get("", "")) for name in others} | usual
         if not self.speech_tokens and "mel_statistics" not in learnt:
             learnt["mel_statistics"] = dict(zip(("mean", "std"), data.mel_statistics(), strict=True))
         if self.uses_embeddings and "speaker_encoder" not in learnt:
@@ -169,8 +173,8 @@ class SpeechData(Data):
             else:
                 maker = {"identity": self.encoder.identity}
             learnt["speaker_encoder"] = statistics | maker
-        if self.uses_embeddings and not self.speech_tokens:  # A source model's voices drift, so they go.
-            learnt["voices"] = pack_voices(self.embeddings(data).speaker_means())
+        if self.uses_embeddings and not self.speech_tokens:
+            learnt["voices"] = learnt.get("voices", {}) | pack_voices(self.embeddings(data).speaker_means())
 
     def settings(self) -> dict[str, Any]:
         mel = {} if self.speech_tokens else {"mel": self.recipe.mel.model_dump(exclude={"preset"})}

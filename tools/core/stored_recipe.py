@@ -18,7 +18,7 @@ log = logging.getLogger("lockstep.tools")
 #: The key of a run's metadata that holds `Asked.record`.
 ASKED_KEY = "asked"
 #: These concern one launch or one machine, and no run keeps them.
-_PER_LAUNCH = (
+PER_LAUNCH = (
     *(("loader",), ("hooks",), ("data", "cache_dir"), ("data", "index_workers")),
     *(("train_conf", key) for key in ("max_hours", "allow_changed", "timeout", "threads", "loggers")),
 )
@@ -67,7 +67,7 @@ class Asked:
         if len(names) > 1 or (record is not None and record["bundled"] != self.bundled):
             return self.recipe  # Naming another recipe changes every key.
         before, today = leaves(stored["recipe"]), leaves(self.recipe.model_dump(mode="json"))
-        changed = [*_PER_LAUNCH, *self.overridden, *self._edited(record)]
+        changed = [*PER_LAUNCH, *self.overridden, *self._edited(record)]
         changed += [key for key, value in before.items() if HIDDEN in str(value)]
         changed += _STEP_SIZE if _STEP_SIZE & {*changed} else ()
         changed += [_MODE] if _MONITOR in changed and before.get(_MONITOR) != today[_MONITOR] else []

@@ -1,10 +1,11 @@
 """The families that a recipe can name. An entry here is all that a new one needs outside its folder."""
 
+from pathlib import Path
 from typing import Any
 
 from lockstep.conf.loader import RecipeError, nearest
 
-from . import plugins
+from . import exported, plugins
 
 _FOLDER = "lockstep.tools.families"
 FAMILIES = {
@@ -33,11 +34,26 @@ def family_named(name: Any, place: str) -> Any:
 
 
 def source_class(flags: Any) -> Any:
-    """`--model` and `--pretrained` bring a recipe of CosyVoice's."""
-    foreign = getattr(flags, "model", None) or getattr(flags, "pretrained", None)
+    """`--model` brings a recipe of CosyVoice's. So does `--pretrained`, unless it alone names ours."""
+    pretrained, foreign = getattr(flags, "pretrained", None), getattr(flags, "model", None)
+    foreign = foreign or (pretrained and (getattr(flags, "checkpoint", None) or not _is_ours(pretrained)))
     return plugins.find(
         f"{_FOLDER}.cosyvoice.source:CosyVoiceSource" if foreign else f"{__package__}.source:Source"
     )
+
+
+def tuning_class(pretrained: str) -> Any:
+    ours = _is_ours(pretrained)
+    return plugins.find(
+        f"{__package__}.tuning:Tuning" if ours else f"{_FOLDER}.cosyvoice.tuning:CosyVoiceTuning"
+    )
+
+
+def _is_ours(pretrained: str) -> bool:
+    """A weights file, an export or a run's folder."""
+    path = Path(pretrained).expanduser()
+    is_run = any([*path.glob("best*.pt"), *path.glob("epoch_*.pt")]) and not any(path.glob("cosyvoice*.yaml"))
+    return path.is_file() or exported.is_export(path) or is_run
 
 
 def has_family(info: dict[str, Any]) -> bool:

@@ -57,6 +57,11 @@ def check_name(label: str, name: str, known: Sequence[str]) -> None:
         )
 
 
+def check_names(speakers: Sequence[str], known: Sequence[str]) -> None:
+    for name in speakers:
+        check_name("speaker", name, known)
+
+
 def prompt_encoder(data: Any) -> SpeakerEncoder:
     """The recipe's encoder, once it is known to have made the embeddings that the model was trained on."""
     learnt = data.learnt.get("speaker_encoder", {})

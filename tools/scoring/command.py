@@ -72,6 +72,7 @@ def score(args: Any) -> None:
         *(args.cv_data, args.held_out, args.config, overrides_of(args)),
         *(args.measures, args.max_utts, args.asr_model, args.asr_language),
         samples=args.samples if args.html else 0,
+        by_name=args.by_name,
     )
     ranks = Ranks(args.device, "gloo")  # Only results travel, so ranks may also share a GPU.
     scorer = Scorer(source_of(args), options, ranks, args.rank_by)

@@ -18,3 +18,4 @@ class Options:
     asr_language: str | None = None
     #: How many of the worst utterances the page plays.
     samples: int = 0
+    by_name: bool = False

@@ -221,11 +221,20 @@ class Scorer:
         if self._listeners is None:
             self._listeners = Listeners(options.measures, options.asr_model, options.asr_language)
             self._listeners.to(family.device)
-        key = digest(family.recipe.synthesis.model_dump(), family.recipe.model.model_dump(mode="json"))
+        voices = options.by_name and family.data.learnt.get("voices")
+        key = digest(
+            family.recipe.synthesis.model_dump(), family.recipe.model.model_dump(mode="json"), voices
+        )
         if key not in inputs.benches:
             corpus = family.data.corpus_of(inputs.data)
             inputs.benches[key] = SpeechBench(
-                family, corpus, options.max_utts, options.measures, self._listeners, self._ranks
+                family,
+                corpus,
+                options.max_utts,
+                options.measures,
+                self._listeners,
+                self._ranks,
+                options.by_name,
             )
         return inputs.benches[key]
 

@@ -6,7 +6,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -22,6 +22,7 @@ from lockstep.frontend.audio import resample
 from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.progress import progress
 from lockstep.frontend.speaker.encoder import RATE
+from lockstep.frontend.speaker.voices import UNNAMED
 from lockstep.models import ModelError
 
 from ..core.errors import UsageError
@@ -101,7 +102,10 @@ class SpeechBench:
         measures: Collection[str],
         listeners: Listeners,
         ranks: Ranks,
+        by_name: bool = False,
     ) -> None:
+        """With `by_name`, a prompt gives the voice only where the model does not know the speaker."""
+        self._by_name = by_name
         self._family, self._corpus, self._rate = family, corpus, family.sample_rate
         self._measures, self._listeners, self._ranks = measures, listeners, ranks
         pairs = sample_of(corpus, count)
@@ -169,8 +173,11 @@ class SpeechBench:
 
     def _speak(self, model: Any, item: _Item, name: str) -> tuple[Tensor, bool]:
         """The (N,) samples, and whether the model came to an end by itself."""
+        request, name_of_voice = item.request, item.request.speaker or UNNAMED
+        if self._by_name and name_of_voice in self._family.speakers:
+            request = replace(request, prompt=None, speaker=name_of_voice)
         try:
-            speech = Script.of(self._family, model, item.request).speech()
+            speech = Script.of(self._family, model, request).speech()
         except (ModelError, UsageError) as error:  # A diverged checkpoint should rank last, not end the job.
             log.warning("%s cannot speak %s, which counts as silence: %s", name, item.utt, error)
             return torch.zeros(0), True

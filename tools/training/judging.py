@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -54,7 +55,7 @@ class SpeechJudge(Judge):
             with kept_random_state(ranks.device):
                 self._listeners = Listeners([self._measure], config.asr_model, config.asr_language)
                 self._bench = SpeechBench(
-                    family, corpus, config.requests, [self._measure], self._listeners, ranks
+                    family, corpus, config.requests, [self._measure], self._listeners, ranks, config.by_name
                 )
                 _ = family.vocoder, self._measure == "similarity" and family.data.encoder
         except (UsageError, DataError) as error:
@@ -62,7 +63,10 @@ class SpeechJudge(Judge):
         if fault := next(filter(None, ranks.all_gather(fault)), None):
             raise CannotJudge(fault)
         recogniser = self._listeners.recognizer and (config.asr_model, config.asr_language)
-        self.terms = digest(self._monitor, len(self._bench), recogniser, recipe.synthesis.model_dump())
+        voice = filter(None, (config.by_name, list(map(os.path.abspath, config.checkpoints))))
+        self.terms = digest(
+            self._monitor, len(self._bench), recogniser, recipe.synthesis.model_dump(), *voice
+        )
         self._started = self._spent = 0.0
 
     def pace(self, utterances_per_step: float, run_steps: int | None) -> None:

@@ -11,9 +11,12 @@ from lockstep.executor.checkpoint.weights_files import some_of
 from lockstep.executor.files import write_atomically
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.outputs import (
+    WORK,
     Listing,
     check_folder,
+    entries_of,
     files_in,
+    has_work,
     listing_of,
     replace_files,
     scratch_for,
@@ -35,14 +38,17 @@ _BYTECODE = "__pycache__"
 
 
 def export(
-    source: Folder, parts: Mapping[str, Checkpoint], speakers: Mapping[str, Speaker], out: Path
+    source: Folder,
+    parts: Mapping[str, Checkpoint],
+    speakers: Mapping[str, Speaker],
+    out: Path,
+    dropped: Collection[str],
 ) -> None:
-    earlier = _written_files(out, source.path)
-    _check_out(out, [source.path, *(each.path for each in parts.values())], earlier)
+    earlier = check_out(out, source, [each.path for each in parts.values()])
     networks = {NETWORKS[part]: each for part, each in parts.items()}
     with scratch_for(out) as staged:  # An export that fails leaves an earlier one as it was.
         stale = _write(staged, source.path, networks)
-        finish(replace(source, path=staged), source, speakers, instruction_of(parts))
+        finish(replace(source, path=staged), source, speakers, instruction_of(parts), dropped)
         _write_manifest(staged, networks)
         replace_files(staged, out, MANIFEST, earlier)
     for name, each in networks.items():
@@ -65,20 +71,28 @@ def _written_files(out: Path, source: Path) -> Listing | None:
     return dict.fromkeys(names)
 
 
-def _check_out(out: Path, inputs: list[Path], earlier: Listing | None) -> None:
-    target = out.resolve()
-    for path in inputs:
+def check_out(out: Path, source: Folder, checkpoints: list[Path]) -> Listing | None:
+    """Returns the files of an earlier export."""
+    target, earlier = out.resolve(), _written_files(out, source.path)
+
+    def is_work(path: Path) -> bool:
+        return has_work(out) and path.is_relative_to(target / WORK)
+
+    for path in (source.path, *(each for each in checkpoints if not is_work(each.resolve()))):
         if path.resolve().is_relative_to(target) or target.is_relative_to(path.resolve()):
             raise UsageError(
                 f"--out {out} overlaps {path}, which is never changed. Give a folder of its own."
             )
     check_folder(out, earlier)
     # CosyVoice would load what it has made of the old weights, such as a TensorRT plan.
-    present = {name for name in files_in(out) if _BYTECODE not in Path(name).parts}
+    present = {
+        name for name in files_in(out) if _BYTECODE not in Path(name).parts and not is_work(target / name)
+    }
     if added := sorted(present - {*(earlier or ()), MANIFEST}):
         raise UsageError(
             f"{out} has gained {some_of(added)} since its export. Move that away, or change --out."
         )
+    return earlier
 
 
 def _is_stale(name: str, replaced: Collection[str]) -> bool:
@@ -93,7 +107,7 @@ def _write(folder: Path, source: Path, parts: dict[str, Checkpoint]) -> list[str
     """Returns the names that were left out as stale. It makes no links, which could write through."""
     entries = [
         each
-        for each in sorted(source.iterdir())
+        for each in entries_of(source)
         if not each.name.startswith(".") and each.name not in (MANIFEST, _BYTECODE)
     ]
     stale = [each.name for each in entries if _is_stale(each.name, parts)]

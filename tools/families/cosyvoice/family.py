@@ -14,15 +14,17 @@ from lockstep.tools.core.recipe import Recipe
 from lockstep.tools.core.speech import PROMPT_SECONDS, Request, Speech
 
 from . import parts
+from .checkpoints import by_part
 from .config import CosyVoiceConfig
 from .data import CosyVoiceData
 from .engine import Engine
 from .folder import Folder
 from .speaking import Speaking
+from .voices import Speaker, speakers_in
 
 
 class CosyVoice(Speaking):
-    """It speaks with the other two parts of the pretrained folder."""
+    """It speaks with the other two parts of the pretrained folder, or with `listening.checkpoints`."""
 
     config: CosyVoiceConfig
     scoring = False
@@ -35,10 +37,31 @@ class CosyVoice(Speaking):
     def __init__(self, recipe: Recipe, device: torch.device, learnt: Mapping[str, Any]) -> None:
         super().__init__(recipe, device, {})
         self.data = CosyVoiceData(self.config, recipe, device, learnt)
-        if folder := Folder.at(self.config.pretrained):
-            self.engine = Engine(folder, self.config.yaml, lent=self.config.part)
+        self._folder, self._with_others = Folder.at(self.config.pretrained), True
+        #: What the weights that speak have learnt. Training adds to it later.
+        self._learnt: Mapping[str, Any] = self.data.learnt
+        self._engines: dict[bool, Engine] = {}
+
+    def stand_for(self, info: Mapping[str, Any], pretrained: bool) -> None:
+        """In scoring, speak with the voices of this checkpoint. The pretrained one gets no trained parts."""
+        self._learnt, self._with_others = info, not pretrained
+
+    @property
+    def trained_speakers(self) -> Mapping[str, Speaker]:  # type: ignore[override]
+        return speakers_in(self._learnt)
+
+    @property
+    def engine(self) -> Engine:  # type: ignore[override]
+        paths = [Path(each) for each in self.recipe.listening.checkpoints if self._with_others]
+        if (key := bool(paths)) not in self._engines:
+            assert self._folder is not None
+            weights = {part: each.weights for part, each in by_part(paths, self._folder).items()}
+            self._engines[key] = Engine(self._folder, self.config.yaml, weights, self.config.part)
+        return self._engines[key]
 
     def build(self) -> nn.Module:
+        if self.speaks:
+            _ = self.engine  # A wrong path among the other parts must fail now, and not count as silence.
         model, part = self.config.new_model(), self.config.part
         parts.prepare(model, part)
         if self.scoring and part == "hifigan":
@@ -51,7 +74,7 @@ class CosyVoice(Speaking):
 
     @property
     def speaks(self) -> bool:
-        return hasattr(self, "engine")
+        return self._folder is not None
 
     @property
     def sample_rate(self) -> int:

@@ -36,16 +36,16 @@ class Folder:
         return cls(path, next(version for version, name in YAMLS.items() if (path / name).is_file()))
 
     @classmethod
-    def named(cls, name: str) -> "Folder":
-        """From `--pretrained`."""
+    def named(cls, name: str, others: str = "") -> "Folder":
+        """From `--pretrained`. `others` is what else that flag takes, for the message."""
         path = Path(name).expanduser()
         if not path.exists() and not path.parent.exists() and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
             path = _download(name)
         if (folder := cls.at(path)) is None:
             problem = f"lacks {', '.join(_lacking(path))}" if path.is_dir() else "is no folder"
             raise UsageError(
-                f"{path} {problem}. Give --pretrained a CosyVoice model's folder, or a ModelScope id such as "
-                "iic/CosyVoice2-0.5B."
+                f"{path} {problem}. Give --pretrained {others}a CosyVoice model's folder, or a ModelScope id "
+                "such as iic/CosyVoice2-0.5B."
             )
         return folder
 

@@ -15,6 +15,7 @@ import torch
 from lockstep.executor.files import writing
 from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.errors import BadClip, DataError
+from lockstep.tools.core.holdout import held_out
 
 from .config import CosyVoiceConfig
 from .extraction import MAX_TOKEN_SECONDS, Embeddings, SpeechTokens, find_onnx
@@ -25,7 +26,6 @@ from .text_tokens import TextTokens
 #: By how many tokens those of a row may differ from what its mel asks for. The surplus of either is cut off.
 TOKEN_SLACK = 2
 _CHUNK = 4096
-_MOST_HELD_OUT = 100
 
 
 @dataclass(frozen=True)
@@ -101,12 +101,8 @@ class Rows:
         return {name: np.array(rows) for name, rows in groups.items()}
 
     def split(self, share: float) -> tuple["Rows", "Rows | None"]:
-        """Training and CV rows. Speakers give two at a time, to be each other's prompt, and at most half."""
-        random, turns = np.random.default_rng(0), []
-        for order, rows in enumerate(self.by_speaker().values()):
-            given = random.permutation(rows)[: min(len(rows) // 2, _MOST_HELD_OUT)].tolist()
-            turns += [(number // 2, order, row) for number, row in enumerate(given)]
-        held = [row for *_, row in sorted(turns)[: min(int(share * self.kept.sum()), _MOST_HELD_OUT)]]
+        """Training and CV rows."""
+        held = held_out(self.by_speaker().values(), int(share * self.kept.sum()))
         if len(held) < 2:
             return self, None
         train, cv = copy.copy(self), copy.copy(self)

@@ -21,11 +21,12 @@ from lockstep.tools.core.source import Source
 from lockstep.tools.core.stored_recipe import Asked
 from lockstep.tools.core.table import has_family
 from lockstep.tools.core.trained import Trained
+from lockstep.tools.core.voices import check_names
 
 from . import voices
 from .checkpoints import by_part
 from .config import CosyVoiceConfig, Yaml
-from .engine import Engine
+from .engine import Engine, speaker_table
 from .export import export
 from .family import CosyVoice
 from .folder import Folder
@@ -119,6 +120,8 @@ class CosyVoiceSource(Source):
             ]
             recipe = asked_of(config, [*kept, *self.overrides], CosyVoice.of(config, scoring=True)).recipe
             self._scored[part] = recipe.family(recipe, device, {})
+        pretrained = self._folder is not None and path.resolve() == self._folder.file(part).resolve()
+        self._scored[part].stand_for(info, pretrained)
         return Trained(path, info, self._scored[part])
 
     def export(self) -> None:
@@ -135,7 +138,8 @@ class CosyVoiceSource(Source):
                 speakers |= voices.speakers_in(voices.learn(rows, Path(scratch)))
             elif not speakers and parts.keys() - {"hifigan"}:
                 log.warning("These checkpoints store no speakers. To add some, give --train_data.")
-            export(self._folder, parts, speakers, self.flags.out)
+            check_names(self.flags.drop_speakers, [*speakers, *speaker_table(self._folder)])
+            export(self._folder, parts, speakers, self.flags.out, self.flags.drop_speakers)
 
     def _given(self) -> Iterator[tuple[Path, dict[str, Any]]]:
         """A file of each --checkpoint that has one."""

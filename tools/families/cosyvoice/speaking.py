@@ -39,7 +39,7 @@ class Speaking(Family):
         return list({**self.trained_speakers, **self.engine.speakers})
 
     def prepare(self, request: Request) -> Sequence[Request]:
-        if request.emotion and not (request.prompt and request.prompt.place):
+        if request.emotion and not (request.recording or request.prompt and request.prompt.place):
             raise UsageError("CosyVoice takes no emotion. Ask for it in words, as the instruct.")
         if request.prompt_text and request.prompt is None:
             raise UsageError("prompt_text is what is said in a prompt. Give that too, or leave it out.")

@@ -1,7 +1,7 @@
 """The last step of an export: CosyVoice's `AutoModel` loads it, learns its speakers, and speaks."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -22,7 +22,13 @@ log = logging.getLogger("lockstep.tools")
 _TEXT, _SEEDS = "Hello, how are you?", 5
 
 
-def finish(folder: Folder, source: Folder, speakers: Mapping[str, Speaker], instruct: str | None) -> None:
+def finish(
+    folder: Folder,
+    source: Folder,
+    speakers: Mapping[str, Speaker],
+    instruct: str | None,
+    dropped: Collection[str],
+) -> None:
     """`folder` is the new copy of `source`. `instruct` is what its llm was trained with."""
     loader = module_of("cosyvoice", source.yaml)
     try:
@@ -32,6 +38,9 @@ def finish(folder: Folder, source: Folder, speakers: Mapping[str, Speaker], inst
         reason = explained(error, source.yaml)
         raise UsageError(f"CosyVoice cannot load the export, so none was written: {reason}") from error
     frontend, table = loaded.frontend, speaker_table(source)
+    table, speakers = (
+        {name: each[name] for name in each if name not in dropped} for each in (table, speakers)
+    )
 
     def lead(speaker: Speaker | None) -> str:
         return usual_instruction(speaker.instruct if speaker else None, instruct) * (folder.version == 3)
@@ -41,7 +50,7 @@ def finish(folder: Folder, source: Folder, speakers: Mapping[str, Speaker], inst
             if name in table:
                 log.info("The speaker %s replaces the one of that name in %s.", name, source.path)
             table[name] = {"embedding": speaker.embedding} | _prompt(loaded, name, speaker, lead(speaker))
-        if speakers:
+        if speakers or dropped:
             write_atomically({folder.path / "spk2info.pt": table})
         frontend.spk2info = table = speaker_table(folder)
         name = next((name for name in (*speakers, *table) if "embedding" in table[name]), "")

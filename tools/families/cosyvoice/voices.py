@@ -59,20 +59,24 @@ def learn(rows: Rows, run: Path | None) -> dict[str, Any]:
         # The most typical clip of a good length. A second too many or too few counts as 0.05 of cosine.
         off = np.abs(seconds[sample] - seconds[sample].clip(*_GOOD_SECONDS))
         row = int(sample[(cosines - 0.05 * off).argmax()])
-        if run is not None and len(prompts) < MOST_PROMPTS and seconds[row] < PROMPT_SECONDS:
+        if len(prompts) < MOST_PROMPTS and seconds[row] < PROMPT_SECONDS:
             prompts[name or UNNAMED] = _stored_prompt(rows, row, run)
     return {"voices": pack_voices(voices), "prompts": prompts}
 
 
-def _stored_prompt(rows: Rows, row: int, run: Path) -> dict[str, Any]:
+def _stored_prompt(rows: Rows, row: int, run: Path | None) -> dict[str, Any]:
+    """Ranks that write no file need the speaker's instruction too."""
     corpus = rows.corpus
     (utt, text, _), rate = corpus.utterance(row), int(corpus.column("sample_rate")[row])
+    prompt = {"utt": utt, "text": text, "instruct": corpus.table["instruct"][row].as_py()}
+    if run is None:
+        return prompt | {"file": ""}
     path = run.absolute() / _FOLDER / f"{digest(utt, int(corpus.column('key')[row]))}.flac"
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
     rate = rate or rows.needs.pipeline.sample_rate
     write_audio(path, corpus.audio(row, rate), rate)
-    return {"utt": utt, "text": text, "instruct": corpus.table["instruct"][row].as_py(), "file": str(path)}
+    return prompt | {"file": str(path)}
 
 
 def speakers_in(learnt: Mapping[str, Any], run: Path | None = None) -> dict[str, Speaker]:

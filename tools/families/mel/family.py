@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from lockstep.frontend.text.speaking import pieces_of
 from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.exported import DROPPED
 from lockstep.tools.core.family import Family
 from lockstep.tools.core.flags import LABELS
 from lockstep.tools.core.speech import Request, Speech, levelled
@@ -41,9 +42,18 @@ class MelFamily(Family):
 
     @property
     def speakers(self) -> list[str]:
-        return (
-            super().speakers if self.takes_embedding else list(self.data.learnt["labels"].get("speaker", ()))
-        )
+        if self.takes_embedding:
+            return super().speakers
+        return [
+            name for name in self.data.learnt["labels"].get("speaker", ()) if not name.startswith(DROPPED)
+        ]
+
+    def drop_speakers(self, names: Collection[str]) -> None:
+        super().drop_speakers(names)
+        if not self.takes_embedding and names:
+            labels = self.data.learnt["labels"]
+            kept = [f"{DROPPED}{n}" if name in names else name for n, name in enumerate(labels["speaker"])]
+            self.data.learnt["labels"] = labels | {"speaker": kept}
 
     def prepare(self, request: Request) -> Sequence[Request]:
         vocabulary, longest = (
@@ -66,11 +76,13 @@ class MelFamily(Family):
         if self.takes_embedding:
             return {"embedding": self.data.embedding_of(request)}
         voice, listed = {}, ", ".join(self.speakers[:20])
-        of_corpus = request.prompt is not None and request.prompt.place is not None  # Its labels may be new.
+        of_corpus = any(
+            each and each.place for each in (request.prompt, request.recording)
+        )  # Labels may be new.
         for label in LABELS:
             known, name = self.data.learnt["labels"].get(label, []), getattr(request, label)
             if name and not of_corpus and (known or label != "language"):  # It also says how text is read.
-                check_name(label, name, known)
+                check_name(label, name, self.speakers if label == "speaker" else known)
             voice[label] = known.index(name) + 1 if name in known else int(len(known) == 1 and not of_corpus)
         if request.prompt is not None and not request.speaker and not of_corpus:
             way_out = f", and name a speaker: {listed}" if listed else ""

@@ -16,7 +16,7 @@ from lockstep.frontend.text.reading import Unreadable
 from lockstep.frontend.text.speaking import PAUSE_SECONDS, pieces_of
 from lockstep.frontend.text.vocabulary import Vocabulary
 from lockstep.tools.core.errors import UsageError
-from lockstep.tools.core.exported import GRAPHS, read_settings
+from lockstep.tools.core.exported import DROPPED, GRAPHS, read_settings
 
 log = logging.getLogger("lockstep.tools")
 
@@ -43,7 +43,8 @@ class OnnxVoice:
         self._vocabulary = Vocabulary.from_dict(stored["vocabulary"])
         self._flow = stored["recipe"]["model"]["name"] == "flow_tts"
         self.sample_rate: int = stored["recipe"]["mel"]["sample_rate"]
-        self.speakers = list(stored.get("voices", ()) if self._flow else stored["labels"]["speaker"])
+        names = stored.get("voices", ()) if self._flow else stored["labels"]["speaker"]
+        self.speakers = [name for name in names if not name.startswith(DROPPED)]
 
     def speak(self, text: str, **options: Any) -> np.ndarray:
         """(N,) samples. The keywords are those of `stream`."""

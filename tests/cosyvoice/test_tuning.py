@@ -1,0 +1,86 @@
+"""`lockstep finetune` from a CosyVoice folder."""
+
+import gc
+import json
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+import lockstep
+from lockstep.executor.checkpoint.weights_files import read_info
+from lockstep.frontend.audio import resample
+from lockstep.frontend.speaker.encoder import SpeakerEncoder
+from lockstep.tools import export, finetune
+from tests.cosyvoice import workshop
+from tests.cosyvoice.test_speaking import able_to_speak, run
+
+
+def tune(shop, folder):
+    """Returns what is printed, and the number of networks that are still in memory."""
+    words = [
+        "--pretrained",
+        shop.pretrained,
+        "--data",
+        folder / "clips",
+        "--out",
+        folder / "out",
+        "--device=cpu",
+    ]
+    words += [
+        "--measures=similarity",
+        "loader.num_workers=0",
+        "train_conf.loggers=[jsonl]",
+        "listening.rounds=1",
+    ]
+    printed = run(finetune, *words, "train_conf.max_epoch=1", "llm.train_conf.max_epoch=2")
+    return printed, sum(
+        type(each).__name__.startswith(("Qwen2LM", "CausalMasked")) for each in gc.get_objects()
+    )
+
+
+def similarities(shop, folder):
+    """Of the folder's speech by name and the source's from a prompt, with each seed that was scored."""
+    (row, *_), found = json.loads((folder / "out/work/scores.json").read_text())[0]["per_utterance"], []
+    encoder, prompt = SpeakerEncoder.load(shop.pretrained), folder / f"clips/{row['prompt']}.wav"
+    said = dict(line.split() for line in (folder / "clips/text").read_text().splitlines())[row["prompt"]]
+    own = encoder.embed(torch.from_numpy(soundfile.read(prompt, dtype="float32")[0]))[0]
+    for model, who in (
+        (folder / "out", {"speaker": "s0"}),
+        (shop.pretrained, {"prompt": prompt, "prompt_text": said}),
+    ):
+        voice = lockstep.Voice.load(pretrained=model, device="cpu")
+        spoken = (torch.from_numpy(voice.speak(row["text"], seed=seed, **who).samples) for seed in (0, 1000))
+        found.append([float(encoder.embed(resample(each, 24000, 16000))[0] @ own) for each in spoken])
+    words = [
+        "--pretrained",
+        folder / "out",
+        "--checkpoint",
+        folder / "out/work/llm",
+        "--out",
+        folder / "next",
+    ]
+    run(export, *words, "--drop_speakers", "old")
+    return found
+
+
+def test_two_ranks_make_a_folder_that_is_measured_as_it_speaks(stand_in, tmp_path):
+    shop, out = able_to_speak(stand_in, tmp_path / "shop"), tmp_path / "out"
+    torch.save({"old": {"embedding": torch.randn(1, 192)}}, shop.pretrained / "spk2info.pt")
+    workshop.write_kaldi(tmp_path / "clips", workshop.made_up_rows(20, 2)[::2])
+    (printed, left), (silent, left_there) = shop.launch(tune, 2, tmp_path).results
+    assert "Kept the voice old" in printed and (silent, left, left_there) == ("", 0, 0)
+    assert list(torch.load(out / "spk2info.pt")) == ["old", "s0"]
+
+    flow, llm = (read_info(out / f"work/{part}/best.pt") for part in ("flow", "llm"))
+    assert [each["recipe"]["train_conf"]["max_epoch"] for each in (flow, llm)] == [1, 2]
+    assert (flow["monitor"], llm["monitor"], llm["step_size"]["batches"]) == ("loss", "similarity", 2)
+    for part in ("flow", "llm"):
+        torch.testing.assert_close(torch.load(out / f"{part}.pt"), torch.load(out / f"work/{part}/best.pt"))
+
+    rows = json.loads((out / "work/scores.json").read_text())
+    assert rows[0]["measures"]["similarity"] == pytest.approx(llm["loss_dict"]["similarity"], abs=1e-6)
+    for row, expected in zip(rows, shop.launch(similarities, 1, tmp_path).results[0], strict=True):
+        assert np.isclose(row["per_utterance"][0]["similarity"], expected, rtol=0, atol=1e-6).any()
+    assert list(torch.load(tmp_path / "next/spk2info.pt")) == ["s0"] and not (tmp_path / "next/work").exists()

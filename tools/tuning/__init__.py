@@ -1,0 +1,1 @@
+"""The work of `lockstep finetune`, which runs the other commands."""

@@ -1,0 +1,190 @@
+"""From --data to a training corpus and a CV corpus, whose voices have names."""
+
+import json
+import logging
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from lockstep.executor.files import write_atomically
+from lockstep.frontend.audio import AUDIO_SUFFIXES, MAX_SECONDS
+from lockstep.frontend.corpus.config import DataConfig
+from lockstep.frontend.corpus.corpus import Corpus
+from lockstep.frontend.errors import DataError
+from lockstep.frontend.speaker.voices import UNNAMED
+
+from ..core.errors import UsageError
+from ..core.flags import LABELS
+from ..core.holdout import held_out
+from .steps import Command, announce
+
+log = logging.getLogger("lockstep.tools")
+
+#: The keys of `data` that say how the user's own files are read, and do not hold for our lists.
+READING = ("format", "columns", "encoding")
+HELD_OUT_SHARE, FEWEST_HELD_OUT = 0.1, 2
+#: A corpus is taken as it is if clips that are a little too long hold no more than this share of its speech.
+_TOLERATED = 0.1
+
+
+@dataclass
+class Corpora:
+    train: list[str]
+    cv: list[str]
+    #: Whether those are the user's own files.
+    as_given: bool
+    #: The names of the voices, the one with most speech first.
+    speakers: list[str]
+    #: Of the CV data, which no run trains on.
+    texts: list[str]
+    identity: dict[str, Any]
+
+
+def corpora(args: Any, config: DataConfig, work: Path, prepare: Command) -> Generator[Command, None, Corpora]:
+    """Yields `prepare` if that is needed. It must write to `work/data`."""
+    sources, name, own_config = args.data, args.speaker, config
+    cv = _load(args.cv_data, config, train=False) if args.cv_data else None
+    mixed = identity_of(_load(args.mix_data, config)) if args.mix_data else {}
+    if why := _why_prepare(args, config):
+        announce(f"Preparing the recordings, since {why}", prepare)
+        yield prepare
+        sources, name = [str(work / "data")], None
+        config = config.model_copy(update=dict.fromkeys(READING))
+    train = _load(sources, config)
+    cv, cv_sources = (cv, args.cv_data) if cv is not None else (_own_cv(train, sources, config), sources)
+    if name and len(names := train.labels()["speaker"]) > 1:
+        raise UsageError(f"--speaker names one voice, and the corpus has {len(names)}. Leave it out.")
+    is_mixed_up = bool(why and args.cv_data and config != own_config)
+    if cv is None or is_mixed_up or any(_lacks_labels(each, name, args.language) for each in (train, cv)):
+        if _are_files(train) and (cv is None or _are_files(cv)):
+            sources, cv_sources = _write_lists(train, cv, name, args, work / "lists")
+            config = config.model_copy(update=dict.fromkeys(READING))
+            train, cv = _load(sources, config), _load(cv_sources, config, train=False)
+        elif cv is None or name:
+            raise UsageError(
+                f"The clips of {', '.join(sources)} are no files of their own, so they cannot be held out or "
+                "renamed as they are. Give --cv_data and no --speaker, or --prepare always."
+            )
+    if len(cv) < FEWEST_HELD_OUT or not _has_a_pair(cv):
+        raise UsageError(
+            f"{', '.join(cv_sources)} needs two clips of one named speaker, to measure the voice."
+        )
+    seconds = train.table.group_by("speaker").aggregate([("seconds", "sum")]).to_pylist()
+    speakers = [row["speaker"] or UNNAMED for row in sorted(seconds, key=lambda row: -row["seconds_sum"])]
+    identity = {"train": identity_of(train), "cv": identity_of(cv), "mixed": mixed}
+    texts = cv.table["text"].to_pylist()
+    return Corpora(sources, cv_sources, sources == args.data, speakers, texts, identity)
+
+
+def identity_of(corpus: Corpus) -> dict[str, Any]:
+    """It also changes with the samples. Of a clip that was not decoded, its file's time stands for those."""
+    heard = corpus.column("fingerprint")
+    audio = np.where(heard != 0, heard, corpus.column("key"))
+    return corpus.extended_identity | {"audio": xxhash.xxh3_64_hexdigest(audio.tobytes())}
+
+
+def _load(sources: Sequence[str], config: DataConfig, train: bool = True) -> Corpus:
+    return Corpus.load(sources, config, train=train)
+
+
+def _why_prepare(args: Any, config: DataConfig) -> str | None:
+    if args.prepare != "auto":
+        return "you have asked for that" if args.prepare == "always" else None
+    if any(source.lower().endswith(AUDIO_SUFFIXES) for source in args.data):
+        return "they are no corpus yet"
+    longer = config.model_copy(update={"max_seconds": min(2 * config.max_seconds, MAX_SECONDS)})
+    try:
+        corpus = Corpus.load(args.data, longer, check=False)
+    except DataError:
+        return "they are no corpus yet"  # If it is a faulty one, `prepare` names the fault.
+    seconds = corpus.column("seconds")
+    if "no_transcript" in corpus.skipped:
+        return "some have no transcript"
+    if (
+        "too_long" in corpus.skipped
+        or seconds[seconds > config.max_seconds].sum() > _TOLERATED * seconds.sum()
+    ):
+        return f"some last over {config.max_seconds:g} seconds"
+    if not _are_files(corpus) and (args.speaker or not (args.cv_data or _own_cv(corpus, args.data, longer))):
+        return "clips in shards cannot be held out or renamed as they are"
+    return None
+
+
+def _own_cv(train: Corpus, sources: Sequence[str], config: DataConfig) -> Corpus | None:
+    """The corpus's split for CV, if it has one that will do."""
+    with suppress(DataError):
+        cv = _load(sources, config, train=False)
+        if (
+            len(train.without(cv)) == len(train)
+            and cv.identity != train.identity
+            and len(cv) >= FEWEST_HELD_OUT
+        ):
+            return cv if _has_a_pair(cv) or not cv.labels()["speaker"] else None
+    return None
+
+
+def _has_a_pair(corpus: Corpus) -> bool:
+    names = list(filter(None, corpus.table["speaker"].to_pylist()))
+    return len(set(names)) < len(names)
+
+
+def _are_files(corpus: Corpus) -> bool:
+    return not (corpus.column("group") >= 0).any() and not corpus.has("channel").any()
+
+
+def _lacks_labels(corpus: Corpus, speaker: str | None, language: str | None) -> bool:
+    speakers, languages = (set(corpus.table[key].unique().to_pylist()) for key in ("speaker", "language"))
+    return (
+        not all(speakers) or bool(speaker and speakers != {speaker}) or bool(language and not all(languages))
+    )
+
+
+def _write_lists(
+    train: Corpus, cv: Corpus | None, name: str | None, args: Any, folder: Path
+) -> tuple[list[str], list[str]]:
+    """Lists that point at the clips where they are. Without `cv`, some of `train` are held out."""
+    known, source = train.labels()["speaker"], Path(args.data[0]).resolve()
+    unnamed = (
+        known[0] if len(known) == 1 and cv is not None else source.name if source.is_dir() else source.stem
+    )
+    rows, cv_rows = (
+        [] if each is None else _rows(each, name, unnamed, args.language) for each in (train, cv)
+    )
+    if cv is None:
+        groups: dict[str, list[int]] = {}
+        for number, row in enumerate(rows):
+            groups.setdefault(row["speaker"], []).append(number)
+        large = [group for group in groups.values() if len(group) >= 2 * FEWEST_HELD_OUT]
+        if not (held := set(held_out(large, max(FEWEST_HELD_OUT, int(HELD_OUT_SHARE * len(rows)))))):
+            raise UsageError(
+                f"A fine-tune needs at least {2 * FEWEST_HELD_OUT} clips of one voice, and there are at most "
+                f"{max(map(len, groups.values()))}. Record more, or use a clip as `synthesize`'s --prompt."
+            )
+        cv_rows, rows = [rows[n] for n in sorted(held)], [row for n, row in enumerate(rows) if n not in held]
+    for file, part in (("train.jsonl", rows), ("cv.jsonl", cv_rows)):
+        text = "".join(json.dumps(row) + "\n" for row in part)
+        if not (folder / file).is_file() or (folder / file).read_text() != text:  # Else its index is lost.
+            write_atomically({folder / file: text})
+    log.info(
+        "%s lists %d clips to train on, and %d to choose and measure by.", folder, len(rows), len(cv_rows)
+    )
+    return [str(folder / "train.jsonl")], [str(folder / "cv.jsonl")]
+
+
+def _rows(corpus: Corpus, name: str | None, unnamed: str, language: str | None) -> list[dict[str, Any]]:
+    rows = []
+    for row in corpus.table.select(["utt", "path", "start", "end", "text", "instruct", *LABELS]).to_pylist():
+        path, start, end = (row.pop(key) for key in ("path", "start", "end"))
+        row |= {
+            "audio": path,
+            "speaker": name or row["speaker"] or unnamed,
+            "language": row["language"] or language,
+        }
+        span = {"start": start, "end": end} if end > 0 else {"start": start} if start > 0 else {}
+        rows.append({key: value for key, value in row.items() if value} | span)
+    return rows
