@@ -140,7 +140,14 @@ def test_changed_audio_or_settings_start_another_run_and_keep_the_first(tuned, t
     samples, rate = soundfile.read(data / "good.flac")
     soundfile.write(data / "good.flac", samples / 2, rate)
     kept = listing_of(out / "work/run")
-    assert "has stopped" in tune(tuned.source, data, out, "train_conf.seed=3", "train_conf.max_hours=1e-9")
+    more = [
+        "--mix_data",
+        runs.kaldi_subset(tmp_path / "old", 60),
+        "data.weights=[2, 0.5]",
+        "train_conf.seed=3",
+    ]
+    assert "has stopped" in tune(tuned.source, data, out, *more, "train_conf.max_hours=1e-9")
+    assert "train: 8 utterances" in (out / "work/run-2/train.log").read_text()
     assert re.search(r"data\.\w+\.audio: ", caplog.text) and "train_conf.seed: None -> 3" in caplog.text
     assert listing_of(out / "work/run") == kept and (out / "work/run-2/state").is_dir()
 
@@ -211,6 +218,7 @@ def test_what_is_refused_leaves_nothing_and_loses_nothing(tuned, vocoder_run, tm
         (UsageError, "does not exist", ["--cv_data", tmp_path / "nothing"]),
         (UsageError, "does not turn text into speech", ["--pretrained", vocoder_run.folder]),
         (UsageError, "a run or an export of Lockstep's, a CosyVoice", ["--pretrained", tuned.data]),
+        (UsageError, "one for each --mix_data", ["data.weights=[1, 2]"]),
         (UsageError, "overlaps", ["--out", tuned.data / "out"]),
         (UsageError, "has not made it", ["--pretrained", vocoder_run.folder, "--out", tuned.source]),
     ):
@@ -241,6 +249,8 @@ def test_only_what_is_no_corpus_of_short_clips_is_prepared(tmp_path):
     assert given.as_given and given.cv == [str(cv)] and split.as_given and split.identity == given.identity
     with pytest.raises(UsageError, match="names one voice, and the corpus has 5"):
         planned(train, tmp_path, "--speaker=ann")
+    with pytest.raises(UsageError, match="no clip of the voice ann"):
+        planned(data, tmp_path, "--cv_data", cv)
     with pytest.raises(UsageError, match="at least 4 clips"):
         planned(clips(tmp_path / "few", 3), tmp_path)
 

@@ -140,6 +140,8 @@ class Finetune:
             *self._for_data(training.words),
             *self.tuning.beside(self.weights),
         ]
+        if (weights := training.data.weights) and len(data.train) > 1:
+            words.append(setting("data.weights", weights[:1] * len(data.train) + weights[1:]))
         done = work.result(folder.name, training.ends) and run_state(folder).name == "finished"
         announce(f"Training in {folder}", command := Command("train", words), done=bool(done))
         if not done:

@@ -53,12 +53,14 @@ def corpora(args: Any, config: DataConfig, work: Path, prepare: Command) -> Gene
     if why := _why_prepare(args, config):
         announce(f"Preparing the recordings, since {why}", prepare)
         yield prepare
-        sources, name = [str(work / "data")], None
+        sources = [str(work / "data")]
         config = config.model_copy(update=dict.fromkeys(READING))
     train = _load(sources, config)
     cv, cv_sources = (cv, args.cv_data) if cv is not None else (_own_cv(train, sources, config), sources)
     if name and len(names := train.labels()["speaker"]) > 1:
-        raise UsageError(f"--speaker names one voice, and the corpus has {len(names)}. Leave it out.")
+        if not why:
+            raise UsageError(f"--speaker names one voice, and the corpus has {len(names)}. Leave it out.")
+        name = None
     is_mixed_up = bool(why and args.cv_data and config != own_config)
     if cv is None or is_mixed_up or any(_lacks_labels(each, name, args.language) for each in (train, cv)):
         if _are_files(train) and (cv is None or _are_files(cv)):
@@ -76,6 +78,10 @@ def corpora(args: Any, config: DataConfig, work: Path, prepare: Command) -> Gene
         )
     seconds = train.table.group_by("speaker").aggregate([("seconds", "sum")]).to_pylist()
     speakers = [row["speaker"] or UNNAMED for row in sorted(seconds, key=lambda row: -row["seconds_sum"])]
+    if not {*speakers} & {*cv.labels()["speaker"]}:
+        raise UsageError(
+            f"--cv_data has no clip of the voice {speakers[0]}. If it has under another name, give --speaker."
+        )
     identity = {"train": identity_of(train), "cv": identity_of(cv), "mixed": mixed}
     texts = cv.table["text"].to_pylist()
     return Corpora(sources, cv_sources, sources == args.data, speakers, texts, identity)

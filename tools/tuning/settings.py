@@ -12,7 +12,7 @@ from lockstep.frontend.corpus.config import DataConfig
 from .. import train
 from ..core.arguments import flag, setting
 from ..core.errors import UsageError
-from ..core.measures import MEASURES
+from ..core.measures import MEASURES, measure_of
 from ..core.settings import ListeningSection
 from ..core.stored_recipe import PER_LAUNCH, Asked
 from ..core.tuning import Part
@@ -68,6 +68,8 @@ def training_of(part: Part, overrides: Sequence[str], args: Any) -> Training:
     conf = asked.recipe.train_conf
     if conf.lora and find_spec("peft") is None:
         raise UsageError("LoRA needs peft: pip install peft")
+    if (weights := asked.recipe.data.weights) and len(weights) != 1 + len(args.mix_data):
+        raise UsageError("data.weights needs one number for all of --data, and then one for each --mix_data.")
     defaults = part.defaults | {"listening.utterances": 0}
     if conf.accum_grad or not conf.batches_per_step:  # Or the ranks would decide the size of a step.
         defaults["train_conf.batches_per_step"] = conf.accum_grad or 1
@@ -78,7 +80,7 @@ def training_of(part: Part, overrides: Sequence[str], args: Any) -> Training:
     chosen = chosen.union(*(group for group in _RIVALS if group & chosen))
     defaults = {key: value for key, value in defaults.items() if key not in chosen}
     given = own | leaves(parse_overrides([*_words(defaults), *overrides]).values)
-    listens = part.by_speech or given.get(("train_conf", "monitor")) in MEASURES
+    listens = part.by_speech or measure_of(conf.monitor) in MEASURES
     settings = {
         ".".join(key): without_secrets({key[-1]: value})[key[-1]]
         for key, value in given.items()
