@@ -27,6 +27,10 @@ EXTRAS = {
     "mos": ["distillmos"],
     "onnx": ["onnx", "onnxruntime", "onnxscript"],
     "phonemes": ["espeakng-loader", "phonemizer>=3.4"],  # Both bring in GPL-3.0 code.
+    "prepare": [
+        *("anyascii", "distillmos", "praatio>=6", "pysubs2>=1.7", "rapidfuzz>=3", "silero-vad>=6"),
+        "transformers>=4.50",
+    ],
     "tokenizers": ["tokenizers"],
     "vocos": ["huggingface_hub"],
     "wandb": ["wandb"],

@@ -7,7 +7,8 @@ import os
 import re
 import stat
 import struct
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -98,6 +99,29 @@ def decode(
         return _mono(file, name, start, end, max_seconds, channel)
 
 
+def stream(path: str, spans: Iterable[tuple[float, float]]) -> Iterator[tuple[np.ndarray, int]]:
+    """As `decode` for each span of seconds, in one pass over a file of any length, and with no seeking.
+
+    The spans are sorted by their start, and may overlap. Those after the end of the file are left out.
+    """
+    with _open(path, path) as file:
+        _check_size(file, path)
+        blocks, held = ffmpeg.blocks(file, path), deque[tuple[int, int, np.ndarray]]()
+        rate, reached = 1, 0
+        for start, end in spans:
+            while reached < end * rate and (block := next(blocks, None)):
+                rate, reached = block[1], block[0] + len(block[2])
+                if reached > start * rate:
+                    held.append(block)
+            first, last = round(start * rate), round(end * rate)
+            while held and held[0][0] + len(held[0][2]) <= first:
+                held.popleft()
+            if not held:
+                return
+            samples = np.concatenate([each[2] for each in held])[first - held[0][0] : last - held[0][0]]
+            yield _finite_mono(samples, path), rate
+
+
 def _mono(
     file: BinaryIO, name: str, start: float, end: float, max_seconds: float, channel: int | None = None
 ) -> tuple[np.ndarray, int]:
@@ -107,9 +131,13 @@ def _mono(
         if channel >= samples.shape[1]:
             raise BadClip("bad_segment", f"{name} has no channel {channel}")
         samples = samples[:, [channel]]
+    return _finite_mono(samples, name), rate
+
+
+def _finite_mono(samples: np.ndarray, name: str) -> np.ndarray:
     if not np.isfinite(samples).all():
         raise BadClip("nan_samples", f"{name} holds samples that are NaN or infinite")
-    return (samples[:, 0] if samples.shape[1] == 1 else _mixed(samples)), rate
+    return samples[:, 0] if samples.shape[1] == 1 else _mixed(samples)
 
 
 def _mixed(samples: np.ndarray) -> np.ndarray:

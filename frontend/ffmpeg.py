@@ -43,6 +43,12 @@ def read(
         return samples, rate, position
 
 
+def blocks(file: BinaryIO, name: str) -> Iterator[tuple[int, int, np.ndarray]]:
+    """A whole file in order: each block's first sample, its rate, and its (n, channels) samples."""
+    with _opened(file, name) as (container, stream):
+        yield from _frames(container, stream, 0)
+
+
 def count_seconds(file: BinaryIO, name: str) -> float:
     """The length of all packets together. None is decoded."""
     with _opened(file, name) as (container, stream):

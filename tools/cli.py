@@ -19,6 +19,7 @@ from lockstep.tools.installation import misfit_of_torchaudio
 TOOLS = {
     "demo": "train a tiny model on the bundled corpus, and make it speak",
     "finetune": "make a voice that speaks from recordings and a pretrained model",
+    "prepare": "cut long recordings into a corpus of clips with their texts",
     "train": "train a recipe, alone or under torchrun",
     "status": "say whether a run is running, finished, stopped, failed or dead",
     "score": "score checkpoints on CV data",

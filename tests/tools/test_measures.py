@@ -169,7 +169,7 @@ def test_whisper_has_room_for_a_script_that_takes_many_tokens(whisper, monkeypat
     monkeypatch.setattr(recognizer.model, "generate", generate)
     for repeats in (1, 9):
         text = "আমি প্রতিদিন সকালে বাংলা বই পড়ি " * repeats
-        needed = len(recognizer._processor.tokenizer(text).input_ids)
+        needed = len(recognizer.processor.tokenizer(text).input_ids)
         limits.clear()
         recognizer.transcribe(torch.zeros(40000 * repeats), text)
         assert sum(limits) > needed > 12 * 2.5 * repeats and max(limits) <= 444

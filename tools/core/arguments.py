@@ -18,6 +18,7 @@ _NO_PATH = re.compile(
 EXAMPLES = {
     "demo": "--model_dir exp/demo",
     "finetune": "--pretrained CosyVoice2-0.5B --data ann.mp3 --out ann-voice",
+    "prepare": "book.mp3 --out me --speaker ann",
     "train": "--config sentences --train_data me/train --cv_data me/cv --model_dir exp/voice",
     "status": "exp/voice",
     "score": "--checkpoint exp/voice --cv_data me/cv --rank_by wer --html scores.html",

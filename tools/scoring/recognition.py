@@ -42,12 +42,12 @@ class Recognizer:
         except ImportError:
             raise UsageError("wer and cer need Whisper: pip install transformers") from None
         try:
-            with _quiet():
+            with quiet():
                 if (
                     kind := AutoConfig.from_pretrained(name, trust_remote_code=False).model_type
                 ) != "whisper":
                     raise ValueError(f"it is a {kind} model")
-                self._processor: Any = WhisperProcessor.from_pretrained(name, trust_remote_code=False)
+                self.processor: Any = WhisperProcessor.from_pretrained(name, trust_remote_code=False)
                 self.model: Any = WhisperForConditionalGeneration.from_pretrained(name)
         except Exception as error:  # The hub and the library fail in many ways.
             raise UsageError(
@@ -59,12 +59,12 @@ class Recognizer:
         if language is not None and f"<|{language}|>" not in languages:
             known = " ".join(sorted(token[2:-2] for token in languages))
             raise UsageError(f"{name} has no language '{language}'. Give --asr_language one of: {known}")
-        self._languages = {token[2:-2] for token in languages}
+        self.languages = {token[2:-2] for token in languages}
         self._language = language if len(languages) > 1 else "en"
 
     def _known(self, label: str) -> str | None:
         code = re.split("[-_]", label.lower())[0]
-        return self._language or (code if code in self._languages else None)
+        return self._language or (code if code in self.languages else None)
 
     @torch.no_grad()
     def transcribe(self, wav_16k: Tensor, expected: str = "", language: str = "") -> str:
@@ -74,16 +74,16 @@ class Recognizer:
         `language` is the row's label. Without one, Whisper has to guess it.
         """
         seconds, known = len(wav_16k) / RATE, self._known(language)
-        task = {"language": known, "task": "transcribe"} if len(self._languages) > 1 else {}
-        needed = len(self._processor.tokenizer(expected, add_special_tokens=False).input_ids)
+        task = {"language": known, "task": "transcribe"} if len(self.languages) > 1 else {}
+        needed = len(self.processor.tokenizer(expected, add_special_tokens=False).input_ids)
         rate = TOKENS_PER_SECOND if expected or known == "en" else TOKENS_PER_SECOND_ANY_SCRIPT
         # No part is shorter than a few seconds, however long a wrong transcript is.
         crowded = min(1.5 * needed / MOST_TOKENS, seconds / 5)
         parts, texts = max(1, math.ceil(len(wav_16k) / WINDOW), math.ceil(crowded)), []
         limit = min(MOST_TOKENS, 6 + int(max(rate * seconds, 2 * needed) / parts))
         for part in wav_16k.tensor_split(parts):
-            features = self._processor(part.numpy(), sampling_rate=RATE, return_tensors="pt").input_features
-            with _quiet():
+            features = self.processor(part.numpy(), sampling_rate=RATE, return_tensors="pt").input_features
+            with quiet():
                 ids = self.model.generate(
                     features.to(self.model.device),
                     **task,
@@ -91,7 +91,7 @@ class Recognizer:
                     num_beams=1,
                     force_unique_generate_call=True,
                 )
-                texts.append(self._processor.batch_decode(ids, skip_special_tokens=True)[0].strip())
+                texts.append(self.processor.batch_decode(ids, skip_special_tokens=True)[0].strip())
         return " ".join(texts)
 
     def error_rates(self, text: str, heard: str, language: str = "") -> dict[str, tuple[float, float]]:
@@ -101,7 +101,7 @@ class Recognizer:
         """
         known = self._known(language)
         english = known == "en" if known else _looks_english(text)
-        normalize = self._processor.tokenizer.normalize if english else _normalize_any_script
+        normalize = self.processor.tokenizer.normalize if english else _normalize_any_script
         if _UNSPACED.search(text):  # The rule for English would strip the marks of Thai and of kana.
             normalize = _normalize_any_script
         words, heard_words = (
@@ -128,7 +128,7 @@ def _normalize_any_script(text: str) -> str:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """transformers warns of Whisper's own settings on every call."""
     from transformers.utils import logging as their_log
 

@@ -1,0 +1,1 @@
+"""Long recordings: their pauses, their scripts, and where to cut them."""

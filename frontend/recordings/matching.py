@@ -1,0 +1,206 @@
+"""Which words of a script each phrase of a recording says: by what was heard, or by the subtitles' times."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import numpy as np
+from rapidfuzz import fuzz
+from rapidfuzz.distance import Levenshtein
+
+from .pauses import Phrase
+from .scripts import Cue
+from .words import Break, Word
+
+_GRAM = 6  # letters that have to agree to anchor the two texts
+_REACH = 8  # letters by which the first guess of an edge may be off
+_MISHEARD = 0.45  # the share of letters above which a phrase is other speech
+_FEW = 12  # letters of the script that a recogniser may miss at an edge
+_ROUNDS = 3
+_OFF_SECONDS = 0.6  # by which a subtitle's time may miss its pause
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some phrases with their words. One that cannot be used has a `reason`."""
+
+    phrases: range
+    words: range = range(0)
+    reason: str = ""
+    detail: str = ""
+
+    def touches(self, later: "Piece") -> bool:
+        """Whether the two share a phrase or a word."""
+        shares_word = bool(self.words and later.words) and later.words.start < self.words.stop
+        return shares_word or later.phrases.start < self.phrases.stop
+
+    def joined(self, later: "Piece") -> "Piece":
+        both = [each for each in (self.words, later.words) if each] or [range(0)]
+        words = range(both[0].start, both[-1].stop)
+        phrases = range(
+            min(self.phrases.start, later.phrases.start), max(self.phrases.stop, later.phrases.stop)
+        )
+        return replace(self if self.reason else later, phrases=phrases, words=words)
+
+
+def match_heard(heard: Sequence[str], words: Sequence[Word]) -> list[Piece]:
+    """From the letters heard in each phrase. All phrases come back in order; some may have no words."""
+    script = _Script(words)
+    pieces = [Piece(range(at, at + 1)) for at in range(len(heard))]
+    for _ in range(_ROUNDS):  # The first follows the script's order. The others find what was moved.
+        waiting = [at for at, piece in enumerate(pieces) if heard[at] and not piece.words]
+        for at, guesses in script.guesses(waiting, heard):
+            pieces[at] = replace(pieces[at], words=script.claim(heard[at], guesses))
+    return _mended(pieces, heard, script)
+
+
+class _Script:
+    def __init__(self, words: Sequence[Word]) -> None:
+        self.words, self.letters = words, "".join(word.letters for word in words)
+        self.edges = [0, *accumulate(len(word.letters) for word in words)]
+        self.free = np.ones(len(self.letters), bool)
+
+    def letters_in(self, words: range) -> str:
+        return self.letters[self.edges[words.start] : self.edges[words.stop]]
+
+    def is_free(self, words: range) -> bool:
+        return bool(self.free[self.edges[words.start] : self.edges[words.stop]].all())
+
+    def take(self, words: range) -> range:
+        self.free[self.edges[words.start] : self.edges[words.stop]] = False
+        return words
+
+    def break_at(self, edge: int) -> Break:
+        return self.words[edge - 1].after if edge else Break.SENTENCE
+
+    def guesses(self, waiting: list[int], heard: Sequence[str]) -> list[tuple[int, list[int]]]:
+        """For each phrase, the letters of the script near which it may start; the surest phrase first."""
+        places = np.flatnonzero(self.free)
+        if not len(places):
+            return []
+        said = np.frombuffer("".join(heard[at] for at in waiting).encode(), np.uint8)
+        written = np.frombuffer(self.letters.encode(), np.uint8)[places]
+        blocks = Levenshtein.opcodes(_grams(said), _grams(written)).as_matching_blocks()
+        # The starts of both texts are an anchor too.
+        source = np.concatenate([[-1], *(np.arange(block.a, block.a + block.size) for block in blocks)])
+        target = np.concatenate([[0], *(places[block.b : block.b + block.size] for block in blocks)])
+        found, start = [], 0
+        for at in waiting:
+            first, last = np.searchsorted(source, [start, start + len(heard[at])])
+            near = [(first + last) // 2] if last > first else [first - 1, min(first, len(source) - 1)]
+            found.append((first - last, at, [int(target[each] + start - source[each]) for each in near]))
+            start += len(heard[at])
+        return [(at, guesses) for _, at, guesses in sorted(found)]
+
+    def claim(self, heard: str, guesses: list[int]) -> range:
+        """The free words near a guess that are most like `heard`; none, if none are like it."""
+        options = []
+        for guess in guesses:
+            low = min(max(guess - len(heard) // 2 - 30, 0), len(self.letters) - 1)
+            high = max(guess, low) + len(heard) * 3 // 2 + 30
+            window = "".join(
+                letter if free else "#"
+                for letter, free in zip(self.letters[low:high], self.free[low:high], strict=True)
+            )
+            spot = fuzz.partial_ratio_alignment(heard, window)
+            assert spot is not None
+            for first in self._edges_near(low + spot.dest_start):
+                for last in self._edges_near(low + spot.dest_end):
+                    if first < last and self.is_free(words := range(first, last)):
+                        letters = self.letters_in(words)
+                        errors = Levenshtein.distance(heard, letters)
+                        if errors <= _MISHEARD * max(len(heard), len(letters)):
+                            firmness = self.break_at(first) + self.break_at(last)
+                            options.append((errors - 0.4 * firmness, first, last))
+        return self.take(range(*min(options)[1:])) if options else range(0)
+
+    def _edges_near(self, letter: int) -> range:
+        first = max(bisect_right(self.edges, letter - _REACH) - 1, 0)
+        return range(first, min(bisect_left(self.edges, letter + _REACH) + 1, len(self.edges)))
+
+    def completed(self, words: range) -> range:
+        """With the few free words that it takes to reach the ends of its line or sentence."""
+
+        def reached(edge: int, step: int) -> int:
+            to = edge
+            while self.break_at(to) < Break.LINE:
+                to += step
+                more = range(min(edge, to), max(edge, to))
+                if not self.is_free(more) or len(self.letters_in(more)) > _FEW:
+                    return edge
+            return to
+
+        return self.take(range(reached(words.start, -1), reached(words.stop, 1)))
+
+
+def _grams(letters: np.ndarray) -> list[int]:
+    codes = np.zeros(max(len(letters) - _GRAM + 1, 0), np.int64)
+    for at in range(_GRAM):
+        codes = codes * 131 + letters[at : at + len(codes)]
+    return codes.tolist()
+
+
+def _mended(pieces: list[Piece], heard: Sequence[str], script: _Script) -> list[Piece]:
+    """A word that was misheard beside a pause is missing from its phrase, and a pause may lie in a word.
+
+    Such words are put back, and such phrases are joined. The check of each piece then has the last word.
+    """
+
+    def errors(piece: Piece) -> int:
+        said = "".join(heard[at] for at in piece.phrases)
+        return Levenshtein.distance(said, script.letters_in(piece.words))
+
+    def belong_together(some: list[Piece]) -> bool:
+        first, last = some[0], some[-1]
+        if first.words and last.words:
+            gap = range(first.words.stop, last.words.start)
+            if gap.start > gap.stop or not script.is_free(gap) or len(script.letters_in(gap)) > _FEW:
+                return False
+            is_inside = all(script.break_at(edge) < Break.LINE for edge in (*gap, gap.stop))
+            if gap or len(some) > 2:
+                return is_inside and sum(map(errors, some[1:-1])) <= _FEW
+        return len(some) == 2 and errors(first.joined(last)) < errors(first) + errors(last) - 1
+
+    mended: list[Piece] = []
+    for piece in pieces:
+        mended.append(replace(piece, words=script.completed(piece.words)) if piece.words else piece)
+        while len(mended) > 1:
+            count = 3 if len(mended) > 2 and not mended[-2].words else 2
+            if not (count := next((n for n in {2, count} if belong_together(mended[-n:])), 0)):
+                break
+            mended[-count:] = [mended[-count].joined(mended[-1])]
+            script.take(mended[-1].words)
+    return mended
+
+
+def match_times(phrases: Sequence[Phrase], cues: Sequence[Cue], words: Sequence[Word]) -> list[Piece]:
+    """Each cue's start and end move into the nearest pause. Cues with no pause between them are joined."""
+    starts = np.array([phrase.speech_start for phrase in phrases])
+    ends = np.array([phrase.speech_end for phrase in phrases])
+    pauses = np.concatenate([[starts[0]], starts[1:] - ends[:-1], [ends[-1]]]).clip(max=0.5)
+
+    def nearest(times: np.ndarray, time: float, pause: np.ndarray) -> tuple[int, bool]:
+        """A longer pause is likelier than one that is a little nearer."""
+        at = int(np.argmin(abs(times - min(time, ends[-1])) - 0.6 * pause))
+        return at, bool(abs(times[at] - min(time, ends[-1])) <= _OFF_SECONDS)
+
+    found: list[Piece] = []
+    firsts, stops = [word.cues.start for word in words], [word.cues.stop for word in words]
+    for number, cue in enumerate(cues):
+        if not (own := range(bisect_right(stops, number), bisect_right(firsts, number))):
+            continue
+        (first, starts_there), (last, ends_there) = (
+            nearest(starts, cue.start, pauses[:-1]),
+            nearest(ends, cue.end, pauses[1:]),
+        )
+        first = first if starts_there else int(np.searchsorted(ends, cue.start))
+        last = last if ends_there else int(np.searchsorted(starts, cue.end)) - 1
+        if first > last and not (first == last + 1 and cue.end - cue.start < _OFF_SECONDS):
+            continue  # No speech lies under it.
+        found.append(Piece(range(min(first, last), max(first, last) + 1), own))
+        while len(found) > 1 and found[-2].touches(found[-1]):
+            found[-2:] = [found[-2].joined(found[-1])]
+    taken = {at for piece in found for at in piece.phrases}
+    rest = [Piece(range(at, at + 1)) for at in range(len(phrases)) if at not in taken]
+    return sorted([*found, *rest], key=lambda piece: piece.phrases.start)

@@ -1,0 +1,104 @@
+"""Finding the phrases of a recording: the stretches of speech between its pauses."""
+
+import warnings
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..levels import decibels
+from ..speaker.encoder import RATE
+
+#: Seconds that are looked at together. The detector takes them as a batch of rows.
+BLOCK = 256
+#: No phrase is longer, so that a recogniser can hear each whole.
+LONGEST = 27.0
+_ROW, _RUN_UP = 500 * 512, 32 * 512  # samples; the detector steps by 512
+_HOP = 256
+_FRAME = _HOP / RATE
+_SHORTEST_PAUSE = 0.14  # Anything shorter may be the closure of a p, t or k.
+_SHORTEST_SOUND = 0.08
+_WEAK_EDGE = 0.16  # How far an f or an h may reach beyond what the detector takes for speech.
+_BEFORE, _AFTER = 0.15, 0.2  # of the pauses, kept with a clip
+
+
+class Phrase(NamedTuple):
+    """In seconds. `start` and `end` are where to cut, which is in the pauses around the speech."""
+
+    start: float
+    end: float
+    speech_start: float
+    speech_end: float
+
+
+class SpeechDetector:
+    """Silero's detector, which tells speech from music and noise, sharpened by the level."""
+
+    def __init__(self) -> None:
+        threads = torch.get_num_threads()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # It is TorchScript.
+            from silero_vad import load_silero_vad
+
+            self._model = load_silero_vad()
+        torch.set_num_threads(threads)  # The import has set them to one.
+
+    def phrases(self, blocks: Iterable[Tensor]) -> tuple[list[Phrase], float]:
+        """From the recording as (N,) samples at 16 kHz, `BLOCK` seconds at a time. Also its length."""
+        chances, levels, before, samples = [np.zeros(0)], [np.zeros(0)], torch.zeros(_RUN_UP), 0
+        for block in blocks:
+            samples += len(block)
+            levels.append(decibels(block.numpy(), _HOP))
+            chances.append(self._chances(before, block).repeat(512 // _HOP)[: len(levels[-1])])
+            before = block[-_RUN_UP:]
+        return find_phrases(np.concatenate(chances), np.concatenate(levels)), samples / RATE
+
+    @torch.no_grad()
+    def _chances(self, before: Tensor, block: Tensor) -> np.ndarray:
+        row = min(_ROW, len(block) + -len(block) % 512)
+        rows = F.pad(torch.cat([before, block]), (0, -len(block) % row)).unfold(0, _RUN_UP + row, row)
+        rows = rows * 0.7 / rows.abs().amax(1, keepdim=True).clamp(min=1e-3)
+        return self._model.audio_forward(rows, RATE)[:, _RUN_UP // 512 :].flatten().numpy()
+
+
+def find_phrases(chances: np.ndarray, levels: np.ndarray) -> list[Phrase]:
+    """From each frame's (T,) chance of speech and (T,) level in dB."""
+    if not len(levels):
+        return []
+    loud = _highest(levels, 1.5)
+    floor = -_highest(-_highest(levels, 0.04), 3.0)
+    audible = (levels > loud - 42) & (levels > np.minimum(floor + 2, loud - 15))
+    speech = (chances > 0.3) & audible
+    speech = (_highest(speech, _WEAK_EDGE) > 0) & audible & (speech | (levels > floor + 4))
+    runs: list[list[float]] = []
+    for start, end in np.flatnonzero(np.diff(speech, prepend=False, append=False)).reshape(-1, 2) * _FRAME:
+        if end - start < 1.5 * _FRAME:  # A click, or a frame of noise.
+            continue
+        if runs and start - runs[-1][1] < _SHORTEST_PAUSE:
+            runs[-1][1] = end
+        else:
+            runs.append([start, end])
+    spans = [span for start, end in runs if end - start >= _SHORTEST_SOUND for span in _bounded(start, end)]
+    edges = [-np.inf, *(time for span in spans for time in span), np.inf]
+    phrases = []
+    for at in range(1, len(edges) - 1, 2):
+        earlier, start, end, later = edges[at - 1 : at + 3]
+        first = max(start - _BEFORE, (earlier + start) / 2, 0)
+        last = min(end + _AFTER, (end + later) / 2, len(levels) * _FRAME)
+        phrases.append(Phrase(*(round(float(time), 3) for time in (first, last, start, end))))
+    return phrases
+
+
+def _bounded(start: float, end: float) -> list[tuple[float, float]]:
+    """These parts have no pause between them, so no clip is cut there."""
+    times = np.linspace(start, end, int((end - start) // LONGEST) + 2)
+    return list(zip(times, times[1:], strict=False))
+
+
+def _highest(values: np.ndarray, reach: float) -> np.ndarray:
+    """The highest value within so many seconds of each frame."""
+    frames = round(reach / _FRAME)
+    return F.max_pool1d(torch.from_numpy(values).float()[None], 2 * frames + 1, 1, frames)[0].numpy()

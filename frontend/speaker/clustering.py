@@ -1,0 +1,33 @@
+"""Telling speakers apart by their clips' embeddings, without knowing how many there are."""
+
+import numpy as np
+
+#: Two groups are one speaker if their clips' cosine is above this on average.
+SAME_SPEAKER = 0.5
+_SAME_GROUP = 0.65
+
+
+def find_speakers(embeddings: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """(K, D) each speaker's mean, from (N, D) unit embeddings and (N,) their seconds.
+
+    This is average linkage. Very similar clips are pooled first, so that no N x N table is needed.
+    """
+    means, sizes, count = np.zeros_like(embeddings), np.zeros(len(embeddings)), 0
+
+    def add(group: int, mean: np.ndarray, size: float) -> None:
+        sizes[group] += size
+        means[group] += (mean - means[group]) * size / sizes[group]
+
+    for at in np.argsort(-weights, kind="stable"):
+        cosines = np.append(means[:count] @ embeddings[at], _SAME_GROUP)
+        add(group := int(cosines.argmax()), embeddings[at], weights[at])
+        count += group == count
+    means, sizes = means[:count], sizes[:count]
+    cosines = means @ means.T - 9 * np.eye(count, dtype=means.dtype)
+    while count and cosines.max() > SAME_SPEAKER:
+        kept, gone = divmod(int(cosines.argmax()), count)
+        add(kept, means[gone], sizes[gone])
+        means[gone], sizes[gone], cosines[gone], cosines[:, gone] = 0, 0, 0, 0
+        cosines[kept] = cosines[:, kept] = means @ means[kept]
+        cosines[kept, kept] = 0
+    return means[sizes > 0]

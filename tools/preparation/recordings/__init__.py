@@ -1,0 +1,1 @@
+"""What `lockstep prepare` does. command.py has the steps in their order."""

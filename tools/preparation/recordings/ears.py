@@ -1,0 +1,277 @@
+"""The two recognisers, which hear a recording phrase by phrase.
+
+wav2vec2 knows only English, but is quick and spells what it hears. Whisper knows many languages and names.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from itertools import accumulate, islice, pairwise
+from string import ascii_uppercase
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import torchaudio
+from torch import Tensor
+
+from lockstep.frontend.recordings.words import UNSPACED, Word, letters_of, text_of
+from lockstep.frontend.speaker.encoder import RATE
+
+from ...core.errors import UsageError
+from ...scoring.recognition import MOST_TOKENS, Recognizer, quiet
+
+_FRAME = 320  # samples, in both models
+_BATCH = 4  # windows that Whisper writes together
+_MOST_BYTES = 700
+_NEW_WORD = re.compile(rf"\s|[{UNSPACED}]")
+
+
+def windows(phrases: Sequence[Tensor], seconds: float, sizes: Sequence[int] = ()) -> Iterator[range]:
+    """Neighbouring phrases that are heard together, since a word is easier to know in its context.
+
+    `sizes` are the bytes of their texts, which have to fit into Whisper too.
+    """
+    first = 0
+    for at in range(1, len(phrases) + 1):
+        longer = slice(first, at + 1)
+        is_full = sum(map(len, phrases[longer])) > seconds * RATE or sum(sizes[longer]) > _MOST_BYTES
+        if is_full or at == len(phrases):
+            yield range(first, at)
+            first = at
+
+
+def _spaced(words: Sequence[Word]) -> list[str]:
+    """As Whisper writes them, with the space before each."""
+    before = [" ", *(" " * word.text.endswith(" ") for word in words)]
+    return [space + word.text.strip() for space, word in zip(before, words, strict=False)]
+
+
+def _joined(phrases: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
+    """At one level, with the frames at which they meet."""
+    wav = torch.cat([0.7 * phrase / phrase.abs().max().clamp(min=1e-4) for phrase in phrases])
+    return wav, [0, *(samples // _FRAME for samples in accumulate(map(len, phrases)))]
+
+
+class Speller:
+    """A CTC model. It gives each frame's log-probabilities of a blank and of the letters a to z."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        from transformers import AutoModelForCTC, AutoTokenizer
+
+        try:
+            with quiet():
+                self._model = AutoModelForCTC.from_pretrained(name, trust_remote_code=False)
+                tokens = AutoTokenizer.from_pretrained(name, trust_remote_code=False).get_vocab()
+            self._letters = [tokens.get(each) or tokens[each.lower()] for each in ascii_uppercase]
+        except Exception as error:  # The hub and the library fail in many ways.
+            raise UsageError(
+                f"Cannot load the aligner {name}: {str(error).strip().partition(chr(10))[0]}\n"
+                "Give --aligner the Hugging Face id or the folder of a wav2vec2 model that spells English."
+            ) from error
+        self._model.to(device, torch.float32).eval()
+
+    @torch.inference_mode()
+    def hear(self, phrases: Sequence[Tensor]) -> list[Tensor]:
+        """(N,) samples at 16 kHz to (T, 27) for each phrase."""
+        heard = []
+        for window in windows(phrases, 12):
+            wav, edges = _joined([phrases[at] for at in window])
+            wav = F.pad(F.layer_norm(wav, wav.shape), (0, 2 * _FRAME))
+            scores = self._model(wav[None].to(self._model.device)).logits[0].log_softmax(1).cpu()
+            letters = scores[:, self._letters]
+            scores[:, self._letters] = -torch.inf  # Spaces and apostrophes make no sound.
+            scores = torch.cat([scores.logsumexp(1, keepdim=True), letters], 1).half()
+            heard += [scores[first:last].clone() for first, last in pairwise(edges)]
+        return heard
+
+
+def spelt_by(scores: Tensor) -> str:
+    return "".join(chr(96 + each) for each in scores.argmax(1).unique_consecutive().tolist() if each)
+
+
+def misfit(scores: Tensor, words: Sequence[Word]) -> np.ndarray:
+    """For each word, in nats: how much worse the text fits the sound there than the best spelling does."""
+    owners = [at for at, word in enumerate(words) for letter in word.letters if letter.isalpha()]
+    targets = [ord(letter) - 96 for word in words for letter in word.letters if letter.isalpha()]
+    if not targets or len(scores) < len(targets) + sum(a == b for a, b in pairwise(targets)):
+        return np.full(len(words), np.inf)
+    scores = scores.float()
+    path, fit = (
+        each[0] for each in torchaudio.functional.forced_align(scores[None], torch.tensor([targets]))
+    )
+    frames = np.flatnonzero((path != F.pad(path, (1, -1))) & (path > 0))  # where each letter begins
+    nearest = np.searchsorted((frames[1:] + frames[:-1]) / 2, np.arange(len(path)))
+    return np.bincount(np.array(owners)[nearest], (scores.amax(1) - fit).numpy(), len(words))
+
+
+class Heard(NamedTuple):
+    text: str  # with the space before it
+    certainty: float  # the mean log-probability of its tokens
+
+
+class Transcriber:
+    """Whisper. Where its decoder attends tells which phrase each word is in."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        self._recognizer = Recognizer(name, None)
+        self._model, self._tokenizer = self._recognizer.model.to(device), self._recognizer.processor.tokenizer
+        self._config, self.languages, self._name = (
+            self._model.generation_config,
+            self._recognizer.languages,
+            name,
+        )
+
+    @torch.inference_mode()
+    def language_of(self, phrases: Sequence[Tensor]) -> str:
+        if len(self.languages) == 1:
+            return "en"
+        states = self._encoded([phrases[at] for at in next(windows(phrases, 29))])[0]
+        ids = self._config.lang_to_id
+        scores = self._scores(states, [self._config.decoder_start_token_id])[0, list(ids.values())]
+        return list(ids)[int(scores.argmax())][2:-2]
+
+    @torch.inference_mode()
+    def hear(self, phrases: Sequence[Tensor], language: str) -> list[Heard]:
+        from transformers.modeling_outputs import BaseModelOutput
+
+        prompt, groups, heard = self._prompt(language), list(windows(phrases, 29)), []
+        task = {"language": language, "task": "transcribe"} if len(self.languages) > 1 else {}
+        for first in range(0, len(groups), _BATCH):
+            encoded = [self._encoded([phrases[at] for at in each]) for each in groups[first : first + _BATCH]]
+            seconds = max(edges[-1] for _, edges in encoded) * _FRAME / RATE
+            with quiet():
+                written = self._model.generate(
+                    encoder_outputs=BaseModelOutput(torch.cat([states for states, _ in encoded])),
+                    **task,
+                    max_new_tokens=min(MOST_TOKENS, 8 + int(seconds * (9 if language == "en" else 40))),
+                    num_beams=1,
+                    force_unique_generate_call=True,
+                )
+            for (states, edges), tokens in zip(encoded, written.tolist(), strict=True):
+                tokens = [token for token in tokens if token < self._tokenizer.eos_token_id]
+                heard += self._by_phrase(states, edges, prompt, tokens)
+        return heard
+
+    @torch.inference_mode()
+    def misfit(
+        self, clips: Sequence[Tensor], texts: Sequence[Sequence[Word]], language: str
+    ) -> list[list[float]]:
+        """For each word, in nats: how much likelier Whisper finds other letters there, as it reads along."""
+        prompt, found = self._prompt(language), []
+        for window in windows(clips, 29, [len(text_of(each).encode()) for each in texts]):
+            written = [word for at in window for word in _spaced(texts[at])]
+            text = "".join(written).lower() if "".join(written).isupper() else "".join(written)
+            tokens = self._tokenizer(text, add_special_tokens=False, split_special_tokens=True).input_ids
+            tokens = tokens[:MOST_TOKENS]
+            scores = self._scores(self._encoded([clips[at] for at in window])[0], prompt + tokens)
+            regrets = self._regrets([*tokens, self._tokenizer.eos_token_id], scores[len(prompt) - 1 :].cpu())
+            ends = [len(self._text(tokens[: at + 1])) for at in range(len(regrets))]
+            owners = np.searchsorted(np.cumsum(list(map(len, written))), ends).clip(max=len(written) - 1)
+            of_words = iter(np.bincount(owners, regrets, len(written)).tolist())
+            found += [list(islice(of_words, len(texts[at]))) for at in window]
+        return found
+
+    def _regrets(self, tokens: list[int], scores: Tensor) -> list[float]:
+        """Marks, capitals and the way in which a word is cut into tokens make no difference."""
+        regrets, ahead = [], ""
+        for token, row in zip(reversed(tokens), scores.flip(0), strict=True):
+            own = self._letters(token)
+            ahead = (own + ahead)[:40]
+            values, best = row.topk(12)
+            fitting, rival = float(row[token]), -99.0
+            for value, other in zip(values.tolist(), map(self._letters, best.tolist()), strict=True):
+                if ahead.startswith(other) and (other or not own):
+                    fitting = max(fitting, value)
+                elif other:
+                    rival = max(rival, value)
+            regrets.append(max(rival - fitting, 0.0))
+        return regrets[::-1]
+
+    def _text(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def _letters(self, token: int) -> str:
+        """Empty for a mark. A part of a character is like no other token."""
+        return f"<{token}>" if "\ufffd" in (text := self._text([token])) else letters_of(text)
+
+    def _prompt(self, language: str) -> list[int]:
+        if language not in self.languages:
+            raise UsageError(
+                f"{self._name} does not know the language '{language}'. Give another --asr_model, or, with "
+                "subtitles or short clips, --trust_text."
+            )
+        task = [f"<|{language}|>", "<|transcribe|>"] * (len(self.languages) > 1)
+        return self._tokenizer.convert_tokens_to_ids(["<|startoftranscript|>", *task, "<|notimestamps|>"])
+
+    def _encoded(self, phrases: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
+        wav, edges = _joined(phrases)
+        features = self._recognizer.processor(wav.numpy(), sampling_rate=RATE, return_tensors="pt")
+        return self._model.model.encoder(features.input_features.to(self._model.device))[0], edges
+
+    def _scores(self, states: Tensor, tokens: list[int]) -> Tensor:
+        """(L, V) the log-probabilities of the token after each one."""
+        ids = torch.tensor([tokens], device=states.device)
+        hidden = self._model.model.decoder(ids, encoder_hidden_states=states, use_cache=False)[0]
+        return self._model.proj_out(hidden[0]).log_softmax(1)
+
+    def _by_phrase(
+        self, states: Tensor, edges: list[int], prompt: list[int], tokens: list[int]
+    ) -> list[Heard]:
+        layers, size = self._model.model.decoder.layers, self._model.config.decoder_attention_heads
+        upper = [(layer, head) for layer in range(len(layers) // 2, len(layers)) for head in range(size)]
+        heads = getattr(self._config, "alignment_heads", None) or upper
+        seen: dict[Any, Tensor] = {}
+        with ExitStack() as hooks:  # Fused attention does not give its weights away.
+            for part in {
+                each
+                for at, _ in heads
+                for each in (layers[at].encoder_attn.q_proj, layers[at].encoder_attn.k_proj)
+            }:
+                hooks.enter_context(part.register_forward_hook(lambda of, _, out: seen.update({of: out[0]})))
+            scores = self._scores(states, prompt + tokens)[len(prompt) - 1 : -1]
+        attention = torch.zeros(len(tokens), edges[-1], device=states.device)
+        for at, head in heads:
+            own = layers[at].encoder_attn
+            queries, keys = (
+                seen[part].unflatten(1, (size, -1))[:, head] for part in (own.q_proj, own.k_proj)
+            )
+            attention += (queries[len(prompt) - 1 : -1] @ keys[: edges[-1]].T / keys.shape[1] ** 0.5).softmax(
+                1
+            )
+        shares = torch.stack([attention[:, a:b].sum(1) for a, b in pairwise(edges)], 1).cpu().numpy() / len(
+            heads
+        )
+        chances = scores[range(len(tokens)), tokens].cpu().numpy()
+        words, votes = self._words(tokens), np.log(shares + 1e-3)
+        votes[[not self._letters(token) for token in tokens]] = 0
+        owners = _in_order([votes[word].sum(0) for word in words])
+        heard = []
+        for phrase in range(len(edges) - 1):
+            own = [at for word, owner in zip(words, owners, strict=True) if owner == phrase for at in word]
+            text = self._text([tokens[at] for at in own])
+            heard.append(Heard(text, float(chances[own].mean()) if own else 0.0))
+        return heard
+
+    def _words(self, tokens: list[int]) -> list[list[int]]:
+        """The positions of each word's tokens. A token may be a part of a character."""
+        words: list[list[int]] = [[]]
+        waiting: list[int] = []
+        for at in range(len(tokens)):
+            waiting.append(at)
+            text = self._text([tokens[each] for each in waiting])
+            if not text.endswith("\ufffd"):
+                words += [[]] * bool(_NEW_WORD.match(text) and words[-1])
+                words[-1] += waiting
+                waiting = []
+        return list(filter(None, words))
+
+
+def _in_order(votes: list[np.ndarray]) -> list[int]:
+    """The phrase of each word that gets the most votes in all, where no word goes back to an earlier one."""
+    totals = list(accumulate(votes, lambda before, own: np.maximum.accumulate(before) + own))
+    owners: list[int] = []
+    for total in reversed(totals):
+        owners.append(int(total[: owners[-1] + 1 if owners else None].argmax()))
+    return owners[::-1]

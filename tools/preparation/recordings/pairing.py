@@ -1,0 +1,188 @@
+"""Pairing a recording's phrases with words: those of its text, checked by ear, or those that are heard."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate, islice
+
+import numpy as np
+import torch
+from rapidfuzz.distance import Levenshtein
+from torch import Tensor
+
+from lockstep.frontend.recordings.matching import Piece, match_heard, match_times
+from lockstep.frontend.recordings.scripts import Cue
+from lockstep.frontend.recordings.words import Word, text_of, words_of
+
+from ...core.errors import UsageError
+from .ears import Heard, misfit, spelt_by
+from .work import Work, at_16k
+
+# A word is wrong if the first ear doubts it, and Whisper, reading along, would have written another.
+_SPELLER_DOUBTS, _SPELLER_IS_SURE = 8.0, 80.0  # nats
+_WHISPER_OBJECTS = {True: 2.5, False: 5.0}  # nats, by whether the speller has agreed
+_UNSURE = -0.7  # the mean log-probability of a phrase's tokens
+_SLOWEST, _FASTEST = 4.0, 32.0  # letters a second; speech has about 14
+
+
+def paired(work: Work, language: str) -> tuple[list[Piece], list[Word]]:
+    """Pieces that cover all phrases. Those without a `reason` have the right words."""
+    recording, phrases = work.recording, work.phrases
+    if not recording.cues:
+        return _transcribed(work, language)
+    words = words_of(recording.cues, language)
+    # A short clip stays whole, with all of its text.
+    is_clip = work.seconds <= work.settings.max_seconds and math.isnan(recording.cues[0].start)
+    whole = [Piece(range(len(phrases)), range(len(words)))]
+    if work.settings.trust_text:
+        if not is_clip and math.isnan(recording.cues[0].start):
+            raise UsageError(
+                f"{recording.clip.name} lasts {work.seconds:.0f} s, and its text has no times to cut by. "
+                "Leave --trust_text out, or raise --max_seconds."
+            )
+        pieces = whole if is_clip else match_times(phrases, recording.cues, words)
+        return [_if_wordless(piece, "no subtitle lies over it") for piece in pieces], words
+    if language == "en":
+        heard = list(map(spelt_by, _spellings(work)))
+    else:
+        heard = [_letters(each.text, language) for each in _transcripts(work, language)]
+    pieces = whole if is_clip else match_heard(heard, words)
+    pieces = _checked(work, pieces, words, heard, language)
+    return [_if_wordless(piece, "the text has nothing like it") for piece in pieces], words
+
+
+def _if_wordless(piece: Piece, detail: str) -> Piece:
+    return piece if piece.words else replace(piece, reason="not_in_text", detail=detail)
+
+
+def _letters(text: str, language: str) -> str:
+    return "".join(word.letters for word in words_of([Cue(text)], language))
+
+
+def _spellings(work: Work) -> Iterator[Tensor]:
+    return work.each(
+        "listening",
+        [phrase[:2] for phrase in work.phrases],
+        lambda _: work.settings.aligner,
+        lambda _, clips: work.models.speller.hear(list(map(at_16k, clips))),
+    )
+
+
+def _transcripts(work: Work, language: str) -> list[Heard]:
+    """Whisper may skip a sentence, or fall into a loop. Such phrases get a second hearing by themselves."""
+
+    def hear(numbers: Sequence[int], task: str) -> Iterator[Heard]:
+        found = work.each(
+            task,
+            [work.phrases[at][:2] for at in numbers],
+            lambda _: (work.settings.asr_model, language),
+            lambda _, clips: list(
+                map(tuple, work.models.transcriber.hear(list(map(at_16k, clips)), language))
+            ),
+        )
+        return (Heard(*each) for each in found)
+
+    heard = list(hear(range(len(work.phrases)), "transcribing"))
+    again = [at for at, each in enumerate(heard) if _fault(work, at, each, language)]
+    for at, each in zip(
+        again, hear(again, "transcribing again") if len(heard) > len(again) else (), strict=False
+    ):
+        if not _fault(work, at, each, language):
+            heard[at] = each
+    return heard
+
+
+def _fault(work: Work, phrase: int, heard: Heard, language: str) -> str:
+    letters = len(_letters(heard.text, language))
+    seconds = work.phrases[phrase].speech_end - work.phrases[phrase].speech_start
+    if not letters:
+        return "the recogniser heard no words"
+    if not _SLOWEST * (seconds - 0.6) <= letters <= _FASTEST * (seconds + 0.2):
+        return f"the recogniser wrote {letters} letters for {seconds:.1f} s of sound"
+    return "the recogniser was unsure of its words" if heard.certainty < _UNSURE else ""
+
+
+def _transcribed(work: Work, language: str) -> tuple[list[Piece], list[Word]]:
+    heard = _transcripts(work, language)
+    cues = [Cue(each.text.strip()) for each in heard]
+    words = words_of(cues, language, lines=False)
+    firsts, stops = [word.cues.start for word in words], [word.cues.stop for word in words]
+    pieces: list[Piece] = []
+    for at, each in enumerate(heard):
+        fault, own = (
+            _fault(work, at, each, language),
+            range(bisect_right(stops, at), bisect_right(firsts, at)),
+        )
+        fault = fault or "the recogniser heard no words" * (not own)
+        pieces.append(Piece(range(at, at + 1), own, "unsure" * bool(fault), fault))
+        if len(pieces) > 1 and pieces[-2].touches(pieces[-1]):  # A price is one word, and may hold a pause.
+            pieces[-2:] = [pieces[-2].joined(pieces[-1])]
+    return pieces, words
+
+
+def _checked(
+    work: Work, pieces: list[Piece], words: list[Word], heard: list[str], language: str
+) -> list[Piece]:
+    def words_in(piece: Piece) -> list[Word]:
+        return words[piece.words.start : piece.words.stop]
+
+    doubts: dict[int, np.ndarray] = {}
+    spellings = _spellings(work)
+    for at, piece in enumerate(pieces):
+        if language == "en":
+            scores = torch.cat(list(islice(spellings, len(piece.phrases))))
+            found = misfit(scores, words_in(piece)) if piece.words else np.zeros(0)
+        else:
+            found = _misheard("".join(heard[each] for each in piece.phrases), words_in(piece))
+        if found.max(initial=0) > _SPELLER_DOUBTS:
+            doubts[at] = found
+    # Whisper hears 30 s at most, and what is longer gives no clip anyway.
+    asked = [
+        at for at in doubts if np.diff(work.span(pieces[at].phrases))[0] < 29 and doubts[at].min() < math.inf
+    ]
+    objections = work.each(
+        "checking",
+        [work.span(pieces[at].phrases) for at in asked],
+        lambda some: (
+            work.settings.asr_model,
+            language,
+            [text_of(words_in(pieces[asked[at]])) for at in some],
+        ),
+        lambda some, clips: work.models.transcriber.misfit(
+            list(map(at_16k, clips)), [words_in(pieces[asked[at]]) for at in some], language
+        ),
+    )
+    second = dict(zip(asked, objections, strict=True))
+    for at, first in doubts.items():
+        wrong = first > _SPELLER_DOUBTS
+        if at in second:  # An added or a missing word shows at its neighbours.
+            nearby = np.convolve(second[at], np.ones(3))[1:-1]
+            wrong &= (nearby > _WHISPER_OBJECTS[language == "en"]) | (first > _SPELLER_IS_SURE)
+        if wrong.any():
+            word = words_in(pieces[at])[int(np.where(wrong, first, 0).argmax())].text.strip()
+            pieces[at] = replace(
+                pieces[at], reason="text_differs", detail=f"the speech differs near {word!r}"
+            )
+            import os
+
+            if os.environ.get("PDEBUG"):
+                print(
+                    "DIFF",
+                    text_of(words_in(pieces[at])),
+                    "|",
+                    word,
+                    first.round().tolist(),
+                    np.round(second.get(at, [])).tolist(),
+                    [heard[i] for i in pieces[at].phrases],
+                )
+    return pieces
+
+
+def _misheard(heard: str, words: Sequence[Word]) -> np.ndarray:
+    """For each word, a doubt where a transcript differs in over a quarter of its letters, or in three."""
+    ends = list(accumulate(len(word.letters) for word in words))
+    errors = np.zeros(len(words))
+    for edit in Levenshtein.editops("".join(word.letters for word in words), heard) if words else ():
+        errors[min(np.searchsorted(ends, edit.src_pos, "right"), len(words) - 1)] += 1
+    return (errors > np.minimum(np.diff([0, *ends]) / 4, 2)) * 2 * _SPELLER_DOUBTS

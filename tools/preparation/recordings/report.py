@@ -1,0 +1,83 @@
+"""What was kept and lost: as lines for the terminal, and as one HTML page that needs no other file."""
+
+import base64
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+
+from lockstep.frontend.cache import digest
+
+from .clips import Row
+
+_SAMPLES, _SPEAKERS_HEARD, _TEXTS = 4, 12, 50
+_MEANINGS = {
+    "no_speech": "silence, noise or music",
+    "not_in_text": "speech that the script or the subtitles do not have",
+    "not_spoken": "text that was not heard",
+    "text_differs": "a word is not as the text has it",
+    "unsure": "the recogniser was unsure, or invented words",
+    "fragment": "the scrap of a sentence whose rest was left out",
+    "too_long": "no pause to cut at",
+    "two_speakers": "more than one voice",
+    "other_speaker": "an unknown voice, or not the one that is named",
+    "clipped": "recorded too loud",
+    "noisy": "noise or music under the speech",
+    "unnatural": "far less natural than the speaker's other clips",
+}
+
+
+class Group(NamedTuple):
+    name: str
+    meaning: str
+    rows: list[Row]
+
+    @property
+    def seconds(self) -> float:
+        return sum(row["source_end"] - row["source_start"] for row in self.rows if row["audio"])
+
+    @property
+    def samples(self) -> list[Row]:
+        drawn = sorted(self.rows, key=lambda row: digest(row["utt"]))
+        return [row for row in self.rows if row in drawn[: _SAMPLES if self.seconds else _TEXTS]]
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
+
+
+def _groups(rows: Sequence[Row]) -> tuple[list[Group], list[Group]]:
+    """The kept rows by speaker, and the others by reason; the longest first."""
+    kept, lost = defaultdict(list), defaultdict(list)
+    for row in rows:
+        (lost[row["reason"]] if row["reason"] else kept[row["speaker"]]).append(row)
+    speakers = [Group(name, "", own) for name, own in kept.items()]
+    reasons = [Group(name, _MEANINGS.get(name, own[0]["detail"]), own) for name, own in lost.items()]
+    return sorted(speakers, key=lambda group: -group.seconds), sorted(
+        reasons, key=lambda group: -group.seconds
+    )
+
+
+def summary(rows: Sequence[Row]) -> Iterator[str]:
+    speakers, reasons = _groups(rows)
+    for title, groups in (("Kept, by speaker", speakers), ("Left out", reasons)):
+        if groups:
+            yield f"{title}: {clock(sum(group.seconds for group in groups))}"
+        for group in groups[:20]:
+            yield f"  {group.name:<16} {len(group.rows):>7,} {clock(group.seconds):>9}  {group.meaning}".rstrip()
+
+
+def page(rows: Sequence[Row], out: Path) -> str:
+    speakers, reasons = _groups(rows)
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    return environment.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8")).render(
+        speakers=speakers,
+        heard=speakers[:_SPEAKERS_HEARD],
+        reasons=reasons,
+        total=max(sum(group.seconds for group in [*speakers, *reasons]), 1e-9),
+        clock=clock,
+        encoded=lambda row: base64.b64encode((out / row["audio"]).read_bytes()).decode(),
+    )

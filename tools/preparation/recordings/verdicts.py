@@ -1,0 +1,131 @@
+"""What can only be decided with all clips at hand: their speakers, which are worse than the rest, and CV."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from lockstep.frontend.cache import digest
+from lockstep.frontend.speaker.clustering import find_speakers
+
+from .clips import Row
+
+_NOISY, _NOISIER, _QUIET_ENOUGH = (
+    10.0,
+    12.0,
+    25.0,
+)  # dB: too noisy; below the speaker's usual; never too noisy
+_LESS_NATURAL, _SPREADS = 1.0, 4.0  # points of MOS and median deviations, below the speaker's usual
+_TELLING = 1.2  # seconds of speech; less is compared with the voices, but founds none
+_OTHER_VOICE, _NEARER = 0.25, 0.1  # a cosine with the speaker that is too low; with another that is higher
+_CV_SHARE, _CV_FEW, _CV_MOST = 0.05, 8, 50
+
+
+def judge(rows: Sequence[Row]) -> None:
+    """Give each row that has no `reason` a `speaker` and `held_out`, or else a reason."""
+    for row in _standing(rows):
+        if row["clipped"]:
+            _reject(row, "clipped", "its peaks are cut off")
+        elif row["snr"] < _NOISY:
+            _reject(row, "noisy", f"its speech is only {row['snr']:.0f} dB above the noise")
+    _name_speakers(_standing(rows))
+    by_speaker = defaultdict(list)
+    for row in _standing(rows):
+        by_speaker[row["speaker"]].append(row)
+    for own in by_speaker.values():
+        _compare(own)
+        _hold_out(_standing(own))
+    kept = _standing(rows)
+    if len(kept) > 1 and not any(row["held_out"] for row in kept):
+        min(kept, key=_lot)["held_out"] = True
+
+
+def _standing(rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if not row["reason"]]
+
+
+def _reject(row: Row, reason: str, detail: str) -> None:
+    row.update(reason=reason, detail=detail)
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-9)
+
+
+def _name_speakers(rows: list[Row]) -> None:
+    """A corpus keeps the speakers that it names. Other voices are found, and named after their source."""
+    if not rows:
+        return
+    embeddings = _unit(np.stack([row["voices"].float().mean(0).numpy() for row in rows]))
+    seconds = np.array([row["speech_seconds"] for row in rows])
+    stated = np.array([row["speaker"] for row in rows])
+    names = sorted(set(stated.tolist()) - {""})
+    means = [seconds[stated == name] @ embeddings[stated == name] for name in names]
+    owners = np.searchsorted(names, stated)
+    if len(unnamed := np.flatnonzero(stated == "")):
+        telling = unnamed[seconds[unnamed] >= min(_TELLING, np.median(seconds[unnamed]))]
+        found = _unit(find_speakers(embeddings[telling], seconds[telling]))
+        # A voice of one or two clips beside one of many is a stray: a shout, a laugh, or two people at once.
+        sizes = np.bincount((embeddings[telling] @ found.T).argmax(1), minlength=len(found))
+        found = found[sizes >= min(3, sizes.max() / 5)]
+        nearest = (embeddings[unnamed] @ found.T).argmax(1)
+        for voice in np.argsort(-np.bincount(nearest, seconds[unnamed], len(found)), kind="stable"):
+            own = unnamed[nearest == voice]
+            labels = Counter(rows[at]["label"] for at in own)
+            label = re.sub(r"\s+", "_", max(labels, key=labels.__getitem__, default="").strip()) or "speaker"
+            owners[own] = len(names)
+            names.append(
+                next(
+                    name for n in range(1, len(names) + 2) if (name := label + f"_{n}" * (n > 1)) not in names
+                )
+            )
+            means.append(found[voice])
+    voices = _unit(np.stack(means))
+    for row, owner in zip(rows, owners, strict=True):
+        row["speaker"] = names[owner]
+        cosines = row["voices"].float().numpy() @ voices.T
+        own = cosines[:, owner]
+        # Two names may be one person, and a moment of speech says little.
+        rivals = cosines[:, voices @ voices[owner] < 0.7].max(1, initial=-1)
+        lowest = _OTHER_VOICE * min(row["speech_seconds"] / _TELLING, 1) ** 2
+        is_other = (own < lowest) | (rivals > np.maximum(own + _NEARER, 0.4))
+        if is_other.all():
+            _reject(
+                row,
+                "other_speaker",
+                f"it does not sound like {row['speaker']}, or like any voice with more clips",
+            )
+        elif is_other.any():
+            _reject(row, "two_speakers", f"a part of it does not sound like {row['speaker']}")
+
+
+def _compare(rows: list[Row]) -> None:
+    """DistillMOS rates a single word low, so only the longer clips are compared by it."""
+    usual = float(np.median([row["snr"] for row in rows]))
+    for row in rows:
+        if row["snr"] < min(usual - _NOISIER, _QUIET_ENOUGH):
+            _reject(
+                row, "noisy", f"its speech is {row['snr']:.0f} dB above the noise, where {usual:.0f} is usual"
+            )
+    if len(rows := [row for row in _standing(rows) if row["speech_seconds"] >= _TELLING]) >= 5:
+        scores = np.array([row["mos"] for row in rows])
+        usual = float(np.median(scores))
+        for at in np.flatnonzero(
+            scores < usual - max(_LESS_NATURAL, _SPREADS * np.median(abs(scores - usual)))
+        ):
+            _reject(
+                rows[at], "unnatural", f"its naturalness is {scores[at]:.1f} of 5, where {usual:.1f} is usual"
+            )
+
+
+def _lot(row: Row) -> str:
+    return digest(row["text"].lower(), row["utt"] * (len(row["text"]) < 20))
+
+
+def _hold_out(rows: list[Row]) -> None:
+    """By a hash of the text, so that the choice changes little when recordings are added."""
+    free = sorted((row for row in rows if row["held_out"] is None), key=_lot)
+    count = min(max(round(_CV_SHARE * len(free)), min(_CV_FEW, len(free) // 10)), _CV_MOST)
+    for at, row in enumerate(free):
+        row["held_out"] = at < count

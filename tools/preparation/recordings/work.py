@@ -1,0 +1,138 @@
+"""The slow work on a recording, done a section at a time and saved, so that a kill loses little."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lockstep.executor.files import write_atomically
+from lockstep.frontend.audio import resample
+from lockstep.frontend.cache import digest
+from lockstep.frontend.errors import BadClip
+from lockstep.frontend.progress import progress
+from lockstep.frontend.recordings.pauses import BLOCK, Phrase, SpeechDetector
+from lockstep.frontend.speaker.encoder import RATE, SpeakerEncoder
+
+from ...scoring.listeners import Naturalness
+from .ears import Speller, Transcriber
+from .sources import Recording
+
+T = TypeVar("T")
+Span = tuple[float, float]
+
+REVISION = 1  # Raise it when a recording is cut differently, so that saved work is done again.
+_SECTION = 120.0  # seconds of audio that are held, worked on and saved together
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that decides a recording's clips, besides its audio and its text."""
+
+    asr_model: str
+    aligner: str
+    speaker_weights: str
+    trust_text: bool
+    max_seconds: float
+
+
+class Models:
+    """Each is loaded when it is first needed."""
+
+    def __init__(self, settings: Settings, device: torch.device, cache_dir: str | None) -> None:
+        self.settings, self._device, self._cache_dir = settings, device, cache_dir
+
+    @functools.cached_property
+    def detector(self) -> SpeechDetector:
+        return SpeechDetector()
+
+    @functools.cached_property
+    def speller(self) -> Speller:
+        return Speller(self.settings.aligner, self._device)
+
+    @functools.cached_property
+    def transcriber(self) -> Transcriber:
+        return Transcriber(self.settings.asr_model, self._device)
+
+    @functools.cached_property
+    def encoder(self) -> SpeakerEncoder:
+        return SpeakerEncoder.load(self.settings.speaker_weights, cache_dir=self._cache_dir).to(self._device)
+
+    @functools.cached_property
+    def naturalness(self) -> Naturalness:
+        judge = Naturalness()
+        judge.model.to(self._device)
+        return judge
+
+
+class Work:
+    """Reads a recording a section at a time, and keeps the results in `folder`."""
+
+    def __init__(self, recording: Recording, folder: Path, models: Models) -> None:
+        self.recording, self.models, self.settings, self._folder = recording, models, models.settings, folder
+
+    def saved(self, about: Any, compute: Callable[[], T], holds: Callable[[T], bool] = bool) -> T:
+        """What `compute` gave for this recording and `about`, in this run or an earlier one."""
+        name = digest(REVISION, self.recording.key, about)
+        path = self._folder / name[:2] / f"{name}.pt"
+        with suppress(FileNotFoundError):
+            if holds(found := torch.load(path, weights_only=True)):
+                return found
+        write_atomically({path: (found := compute())})
+        return found
+
+    @functools.cached_property
+    def _outline(self) -> tuple[list[Phrase], float]:
+        def find() -> tuple[list[tuple[float, ...]], float]:
+            spans = ((start, start + BLOCK) for start in itertools.count(0, BLOCK))
+            phrases, seconds = self.models.detector.phrases(map(at_16k, self.recording.read(spans)))
+            return list(map(tuple, phrases)), seconds
+
+        phrases, seconds = self.saved("phrases", find)
+        return [Phrase(*each) for each in phrases], seconds
+
+    @property
+    def phrases(self) -> list[Phrase]:
+        return self._outline[0]
+
+    @property
+    def seconds(self) -> float:
+        return self._outline[1]
+
+    def span(self, phrases: range) -> Span:
+        return self.phrases[phrases[0]].start, self.phrases[phrases[-1]].end
+
+    def each(
+        self,
+        task: str,
+        spans: Sequence[Span],
+        about: Callable[[range], Any],
+        compute: Callable[[range, list[tuple[np.ndarray, int]]], list[T]],
+        holds: Callable[[list[T]], bool] = bool,
+    ) -> Iterator[T]:
+        """A result for each of the sorted `spans`. `about` has what else a section's results depend on."""
+        ends = np.cumsum([end - start for start, end in spans])
+        firsts = [0, *(np.flatnonzero(np.diff(ends // _SECTION)) + 1).tolist(), len(spans)]
+        audio = enumerate(self.recording.read(spans))
+
+        def computed(section: range) -> list[T]:
+            clips = list(itertools.islice((clip for at, clip in audio if at in section), len(section)))
+            if len(clips) < len(section):
+                raise BadClip("truncated_audio", f"{self.recording.clip.name} has changed while it was read")
+            return compute(section, clips)
+
+        with progress(f"{self.recording.name}: {task}", len(spans), "phrase") as advance:
+            for section in filter(None, itertools.starmap(range, itertools.pairwise(firsts))):
+                described = task, spans[section.start : section.stop], about(section)
+                yield from self.saved(described, functools.partial(computed, section), holds)
+                advance(len(section))
+
+
+def at_16k(clip: tuple[np.ndarray, int]) -> Tensor:
+    return resample(torch.from_numpy(clip[0]), clip[1], RATE)
