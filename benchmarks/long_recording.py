@@ -176,7 +176,7 @@ def scored(truths: Sequence[Truth], rows: Sequence[dict[str, Any]]) -> dict[str,
 
 
 def transcribed(
-    truths: Sequence[Truth], rows: Sequence[dict[str, Any]], audio: Path, model: str
+    truths: Sequence[Truth], rows: Sequence[dict[str, Any]], lost: Sequence[dict[str, Any]], model: str
 ) -> dict[str, float]:
     """Word error rates on the sentences whose clips were all kept: of those, and of Whisper on true clips."""
     import torch
@@ -190,14 +190,12 @@ def transcribed(
             groups[-1] = (sorted({*groups[-1][0], *own}), [*groups[-1][1], row])
         else:
             groups.append((own, [row]))
-    rejected = {
-        each
-        for row in rows_in(audio.parent / "out", "rejected")
-        if row["audio"]
-        for each in within(truths, row)
-    }
+    rejected = {each for row in lost if row["audio"] for each in within(truths, row)}
     groups = [(own, clips) for own, clips in groups if rejected.isdisjoint(own)]
-    recognizer, samples = Recognizer(model, "en"), torch.from_numpy(soundfile.read(audio, dtype="float32")[0])
+    recognizer, samples = (
+        Recognizer(model, "en"),
+        torch.from_numpy(soundfile.read(rows[0]["source"], dtype="float32")[0]),
+    )
     ours, theirs = [], []
     for own, clips in groups:
         text = " ".join(each.text for each in own)
@@ -283,7 +281,7 @@ def main() -> None:
     figures = scored(truths, rows_in(out))
     if args.text == "none":
         figures = {key: figures[key] for key in ("speakers", "purity")} | transcribed(
-            truths, rows_in(out), audio, args.asr_model
+            truths, rows_in(out), rows_in(out, "rejected"), args.asr_model
         )
     print(
         json.dumps(

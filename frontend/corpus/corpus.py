@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -17,6 +18,7 @@ from torch import Tensor
 from ..audio import resample
 from ..cache import digest, locked, replacing
 from ..errors import BadClip, DataError
+from ..levels import DOUBTS
 from ..mel import MelConfig, MelSpectrogram
 from ..text.vocabulary import TextConfig, Vocabulary
 from ..workers import Workers
@@ -30,6 +32,8 @@ from .probe import parts_of
 MEL_SAMPLE = 500  # clips that the mel statistics are taken from
 _SAMPLE_BYTES = 2**31  # of shards, read for a sample
 _CLIPS_PER_READ = 64
+#: How a long recording is skipped: with a script, with the script of a book, and with subtitles or nothing.
+_LONG = {"too_long", "line_too_long", "no_transcript"}
 _NO_LOSS = ("duplicate", "excluded", "no_split", IN_CV)  # reasons to skip a row that is sound
 
 Source = str | os.PathLike[str]
@@ -150,7 +154,32 @@ class Corpus:
         causes = "".join(
             f"\n  {reason}: {count}, such as {examples[reason]}" for reason, count in lost.items()
         )
-        raise DataError(f"{', '.join(self.sources)}: {headline}{causes}\nAll are listed in {self.report}")
+        advice = "".join(f"\n{line}" for line in self.advice()[-1:] if _LONG & set(lost))
+        raise DataError(
+            f"{', '.join(self.sources)}: {headline}{causes}\nAll are listed in {self.report}{advice}"
+        )
+
+    def doubtful(self) -> dict[str, list[str]]:
+        """For each of `levels.DOUBTS`, the ids of the decoded clips that it holds for."""
+        bits = self.column("doubts")
+        rows = (np.flatnonzero(bits >> bit & 1) for bit in range(len(DOUBTS)))
+        return {name: self.table["utt"].take(own).to_pylist() for name, own in zip(DOUBTS, rows, strict=True)}
+
+    def advice(self) -> list[str]:
+        """Where `lockstep prepare` would help."""
+        doubts = [
+            f"{len(utts):,} clips {DOUBTS[name]}, such as {utts[0]}."
+            for name, utts in self.doubtful().items()
+            if utts
+        ]
+        command = f"lockstep prepare {shlex.join(self.sources)} --out DIR"
+        if _LONG & set(self.skipped):
+            return [*doubts, f"To cut long recordings into clips, or to transcribe them, run: {command}"]
+        return (
+            [*doubts, f"To trim and level the clips, and leave out the bad ones, run: {command}"]
+            if doubts
+            else []
+        )
 
     def only(self, utts: Iterable[str]) -> "Corpus":
         """The utterances that have these ids, for scoring. It keeps the whole corpus's `identity`."""

@@ -45,12 +45,13 @@ from .stamps import Watch, unchanged
 
 logger = logging.getLogger("lockstep.frontend")
 
-REVISION = 6  # Raise it when some corpus is read differently, so that cached indexes are built again.
+REVISION = 7  # Raise it when some corpus is read differently, so that cached indexes are built again.
 _CONTENT = ("utt", "text", *LABELS, "token_count")
 _COLUMNS = (
     *_CONTENT,
     *("path", "start", "end", "group", "row", "group_bytes", "stored", "stamp", "key"),
     *("seconds", "frames", "text_length", "speech_token", "samples", "sample_rate", "fingerprint"),
+    "doubts",
     "origin",  # which of the sources that were given the row comes from
     *OPTIONAL,
 )

@@ -14,6 +14,7 @@ import pyarrow as pa
 from ..audio import decode_speech
 from ..cache import cache_folder
 from ..errors import BadClip
+from ..levels import doubts
 from ..progress import progress
 from ..store import RecordStore
 from ..workers import Workers
@@ -26,9 +27,9 @@ logger = logging.getLogger("lockstep.frontend")
 _CLIPS_PER_TASK = 64
 _SPOT_CHECKS = 100
 _SPOT_CHECKED_GROUPS = 2
-#: Samples, rate, and the two halves of the fingerprint.
+#: Samples, rate, the two halves of the fingerprint, the bits of `levels.doubts`, and a spare.
 Record = tuple[int, ...]
-_WIDTH = 4
+_WIDTH = 6
 
 
 @dataclass
@@ -45,6 +46,7 @@ class Measured(NamedTuple):
     samples: np.ndarray  # (N,) 0 for the clips that were not decoded, as is their rate
     sample_rate: np.ndarray
     fingerprint: np.ndarray  # a hash of the samples, and 0 likewise
+    doubts: np.ndarray  # the bits of `levels.doubts`, and 0 likewise
     faults: dict[int, BadClip]
     trusted: int  # how many stated durations were taken on trust
 
@@ -60,7 +62,8 @@ def measure(table: pa.Table, rows: np.ndarray, config: DataConfig) -> Measured:
         stated = stated[:0]
     sizes[rows], faults = _decode(table, groups, rows, config)
     seconds[rows] = _seconds(sizes[rows])
-    return Measured(seconds, sizes[:, 0], sizes[:, 1], sizes.view(np.uint64)[:, 1], faults, len(stated))
+    hashes, bits = sizes.view(np.uint64)[:, 1], sizes[:, 4].astype(np.uint8)
+    return Measured(seconds, sizes[:, 0], sizes[:, 1], hashes, bits, faults, len(stated))
 
 
 def fingerprints(table: pa.Table, rows: np.ndarray, config: DataConfig) -> np.ndarray:
@@ -95,7 +98,7 @@ def _durations_hold(table: pa.Table, groups: np.ndarray, stated: np.ndarray, con
 def _decode(
     table: pa.Table, groups: np.ndarray, rows: np.ndarray, config: DataConfig
 ) -> tuple[np.ndarray, dict[int, BadClip]]:
-    """The (n, 4) records of the sorted `rows`, 0 for a faulty clip. Good results are cached."""
+    """The (n, 6) records of the sorted `rows`, 0 for a faulty clip. Good results are cached."""
     if not len(rows):
         return np.zeros((0, _WIDTH), np.uint32), {}
     keys = table["key"].to_numpy()[rows]
@@ -148,7 +151,7 @@ def _probe(max_seconds: float, task: _Task) -> tuple[np.ndarray, list[Record | B
         try:
             samples, rate = decode_speech(source, clip.name, clip.start, clip.end, max_seconds, clip.channel)
             halves = np.frombuffer(hashlib.sha1(samples.tobytes()).digest(), np.uint32, 2)
-            results.append((len(samples), rate, *halves.tolist()))
+            results.append((len(samples), rate, *halves.tolist(), doubts(samples, rate), 0))
         except BadClip as error:
             results.append(BadClip(error.reason, error.detail))  # without the traceback and its audio
     return task.rows, results

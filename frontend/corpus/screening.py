@@ -65,7 +65,7 @@ class Screening:
 
         measured = measure(self.table, np.flatnonzero(self.kept), data)
         seconds, faults, self.trusted = measured.seconds, measured.faults, measured.trusted
-        for name in ("seconds", "samples", "sample_rate", "fingerprint"):
+        for name in ("seconds", "samples", "sample_rate", "fingerprint", "doubts"):
             self._set(name, getattr(measured, name))
         for reason in {fault.reason for fault in faults.values()}:
             mask = np.zeros_like(self.kept)

@@ -49,6 +49,7 @@ def describe(corpus: Corpus, vocabulary: Vocabulary) -> dict[str, Any]:
         "first_rows": list(rows_of(corpus.table.slice(0, _FIRST_ROWS))),
         "odd_rates": odd_rates(corpus),
         "notes": bracketed_notes(corpus),
+        **corpus.doubtful(),
     }
 
 

@@ -1,9 +1,10 @@
 """Which words of a script each phrase of a recording says: by what was heard, or by the subtitles' times."""
 
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, product
 
 import numpy as np
 from rapidfuzz import fuzz
@@ -17,7 +18,7 @@ _GRAM = 6  # letters that have to agree to anchor the two texts
 _REACH = 8  # letters by which the first guess of an edge may be off
 _MISHEARD = 0.45  # the share of letters above which a phrase is other speech
 _FEW = 12  # letters of the script that a recogniser may miss at an edge
-_ROUNDS = 3
+_COMMON = 30  # places of a run of letters that are looked at
 _OFF_SECONDS = 0.6  # by which a subtitle's time may miss its pause
 
 
@@ -48,10 +49,11 @@ def match_heard(heard: Sequence[str], words: Sequence[Word]) -> list[Piece]:
     """From the letters heard in each phrase. All phrases come back in order; some may have no words."""
     script = _Script(words)
     pieces = [Piece(range(at, at + 1)) for at in range(len(heard))]
-    for _ in range(_ROUNDS):  # The first follows the script's order. The others find what was moved.
+    # A passage may have been moved. Out of its order, a phrase has to fit better.
+    for search, misheard in ((script.in_order, _MISHEARD), (script.anywhere, 0.3), (script.in_order, 0.3)):
         waiting = [at for at, piece in enumerate(pieces) if heard[at] and not piece.words]
-        for at, guesses in script.guesses(waiting, heard):
-            pieces[at] = replace(pieces[at], words=script.claim(heard[at], guesses))
+        for at, guesses in search(waiting, heard):
+            pieces[at] = replace(pieces[at], words=script.claim(heard[at], guesses, misheard))
     return _mended(pieces, heard, script)
 
 
@@ -59,7 +61,7 @@ class _Script:
     def __init__(self, words: Sequence[Word]) -> None:
         self.words, self.letters = words, "".join(word.letters for word in words)
         self.edges = [0, *accumulate(len(word.letters) for word in words)]
-        self.free = np.ones(len(self.letters), bool)
+        self.free, self.grams = np.ones(len(self.letters), bool), _grams(self.letters)
 
     def letters_in(self, words: range) -> str:
         return self.letters[self.edges[words.start] : self.edges[words.stop]]
@@ -74,14 +76,11 @@ class _Script:
     def break_at(self, edge: int) -> Break:
         return self.words[edge - 1].after if edge else Break.SENTENCE
 
-    def guesses(self, waiting: list[int], heard: Sequence[str]) -> list[tuple[int, list[int]]]:
+    def in_order(self, waiting: list[int], heard: Sequence[str]) -> list[tuple[int, list[int]]]:
         """For each phrase, the letters of the script near which it may start; the surest phrase first."""
-        places = np.flatnonzero(self.free)
-        if not len(places):
-            return []
-        said = np.frombuffer("".join(heard[at] for at in waiting).encode(), np.uint8)
-        written = np.frombuffer(self.letters.encode(), np.uint8)[places]
-        blocks = Levenshtein.opcodes(_grams(said), _grams(written)).as_matching_blocks()
+        places = np.flatnonzero(self.free[: len(self.grams)])
+        said, written = _grams("".join(heard[at] for at in waiting)), self.grams[places]
+        blocks = Levenshtein.opcodes(said.tolist(), written.tolist()).as_matching_blocks()
         # The starts of both texts are an anchor too.
         source = np.concatenate([[-1], *(np.arange(block.a, block.a + block.size) for block in blocks)])
         target = np.concatenate([[0], *(places[block.b : block.b + block.size] for block in blocks)])
@@ -93,11 +92,27 @@ class _Script:
             start += len(heard[at])
         return [(at, guesses) for _, at, guesses in sorted(found)]
 
-    def claim(self, heard: str, guesses: list[int]) -> range:
+    def anywhere(self, waiting: list[int], heard: Sequence[str]) -> list[tuple[int, list[int]]]:
+        """As `in_order`, for each phrase by itself: the place that most of its runs of letters point to."""
+        places = np.flatnonzero(self.free[: len(self.grams)])
+        places = places[np.argsort(self.grams[places], kind="stable")]
+        written, found = self.grams[places], []
+        for at in waiting:
+            bounds = (np.searchsorted(written, _grams(heard[at]), side) for side in ("left", "right"))
+            starts = [
+                (place - offset) // _REACH
+                for offset, (first, last) in enumerate(zip(*bounds, strict=True))
+                for place in places[first : min(last, first + _COMMON)].tolist()
+            ]
+            if likeliest := Counter(starts).most_common(3):
+                found.append((-likeliest[0][1], at, [start * _REACH for start, _ in likeliest]))
+        return [(at, guesses) for _, at, guesses in sorted(found)]
+
+    def claim(self, heard: str, guesses: list[int], misheard: float) -> range:
         """The free words near a guess that are most like `heard`; none, if none are like it."""
         options = []
         for guess in guesses:
-            low = min(max(guess - len(heard) // 2 - 30, 0), len(self.letters) - 1)
+            low = max(min(guess - len(heard) // 2 - 30, len(self.letters) - 1), 0)
             high = max(guess, low) + len(heard) * 3 // 2 + 30
             window = "".join(
                 letter if free else "#"
@@ -105,14 +120,16 @@ class _Script:
             )
             spot = fuzz.partial_ratio_alignment(heard, window)
             assert spot is not None
-            for first in self._edges_near(low + spot.dest_start):
-                for last in self._edges_near(low + spot.dest_end):
+            # A text may repeat itself, so the place of the guess is tried as well as the best one.
+            for start, end in {(low + spot.dest_start, low + spot.dest_end), (guess, guess + len(heard))}:
+                for first, last in product(self._edges_near(start), self._edges_near(end)):
                     if first < last and self.is_free(words := range(first, last)):
                         letters = self.letters_in(words)
                         errors = Levenshtein.distance(heard, letters)
-                        if errors <= _MISHEARD * max(len(heard), len(letters)):
+                        if errors <= misheard * max(len(heard), len(letters)):
                             firmness = self.break_at(first) + self.break_at(last)
-                            options.append((errors - 0.4 * firmness, first, last))
+                            distance = min(abs(self.edges[first] - guess) / 30, 2)
+                            options.append((errors - 0.4 * firmness + distance, first, last))
         return self.take(range(*min(options)[1:])) if options else range(0)
 
     def _edges_near(self, letter: int) -> range:
@@ -134,11 +151,13 @@ class _Script:
         return self.take(range(reached(words.start, -1), reached(words.stop, 1)))
 
 
-def _grams(letters: np.ndarray) -> list[int]:
+def _grams(text: str) -> np.ndarray:
+    """A number for each run of letters."""
+    letters = np.frombuffer(text.encode(), np.uint8)
     codes = np.zeros(max(len(letters) - _GRAM + 1, 0), np.int64)
     for at in range(_GRAM):
         codes = codes * 131 + letters[at : at + len(codes)]
-    return codes.tolist()
+    return codes
 
 
 def _mended(pieces: list[Piece], heard: Sequence[str], script: _Script) -> list[Piece]:
@@ -147,20 +166,31 @@ def _mended(pieces: list[Piece], heard: Sequence[str], script: _Script) -> list[
     Such words are put back, and such phrases are joined. The check of each piece then has the last word.
     """
 
+    def said(piece: Piece) -> str:
+        return "".join(heard[at] for at in piece.phrases)
+
     def errors(piece: Piece) -> int:
-        said = "".join(heard[at] for at in piece.phrases)
-        return Levenshtein.distance(said, script.letters_in(piece.words))
+        return Levenshtein.distance(said(piece), script.letters_in(piece.words))
 
     def belong_together(some: list[Piece]) -> bool:
         first, last = some[0], some[-1]
+        gain = errors(first) + errors(last) - errors(first.joined(last))
         if first.words and last.words:
             gap = range(first.words.stop, last.words.start)
             if gap.start > gap.stop or not script.is_free(gap) or len(script.letters_in(gap)) > _FEW:
                 return False
+            if not gap and len(some) == 2:
+                return gain > 1
             is_inside = all(script.break_at(edge) < Break.LINE for edge in (*gap, gap.stop))
-            if gap or len(some) > 2:
-                return is_inside and sum(map(errors, some[1:-1])) <= _FEW
-        return len(some) == 2 and errors(first.joined(last)) < errors(first) + errors(last) - 1
+            return is_inside and sum(map(errors, some[1:-1])) <= _FEW
+        if len(some) > 2 or not (first.words or last.words):
+            return False
+        known, other = (first, last) if first.words else (last, first)
+        # The other phrase may be a word at this edge, in which little or nothing was heard.
+        rest = replace(known, words=known.words[:-1] if first.words else known.words[1:])
+        letters = len(script.letters_in(known.words)) - len(script.letters_in(rest.words))
+        is_missing = errors(rest) <= errors(known) - max(letters - 1, 1)
+        return gain > max(errors(other) / 2, 1) or is_missing and errors(other) <= _FEW
 
     mended: list[Piece] = []
     for piece in pieces:

@@ -178,7 +178,7 @@ def _spoken(cues: list[Cue]) -> list[Cue]:
             name = match and match[1]
             if name and (names[name] >= 3 or name.isupper() and len(name) > 1):
                 speaker, line = name.strip(), line[match.end() :]  # type: ignore[union-attr]
-            words += re.sub(r"^\s*(?:[-–—]|>>)\s*(?=[^\d\s])", "", line).split()
+            words += re.sub(r"^\s*(?:[-–—]|>>)(?:\s+|(?=\D))", "", line).split()
         if words:
             spoken.append(cue._replace(text=" ".join(words), speaker=cue.speaker or speaker))
         elif spoken and cue.ends_paragraph:

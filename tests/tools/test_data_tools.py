@@ -1,7 +1,9 @@
 import json
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import soundfile
 import torch
 
 from lockstep.frontend.errors import DataError
@@ -71,3 +73,29 @@ def test_packed_embeddings_are_those_that_training_computes(tmp_path, rows):
         computed = SpeakerEmbeddings(load(source), encoder, SpeakerEncoderConfig(embedding=kind))
         for one, other in zip(loader(stored.corpus, stored), loader(computed.corpus, computed), strict=True):
             torch.testing.assert_close(one["embedding"], other["embedding"])
+
+
+def test_check_data_flags_faults_of_the_audio_and_names_prepare(tmp_path, test_data, capsys):
+    clean, rate = soundfile.read(test_data / "campplus" / "george.flac")
+    clean, hiss = 0.5 * clean / abs(clean).max(), np.random.default_rng(0).normal(0, 0.003, 2 * rate)
+    clips = {
+        "clean": clean,
+        "clipped": (8 * clean).clip(-0.3, 0.3),
+        "quiet": clean / 50,
+        "long_silence": np.concatenate([clean, hiss]),
+        "integer_scale": clean * 32768,
+    }
+    (source := tmp_path / "my clips").mkdir()
+    for name, samples in clips.items():
+        soundfile.write(source / f"{name}.wav", samples, rate, "FLOAT")
+        (source / f"{name}.txt").write_text("one")
+    check_data.main(["--config", "digits", str(source), "--json"])
+    result = json.loads(capsys.readouterr().out)
+    assert all(result[name] == [name] for name in list(clips)[1:])
+    command = f"lockstep prepare '{source}' --out DIR"
+    check_data.main(["--config", "digits", str(source)])
+    assert command in capsys.readouterr().out
+    with pytest.raises(DataError, match=f"long recordings.*{command}"):
+        check_data.main(["--config", "digits", str(source), "data.max_seconds=0.15"])
+    with pytest.raises(DataError, match="one recording.*lockstep prepare"):
+        check_data.main(["--config", "digits", str(source / "clean.wav")])

@@ -193,6 +193,8 @@ class SpeechData(Data):
 
     def report(self, data: Corpus, name: str, folder: Path | None) -> None:
         log.info("%s: %s", name, data.summary())
+        for line in data.advice():
+            log.info("%s", line)
         if data.skipped and folder is not None:
             data.write_report(folder / f"skipped_{name}.tsv")
             log.info("The skipped rows are listed in %s.", folder / f"skipped_{name}.tsv")

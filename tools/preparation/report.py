@@ -11,6 +11,7 @@ from lockstep.executor.files import write_atomically
 from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.corpus.formats.rows import LABELS
 from lockstep.frontend.corpus.survey import describe, overlap, rows_as_read
+from lockstep.frontend.levels import DOUBTS
 from lockstep.frontend.text.vocabulary import Vocabulary
 
 from ..core import exported, trained
@@ -86,7 +87,7 @@ def _figures(screened: Screening, vocabulary: Vocabulary) -> dict[str, Any]:
 def _text(result: dict[str, Any], corpora: list[Corpus]) -> Iterator[str]:
     for corpus, figures in zip(corpora, (result, result.get("cv", {})), strict=False):
         yield f"{', '.join(corpus.sources)}\n  {corpus.summary()}"
-        yield from (f"  {line}" for line in _details(figures))
+        yield from (f"  {line}" for line in (*_details(figures), *corpus.advice()))
     if shared := result.get("overlap"):
         yield "CV utterances that share with the training data: " + ", ".join(
             f"{count:,} their {name}" for name, count in shared.items()
@@ -119,7 +120,7 @@ def _details(figures: dict[str, Any]) -> Iterator[str]:
     if notes := figures["notes"]:
         yield f"{len(notes):,} with a note in brackets; is it spoken?"
         yield from (f"  {each['utt']}: {each['note']:.80}" for each in notes[:_FLAGGED])
-    if rates or notes:
+    if rates or notes or any(figures[name] for name in DOUBTS):
         yield "--json lists them all. To leave some out, put their ids in a file, and set data.exclude=FILE."
     for reason, count in figures["skipped"].items():
         yield f"skipped {count:,} {reason}, such as {figures['examples'][reason]}"

@@ -1,11 +1,13 @@
 """The table of corpus formats. To add a format, write its two functions, an entry and a `FormatName`."""
 
 import os
+import shlex
 from collections.abc import Callable
 from typing import NamedTuple
 
 import pyarrow as pa
 
+from ...audio import AUDIO_SUFFIXES
 from ...errors import DataError
 from ..config import FormatName
 from .cut_clips import without_source_times
@@ -53,6 +55,11 @@ def read_source(source: Source) -> pa.Table:
             raise DataError(f"the corpus {source.path} does not exist")
         if not os.path.isfile(source.path):
             raise DataError(f"the corpus {source.path} is a pipe or a device; save it to a file")
+        if source.path.lower().endswith(AUDIO_SUFFIXES):
+            raise DataError(
+                f"{source.path} is one recording, not a corpus. To cut it into clips, run: "
+                f"lockstep prepare {shlex.quote(source.path)} --out DIR"
+            )
         return rows_of_split(source, _read(source, _format_of(source)), by_place=False)
     stated = FORMATS.get(source.config.format)
     takes_lists = stated is None or stated.is_list or stated is FORMATS["kaldi"]

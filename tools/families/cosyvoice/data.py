@@ -129,6 +129,8 @@ class CosyVoiceData(Data):
     def report(self, data: Rows, name: str, folder: Path | None) -> None:
         self._run = folder
         log.info("%s: %s", name, data.summary())
+        for line in data.corpus.advice():
+            log.info("%s", line)
         if (data.corpus.skipped or data.dropped) and folder is not None:
             data.write_report(folder / f"skipped_{name}.tsv")
             log.info("The skipped rows are listed in %s.", folder / f"skipped_{name}.tsv")

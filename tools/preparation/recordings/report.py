@@ -67,7 +67,8 @@ def summary(rows: Sequence[Row]) -> Iterator[str]:
         if groups:
             yield f"{title}: {clock(sum(group.seconds for group in groups))}"
         for group in groups[:20]:
-            yield f"  {group.name:<16} {len(group.rows):>7,} {clock(group.seconds):>9}  {group.meaning}".rstrip()
+            figures = f"{len(group.rows):>7,} {clock(group.seconds):>9}"
+            yield f"  {group.name:<16} {figures}  {group.meaning}".rstrip()
 
 
 def page(rows: Sequence[Row], out: Path) -> str:

@@ -1,0 +1,255 @@
+"""`lockstep prepare` as a user runs it."""
+
+import json
+import os
+import shutil
+import signal
+import zlib
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+import torchaudio
+
+from benchmarks import long_recording as long
+from lockstep.frontend.audio import resample
+from lockstep.frontend.corpus.corpus import Corpus
+from lockstep.frontend.errors import DataError
+from lockstep.frontend.text.phonemes import phonemize
+from lockstep.tools import prepare
+from lockstep.tools.core.errors import UsageError
+from lockstep.tools.preparation.recordings import clips
+from tests.launch import launch
+
+WHISPER = os.environ.get("LOCKSTEP_TEST_WHISPER", "")
+SENTENCES = [
+    "The morning train was late again.",
+    "We waited on the platform for 20 minutes.",
+    "Nobody knew what had happened to it.",
+    "A woman with a yellow umbrella asked for the time.",
+    "Then the rain began to fall on the roof.",
+    "Everyone moved closer to the wall.",
+    "At last we saw a light in the distance.",
+    "It was only a man on a bicycle.",
+]
+
+
+@pytest.fixture(scope="module")
+def speech():
+    """The sentences in two of Piper's voices, at 16 kHz."""
+    if not WHISPER:
+        pytest.skip("set LOCKSTEP_TEST_WHISPER, which allows downloads from Hugging Face")
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+
+    spoken = {}
+    for name in ("ljspeech", "john"):
+        file = f"en/en_US/{name}/medium/en_US-{name}-medium.onnx"
+        with open(hf_hub_download("rhasspy/piper-voices", f"{file}.json"), encoding="utf-8") as config:
+            ids = json.load(config)["phoneme_id_map"]
+        voice = onnxruntime.InferenceSession(hf_hub_download("rhasspy/piper-voices", file))
+        for text in SENTENCES:
+            tokens = [token for symbol in f"^{phonemize(text, 'en-us')}$" for token in (*ids[symbol], 0)]
+            inputs = {"input": [tokens], "input_lengths": [len(tokens)], "scales": np.float32([0, 1, 0])}
+            samples = resample(torch.from_numpy(voice.run(None, inputs)[0].ravel()), 22050, long.RATE).numpy()
+            spoken.setdefault(name, []).append(long.Spoken(samples, text, name))
+    return SimpleNamespace(ann=spoken["ljspeech"], bob=spoken["john"])
+
+
+@pytest.fixture(scope="module")
+def flags(campplus_weights):
+    return ["--device=cpu", f"--asr_model={WHISPER}", f"speaker_encoder.weights={campplus_weights}"]
+
+
+def checksums(folder):
+    return {path: zlib.crc32(path.read_bytes()) for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory, speech, flags):
+    """One run on a story with a script that differs, and on a talk of two voices without any text."""
+    source = tmp_path_factory.mktemp("source")
+    story, _ = long.build(source / "story.flac", speech.ann, differing=0)
+    script = ["The <script>Station", *SENTENCES[:2], "This line was skipped by the reader.", *SENTENCES[3:]]
+    (source / "story.txt").write_text("\n".join(script).replace("the wall", "the door"), encoding="utf-16")
+    turns = [(speech.ann, speech.bob)[at % 2][at] for at in range(6)]
+    talk, _ = long.build(source / "talk.wav", turns, differing=0)
+    before, out = checksums(source), tmp_path_factory.mktemp("prepared") / "out"
+    prepare.main([str(source), "--out", str(out), "--speaker=ann", *flags])
+    assert checksums(source) == before
+
+    def rows(name, *lists):
+        return [row for row in long.rows_in(out, *lists) if name in os.path.basename(row["source"])]
+
+    return SimpleNamespace(source=source, out=out, story=story, talk=talk, rows=rows)
+
+
+def test_a_script_gives_the_sentences_that_are_in_both(prepared):
+    rows = prepared.rows("story")
+    assert [row["text"] for row in rows] == [SENTENCES[at] for at in (0, 1, 3, 4, 6, 7)]
+    for row in rows:
+        (truth,) = long.within(prepared.story, row)
+        assert truth.text == row["text"]
+        assert 0 <= truth.start - row["source_start"] < 0.35 and 0 <= row["source_end"] - truth.end < 0.4
+        wav, rate = soundfile.read(prepared.out / row["audio"], dtype="float32")
+        assert len(wav) / rate == pytest.approx(row["source_end"] - row["source_start"], abs=1e-3)
+        assert float(torchaudio.functional.loudness(torch.from_numpy(wav)[None], rate)) == pytest.approx(
+            -23, abs=0.3
+        )
+
+
+def test_what_is_left_out_has_its_reason(prepared):
+    rejected = prepared.rows("story", "rejected")
+    assert [row["text"] for row in rejected if row["reason"] == "not_spoken"] == [
+        "The <script>Station",
+        "This line was skipped by the reader.",
+    ]
+    spoken = {
+        row["reason"]: long.within(prepared.story, row)
+        for row in rejected
+        if row["audio"] and row["source_end"] > 9
+    }
+    assert spoken == {"not_in_text": [prepared.story[2]], "text_differs": [prepared.story[5]]}
+    assert any(
+        row["reason"] == "no_speech" and row["source_start"] < 4 < row["source_end"] for row in rejected
+    )
+    page = (prepared.out / "report.html").read_text()
+    assert "&lt;script&gt;Station" in page and "<script" not in page and "door" in page
+    assert page.count("data:audio/flac;base64,") >= 9
+
+
+def test_two_voices_without_text_are_told_apart_and_transcribed(prepared):
+    rows = prepared.rows("talk")
+    assert [long.within(prepared.talk, row) for row in rows] == [[truth] for truth in prepared.talk]
+    assert [row["speaker"] for row in rows] == ["ann", "ann_2"] * 3
+    assert {row["speaker"] for row in prepared.rows("story")} == {"ann"}
+    figures = long.transcribed(
+        prepared.talk, prepared.rows("talk"), prepared.rows("talk", "rejected"), WHISPER
+    )
+    assert figures["came_out"] == 1 and figures["wer"] <= figures["wer_on_true_clips"] + 0.05  # two words
+
+
+def test_the_folder_is_both_the_training_and_the_cv_data(prepared):
+    for name, train in (("train", True), ("cv", False)):
+        corpus, rows = Corpus.load(prepared.out, train=train), long.rows_in(prepared.out, name)
+        assert rows and not corpus.skipped
+        found = [tuple(corpus.utterance(at)) for at in range(len(corpus))]
+        assert found == sorted((row["utt"], row["text"], row["speaker"]) for row in rows)
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory, speech):
+    """A lecture with subtitles, and a folder of short clips of which some are bad."""
+    source = tmp_path_factory.mktemp("mixed")
+    truths, cues = long.build(source / "lecture.mp3", speech.ann[:5], differing=0)
+    (source / "lecture.en.srt").write_text(long.subtitles(cues))
+    (source / "bob").mkdir()
+    own, other = [each.samples / abs(each.samples).max() / 2 for each in speech.bob], speech.ann[3].samples
+    hiss = np.random.default_rng(0).normal(0, 1, 40000)
+    made = {
+        "good": own[0],
+        "quiet": own[1] / 100,
+        "integers": own[2] * 32768,
+        "padded": np.concatenate([hiss / 1e4, own[3], hiss / 1e4]),
+        "fine": own[4],
+        "clipped": (own[5] * 6).clip(-1, 1),
+        "noisy": own[6] + hiss[: len(own[6])] * own[6].std() * 0.7,
+        "two_speakers": np.concatenate([own[7], own[0], other]),
+        "other_speaker": other,
+    }
+    for name, samples in made.items():
+        soundfile.write(source / "bob" / f"{name}.wav", samples, long.RATE, "FLOAT")
+    (source / "bob" / "unreadable_audio.wav").write_text("no audio")
+    for path in list((source / "bob").iterdir()):
+        path.with_suffix(".txt").write_text(f"It is {path.stem}.")
+    return SimpleNamespace(source=source, truths=truths)
+
+
+def killed_at_the_tenth_clip(argv):
+    write, calls = clips.write_audio, []
+
+    def dying(*args):
+        calls.append(args)
+        if len(calls) == 10:
+            os.kill(os.getpid(), signal.SIGKILL)
+        write(*args)
+
+    clips.write_audio = dying
+    prepare.main(argv)
+
+
+@pytest.fixture(scope="module")
+def trusted(tmp_path_factory, mixed, flags):
+    out = tmp_path_factory.mktemp("trusted") / "out"
+    argv = [str(mixed.source), "--trust_text", *flags, "--asr_model=/none", "--out"]
+    prepare.main([*argv, str(out)])
+    return SimpleNamespace(out=out, argv=argv)
+
+
+def test_trusted_subtitles_need_no_recogniser_and_short_clips_get_the_same_checks(mixed, trusted):
+    rows = long.rows_in(trusted.out)
+    figures = long.scored(mixed.truths, [row for row in rows if row["source"].endswith(".mp3")])
+    assert (figures["came_out"], figures["wrong_text"], figures["most_speech_cut_ms"]) == (1, [], 0)
+    kept = {row["utt"]: row for row in rows if row["speaker"] == "bob"}
+    assert set(kept) == {"good", "quiet", "integers", "padded", "fine"}
+    assert 2.2 < kept["padded"]["source_start"] < 2.6
+    assert all(0.03 < soundfile.read(trusted.out / row["audio"])[0].std() < 0.1 for row in kept.values())
+    rejected = [row for row in long.rows_in(trusted.out, "rejected") if "/bob/" in row["source"]]
+    assert len(rejected) == 5 and all(row["utt"] == row["reason"] for row in rejected)
+
+
+def test_two_ranks_finish_a_killed_run_with_the_same_corpus(tmp_path, trusted):
+    argv = [*trusted.argv, str(tmp_path / "out")]
+    assert launch(killed_at_the_tenth_clip, 1, argv, check=False).codes == [-signal.SIGKILL]
+    done = {path: path.stat().st_mtime_ns for path in (tmp_path / "out").rglob("*.flac")}
+    assert len(done) == 9 and not (tmp_path / "out" / "train.jsonl").exists()
+    launch(prepare.main, 2, argv)
+    assert sum(path.stat().st_mtime_ns == time for path, time in done.items()) >= 8
+    for name in ("train.jsonl", "cv.jsonl", "rejected.jsonl"):
+        assert (tmp_path / "out" / name).read_text() == (trusted.out / name).read_text()
+
+
+def test_a_second_run_keeps_the_users_edits_and_a_change_replaces_only_its_own(tmp_path, trusted, capsys):
+    out = shutil.copytree(trusted.out, tmp_path / "out")
+    (out / "clips" / "mine.flac").write_text("mine")
+    edited = (out / "train.jsonl").read_text().replace("It is", "This is")
+    (out / "train.jsonl").write_text(edited)
+    prepare.main([*trusted.argv, str(out)])
+    assert "prepared already" in capsys.readouterr().out
+    with pytest.raises(UsageError, match="train.jsonl was edited"):
+        prepare.main([*trusted.argv, str(out), "--speaker=eve"])
+    assert (out / "train.jsonl").read_text() == edited
+    (out / "train.jsonl").unlink()
+    prepare.main([*trusted.argv, str(out), "--speaker=eve"])
+    assert {row["speaker"] for row in long.rows_in(out)} == {"eve", "eve_2"}
+    assert (out / "clips" / "mine.flac").exists()
+    with pytest.raises(UsageError, match="holds the clips of"):
+        prepare.main([f"{trusted.argv[0]}/lecture.mp3", *trusted.argv[1:], str(out)])
+
+
+def test_mistakes_are_refused_before_any_work(tmp_path):
+    (source := tmp_path / "source").mkdir()
+    soundfile.write(source / "a.wav", np.zeros(16000), 16000)
+    (source / "a.txt").write_text("Hello.")
+    before, out = checksums(tmp_path), str(tmp_path / "out")
+    for argv, message in (
+        ([source, "--out", source / "out"], "lies in the source"),
+        ([source / "a.wav", "--out", source], "did not make it"),
+        ([source / "a.txt", "--out", out], "is the text of a.wav"),
+        ([source / "b.wav", "--out", out], "b.wav does not exist"),
+        ([source, "--out", out, "data.max_seconds=9"], "means nothing to prepare"),
+        ([source, "--out", out, "--max_seconds=60"], "from 2 to 28"),
+    ):
+        with pytest.raises((UsageError, DataError), match=message):
+            prepare.main(list(map(str, argv)))
+    assert checksums(tmp_path) == before
+
+
+@pytest.mark.gpu
+def test_a_gpu_gives_the_clips_of_a_cpu(tmp_path, prepared, flags):
+    prepare.main(
+        [str(prepared.source), "--out", str(tmp_path / "out"), "--speaker=ann", *flags, "--device=cuda"]
+    )
+    assert long.rows_in(tmp_path / "out") == long.rows_in(prepared.out)
