@@ -221,8 +221,7 @@ def sentences(source: str, speakers: Sequence[str] | None, seconds: float) -> It
         if len((text := corpus.utterance(at).text).split()) > 2 and not re.search(r"[\[(<]", text)
     ]
     turns = [
-        cycle([at for at in rows if name in (None, corpus.utterance(at).speaker)])
-        for name in speakers or [None]
+        cycle([at for at in rows if name in ("", corpus.utterance(at).speaker)]) for name in speakers or [""]
     ]
     for at in (next(turn) for turn in cycle(turns)):
         if seconds <= 0:

@@ -38,7 +38,7 @@ class Cue(NamedTuple):
 def scripts_beside(audio: str, names: Sequence[str], language: str | None, timed_first: bool) -> list[str]:
     """Of the `names` in its folder, the files that may hold a recording's text, the likeliest first."""
     folder, name = os.path.split(audio)
-    stem, found = folded(os.path.splitext(name)[0]), []
+    stem, found = folded(os.path.splitext(name)[0]), list[str]()
     for suffix in TIMED + SCRIPTS if timed_first else SCRIPTS + TIMED:
         plain = [each for each in names if folded(each) in (stem + suffix, folded(name) + suffix)]
         # Downloaders put the language before the suffix.
@@ -89,11 +89,15 @@ def _plain(text: str) -> list[Cue]:
             line = next(line for line in lines if not _LABEL.fullmatch(line))
             raise ValueError(f"the line {line[:60]!r} lacks the two times that the other labels have")
         return cues_of(without_times(text))
-    times = sorted((*(float(label[at].replace(",", ".")) for at in (1, 2)), label[3]) for label in labels)
-    following = [*(each[0] for each in times[1:]), math.inf]  # A point label lasts until the next.
+    found = [
+        Cue(each[3] or "", float(each[1].replace(",", ".")), float(each[2].replace(",", ".")))
+        for each in labels
+    ]
+    found.sort(key=lambda cue: cue.start)
+    following = [*(cue.start for cue in found[1:]), math.inf]  # A point label lasts until the next.
     return [
-        Cue(words or "", start, end if end > start else later)
-        for (start, end, words), later in zip(times, following, strict=False)
+        cue if cue.end > cue.start else cue._replace(end=end)
+        for cue, end in zip(found, following, strict=False)
     ]
 
 

@@ -73,7 +73,7 @@ def _transcripts(work: Work, language: str) -> list[Heard]:
     """Whisper may skip a sentence, or fall into a loop. Such phrases get a second hearing by themselves."""
 
     def hear(numbers: Sequence[int], task: str) -> Iterator[Heard]:
-        found = work.each(
+        found: Iterator[Any] = work.each(
             task,
             [work.phrases[at][:2] for at in numbers],
             lambda _: (work.settings.asr_model, language),
@@ -184,5 +184,5 @@ def _misheard(heard: str, words: Sequence[Word]) -> np.ndarray:
     ends = list(accumulate(len(word.letters) for word in words))
     errors = np.zeros(len(words))
     for edit in Levenshtein.editops("".join(word.letters for word in words), heard) if words else ():
-        errors[min(np.searchsorted(ends, edit.src_pos, "right"), len(words) - 1)] += 1
+        errors[min(bisect_right(ends, edit.src_pos), len(words) - 1)] += 1
     return (errors > np.minimum(np.diff([0, *ends]) / 4, 2)) * 2 * _SPELLER_DOUBTS

@@ -51,7 +51,7 @@ def clock(seconds: float) -> str:
 
 def _groups(rows: Sequence[Row]) -> tuple[list[Group], list[Group]]:
     """The kept rows by speaker, and the others by reason; the longest first."""
-    kept, lost = defaultdict(list), defaultdict(list)
+    kept, lost = defaultdict[str, list[Row]](list), defaultdict[str, list[Row]](list)
     for row in rows:
         (lost[row["reason"]] if row["reason"] else kept[row["speaker"]]).append(row)
     speakers = [Group(name, "", own) for name, own in kept.items()]

@@ -75,7 +75,7 @@ class Recording:
 
 def find_recordings(sources: Sequence[str], args: Any, data: DataConfig) -> list[Recording]:
     """All scripts are read now, so that a bad one stops the command before the long work."""
-    found = {}
+    found: dict[str, Recording] = {}
     for source in sources:
         for recording in _in_source(source, args.out, data):
             found[recording.key if recording.clip.path else str(len(found))] = recording
