@@ -63,15 +63,15 @@ def read_cues(path: str, encoding: str | None = None) -> list[Cue] | None:
         cues = reader(text)
     except Exception as error:  # The libraries fail in many ways.
         raise DataError(f"{path} cannot be read: {error}. Repair it, or move it away.") from error
-    if cues is None:
-        return None
-    if not (cues := _spoken(cues)):
-        raise DataError(f"{path} holds no text. Move it away to have the recording transcribed.")
-    return cues
+    return cues and _spoken(cues)
 
 
 def cues_of(text: str) -> list[Cue]:
-    """Of a script: its lines, without markup."""
+    """Of a transcript that a list has."""
+    return _spoken(_lines(text))
+
+
+def _lines(text: str) -> list[Cue]:
     return [
         Cue(line, ends_paragraph=number == len(lines))
         for paragraph in re.split(r"\n\s*\n", without_markup(text))
@@ -88,7 +88,7 @@ def _plain(text: str) -> list[Cue]:
         if 2 * len(labels) > len(lines):
             line = next(line for line in lines if not _LABEL.fullmatch(line))
             raise ValueError(f"the line {line[:60]!r} lacks the two times that the other labels have")
-        return cues_of(without_times(text))
+        return _lines(without_times(text))
     found = [
         Cue(each[3] or "", float(each[1].replace(",", ".")), float(each[2].replace(",", ".")))
         for each in labels

@@ -134,7 +134,8 @@ def test_voices_are_named_and_scrolling_captions_are_read_once(tmp_path):
     found = [(cue.speaker, cue.text) for cue in read(tmp_path / "a.vtt", named)]
     assert found == [("Ann Lee", "Note: this stays."), ("BOB", "So."), ("BOB", "More.")]
     scrolling = (
-        f"WEBVTT\n\n{times[0]}\n \none<00:00:00.500><c> two</c>\n\n00:00:01.000 --> 00:00:01.010\none two\n \n\n"
+        f"WEBVTT\n\n{times[0]}\n \none<00:00:00.500><c> two</c>\n\n"
+        "00:00:01.000 --> 00:00:01.010\none two\n \n\n"
         f"{times[1]}\none two\nthree<00:00:01.500><c> four</c>\n"
     )
     assert read(tmp_path / "b.vtt", scrolling) == [Cue("one two", 0, 1), Cue("three four", 1, 2)]
@@ -149,7 +150,6 @@ def test_voices_are_named_and_scrolling_captions_are_read_once(tmp_path):
         ("a.txt", "1.0\t2.0\tone\n2.0\t3.0\ttwo\nthree", "'three' lacks the two times"),
         ("a.json", '{"segments": [', "a.json cannot be read"),
         ("a.TextGrid", "Hello.", "a.TextGrid cannot be read"),
-        ("a.txt", " \n", "holds no text"),
     ],
 )
 def test_a_broken_text_is_refused(tmp_path, name, text, message):

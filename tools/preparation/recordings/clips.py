@@ -24,6 +24,8 @@ from .work import Span, Work, at_16k
 
 Row = dict[str, Any]
 
+#: Seconds of speech that it takes to judge a clip's naturalness, or to found a new speaker.
+TELLING = 1.2
 _NO_SPEECH = 3.0  # seconds; a longer pause is reported, with its beginning to hear
 _VOICE_WINDOW = 1.5  # seconds of speech that tell a voice
 _JUDGED = 122880  # samples that DistillMOS takes at a time
@@ -43,6 +45,8 @@ def rows_of(work: Work, language: Callable[[], str], out: Path) -> list[Row]:
     recording = work.recording
 
     def rows() -> list[Row]:
+        if not work.seconds:
+            raise BadClip("empty_audio", f"{recording.clip.name} holds no samples")
         if not work.phrases:
             return _written(
                 work, [_row((0.0, work.seconds), "", "no_speech", "no speech was found in it")], out
@@ -136,11 +140,12 @@ def _figures(work: Work, row: Row, samples: np.ndarray, wav: torch.Tensor) -> Ro
     speech = torch.cat([wav[start:end] for start, end in spans])
     parts = speech.tensor_split(max(math.floor(len(speech) / RATE / _VOICE_WINDOW + 0.25), 1))
     padded = torch.nn.utils.rnn.pad_sequence(list(parts), batch_first=True)
+    is_telling = len(speech) >= TELLING * RATE  # DistillMOS rates any single word low.
     middle = max(len(wav) - _JUDGED, 0) // 2
     return {
         "clipped": is_clipped(samples),
         "snr": signal_to_noise(wav.numpy(), RATE),
-        "mos": work.models.naturalness(wav[middle : middle + _JUDGED]),
+        "mos": work.models.naturalness(wav[middle : middle + _JUDGED]) if is_telling else None,
         "speech_seconds": len(speech) / RATE,
         "voices": work.models.encoder.embed(padded, list(map(len, parts))).cpu().half(),
     }

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -164,18 +165,6 @@ def _checked(
             pieces[at] = replace(
                 pieces[at], reason="text_differs", detail=f"the speech differs near {word!r}"
             )
-            import os
-
-            if os.environ.get("PDEBUG"):
-                print(
-                    "DIFF",
-                    text_of(words_in(pieces[at])),
-                    "|",
-                    word,
-                    first.round().tolist(),
-                    np.round(second.get(at, [])).tolist(),
-                    [heard[i] for i in pieces[at].phrases],
-                )
     return pieces
 
 

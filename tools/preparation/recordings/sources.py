@@ -139,9 +139,12 @@ def _add_text(recording: Recording, args: Any, data: DataConfig) -> None:
     scripts = scripts_beside(clip.path, names, base_of(recording.language) or None, args.trust_text)
     for path in () if recording.is_listed and clip.text else scripts:
         if (cues := read_cues(path, data.encoding)) is not None:
-            recording.cues = cues
-            return
-    recording.cues = cues_of(clip.text)
+            break
+    else:
+        path, cues = clip.text and f"the text of {clip.name}", cues_of(clip.text)
+    recording.cues = cues
+    if path and not cues:
+        recording.fault = BadClip("no_transcript", f"{path} has no words; remove it to have them transcribed")
 
 
 def _stem(path: str) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from lockstep.frontend.cache import digest
 from lockstep.frontend.speaker.clustering import find_speakers
 
-from .clips import Row
+from .clips import TELLING, Row
 
 _NOISY, _NOISIER, _QUIET_ENOUGH = (
     10.0,
@@ -17,8 +17,8 @@ _NOISY, _NOISIER, _QUIET_ENOUGH = (
     25.0,
 )  # dB: too noisy; below the speaker's usual; never too noisy
 _LESS_NATURAL, _SPREADS = 1.0, 4.0  # points of MOS and median deviations, below the speaker's usual
-_TELLING = 1.2  # seconds of speech; less is compared with the voices, but founds none
 _OTHER_VOICE, _NEARER = 0.25, 0.1  # a cosine with the speaker that is too low; with another that is higher
+_ONE_PERSON = 0.7  # the cosine between two speakers' means above which they are not told apart
 _CV_SHARE, _CV_FEW, _CV_MOST = 0.05, 8, 50
 
 
@@ -64,7 +64,7 @@ def _name_speakers(rows: list[Row]) -> None:
     means = [seconds[stated == name] @ embeddings[stated == name] for name in names]
     owners = np.searchsorted(names, stated)
     if len(unnamed := np.flatnonzero(stated == "")):
-        telling = unnamed[seconds[unnamed] >= min(_TELLING, np.median(seconds[unnamed]))]
+        telling = unnamed[seconds[unnamed] >= min(TELLING, np.median(seconds[unnamed]))]
         found = _unit(find_speakers(embeddings[telling], seconds[telling]))
         # A voice of one or two clips beside one of many is a stray: a shout, a laugh, or two people at once.
         sizes = np.bincount((embeddings[telling] @ found.T).argmax(1), minlength=len(found))
@@ -74,6 +74,9 @@ def _name_speakers(rows: list[Row]) -> None:
             own = unnamed[nearest == voice]
             labels = Counter(rows[at]["label"] for at in own)
             label = re.sub(r"\s+", "_", max(labels, key=labels.__getitem__, default="").strip()) or "speaker"
+            if label in names and _unit(means[names.index(label)]) @ found[voice] > _ONE_PERSON:
+                owners[own] = names.index(label)
+                continue
             owners[own] = len(names)
             names.append(
                 next(
@@ -87,8 +90,8 @@ def _name_speakers(rows: list[Row]) -> None:
         cosines = row["voices"].float().numpy() @ voices.T
         own = cosines[:, owner]
         # Two names may be one person, and a moment of speech says little.
-        rivals = cosines[:, voices @ voices[owner] < 0.7].max(1, initial=-1)
-        lowest = _OTHER_VOICE * min(row["speech_seconds"] / _TELLING, 1) ** 2
+        rivals = cosines[:, voices @ voices[owner] < _ONE_PERSON].max(1, initial=-1)
+        lowest = _OTHER_VOICE * min(row["speech_seconds"] / TELLING, 1) ** 2
         is_other = (own < lowest) | (rivals > np.maximum(own + _NEARER, 0.4))
         if is_other.all():
             _reject(
@@ -101,14 +104,13 @@ def _name_speakers(rows: list[Row]) -> None:
 
 
 def _compare(rows: list[Row]) -> None:
-    """DistillMOS rates a single word low, so only the longer clips are compared by it."""
     usual = float(np.median([row["snr"] for row in rows]))
     for row in rows:
         if row["snr"] < min(usual - _NOISIER, _QUIET_ENOUGH):
             _reject(
                 row, "noisy", f"its speech is {row['snr']:.0f} dB above the noise, where {usual:.0f} is usual"
             )
-    if len(rows := [row for row in _standing(rows) if row["speech_seconds"] >= _TELLING]) >= 5:
+    if len(rows := [row for row in _standing(rows) if row["mos"] is not None]) >= 5:
         scores = np.array([row["mos"] for row in rows])
         usual = float(np.median(scores))
         for at in np.flatnonzero(
