@@ -236,7 +236,7 @@ def planned(data, work, *more):
     """`prepare` if that comes first, or else the corpora."""
     args = finetune.parse(list(map(str, ["--pretrained=p", "--out=o", "--data", data, *more])))
     try:
-        return next(corpora(args, DataConfig(), work, "prepare"))
+        return next(corpora(args, DataConfig(), work, lambda why: iter(["prepare"])))
     except StopIteration as end:
         return end.value
 

@@ -109,9 +109,8 @@ class Tuning:
 
     def _as_weights_file(self) -> Path:
         """Training starts from a weights file, so an export becomes one again."""
-        path = (
-            self.out / WORK / f"source-{digest(self._trained.info, file_hash(self.path / exported.MODEL))}.pt"
-        )
+        name = digest(self._trained.info, *map(file_hash, sorted(self.path.glob("*.safetensors"))))
+        path = self.out / WORK / f"source-{name}.pt"
         if not path.is_file():
             write_weights(path, self._trained.model().state_dict(), self._trained.info)
         return path

@@ -1,6 +1,7 @@
 """What `lockstep finetune` does with its flags."""
 
 import logging
+import os
 from collections.abc import Generator
 from contextlib import closing
 from pathlib import Path
@@ -67,7 +68,7 @@ class Finetune:
         with self.work.claimed():
             with self.work.on_trial():
                 self._check()
-            self.data = yield from corpora(args, self.last.data, self.work.folder, self._prepare_command())
+            self.data = yield from corpora(args, self.last.data, self.work.folder, self._prepare)
             for part in self.trainings:
                 if not (yield from self._train(part)):
                     return print("\nThe training has stopped. Run the same command to go on.", flush=True)
@@ -112,14 +113,18 @@ class Finetune:
     def _encoder(self) -> SpeakerEncoder:
         return SpeakerEncoder.load(self.last.speaker_encoder, cache_dir=self.last.data.cache_dir)
 
-    def _prepare_command(self) -> Command:
-        args = self.args
-        words = [
-            each if each[0] != "-" and "=" not in each else str(Path(each).absolute()) for each in args.data
-        ]
-        words += [*flag("out", self.work.folder / "data"), *flag("speaker", args.speaker)]
-        words += [*flag("language", args.language), *flag("asr_model", args.asr_model), *self.device]
-        return Command("prepare", [*words, setting("speaker_encoder.weights", self.last.speaker_encoder)])
+    def _prepare(self, why: str) -> Steps:
+        """Returns the prepared corpus."""
+        args, longest = self.args, self.last.data.max_seconds
+        folder = self.work.run_folder("data", {"--data": sorted(map(os.path.abspath, args.data))}, {})
+        words = [os.path.abspath(each) if each[0] == "-" or "=" in each else each for each in args.data]
+        words += [*flag("out", folder), *flag("speaker", args.speaker), *flag("language", args.language)]
+        words += [*flag("asr_model", args.asr_model), *flag("max_seconds", longest if longest < 20 else None)]
+        words += [*self.device, *under(args.overrides, *(f"data.{key}" for key in (*READING, "cache_dir")))]
+        command = Command("prepare", [*words, setting("speaker_encoder.weights", self.last.speaker_encoder)])
+        announce(f"Preparing the recordings, since {why}", command)
+        yield command
+        return str(folder)
 
     def _for_data(self, words: list[str]) -> list[str]:
         unfit = [] if self.data.as_given else under(words, *(f"data.{key}" for key in READING))

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +21,7 @@ from lockstep.frontend.speaker.voices import UNNAMED
 from ..core.errors import UsageError
 from ..core.flags import LABELS
 from ..core.holdout import held_out
-from .steps import Command, announce
+from .steps import Command
 
 log = logging.getLogger("lockstep.tools")
 
@@ -45,15 +45,15 @@ class Corpora:
     identity: dict[str, Any]
 
 
-def corpora(args: Any, config: DataConfig, work: Path, prepare: Command) -> Generator[Command, None, Corpora]:
-    """Yields `prepare` if that is needed. It must write to `work/data`."""
+def corpora(
+    args: Any, config: DataConfig, work: Path, prepare: Callable[[str], Generator[Command, None, str]]
+) -> Generator[Command, None, Corpora]:
+    """`prepare` gets the reason why it is needed, and returns its corpus."""
     sources, name, own_config = args.data, args.speaker, config
     cv = _load(args.cv_data, config, train=False) if args.cv_data else None
     mixed = identity_of(_load(args.mix_data, config)) if args.mix_data else {}
     if why := _why_prepare(args, config):
-        announce(f"Preparing the recordings, since {why}", prepare)
-        yield prepare
-        sources = [str(work / "data")]
+        sources = [(yield from prepare(why))]
         config = config.model_copy(update=dict.fromkeys(READING))
     train = _load(sources, config)
     cv, cv_sources = (cv, args.cv_data) if cv is not None else (_own_cv(train, sources, config), sources)

@@ -79,7 +79,7 @@ class Work:
             for last, run in list(runs.items())[-1:]:
                 changes = differences(run["basis"] | run["ends"], basis | ends, all_keys=True)
                 log.warning(
-                    "%s stays as it is, and a new run starts, because this has changed:\n  %s",
+                    "%s stays as it is, and a new one is begun, because this has changed:\n  %s",
                     *(self.folder / last, "\n  ".join(changes)),
                 )
         runs[name] = {"basis": basis, "ends": ends}
