@@ -21,10 +21,11 @@ from lockstep.executor import Hook
 from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.frontend.audio import read_audio
 from lockstep.frontend.corpus.config import DataConfig
-from lockstep.tools import export, finetune, synthesize
+from lockstep.tools import export, finetune, prepare, synthesize
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.outputs import listing_of
 from lockstep.tools.scoring.distances import mel_cepstral_distortion
+from lockstep.tools.tuning.command import Finetune
 from lockstep.tools.tuning.corpora import corpora
 from lockstep.tools.tuning.drift import Change
 from lockstep.tools.tuning.work import Work
@@ -259,6 +260,23 @@ def test_only_what_is_no_corpus_of_short_clips_is_prepared(tmp_path):
     (data / "long.txt").write_text("A script.")
     assert planned(data, tmp_path) == "prepare"
     assert planned(data, tmp_path, "--prepare=never").speakers == ["ann"]
+
+
+def test_a_recording_goes_to_prepare_with_the_settings_that_bear_on_it(tuned, tmp_path):
+    def prepared(name):
+        words = ["--pretrained", tuned.source, "--data", tuned.data / name, "--out", tmp_path, *QUICK]
+        more = ["--speaker=bo", "--language=de", "data.max_seconds=8", "data.encoding=gbk"]
+        with contextlib.closing(Finetune(finetune.parse([*map(str, words), *more])).steps()) as steps:
+            return prepare.parse(next(steps).words)
+
+    first, other = prepared("good.flac"), prepared("hello.flac")
+    assert (first.speaker, first.language, first.max_seconds, first.device) == ("bo", "de", 8, "cpu")
+    assert first.overrides == ["data.encoding=gbk", "speaker_encoder.weights=untrained"]
+    assert (first.out.name, other.out.name, other.sources) == (
+        "data",
+        "data-2",
+        [str(tuned.data / "hello.flac")],
+    )
 
 
 def test_segments_are_listed_with_their_times_and_the_language(tmp_path):
