@@ -7,7 +7,7 @@ QUICK = tests/conf tests/test_layout.py tests/test_manual.py tests/test_stored_f
 	$(addprefix tests/frontend/corpus/test_,columns.py packing.py) \
 	$(addprefix tests/models/test_,acoustic.py griffin_lim.py language.py vocos.py) \
 	$(addprefix tests/tools/test_,data_tools.py newest_run.py status.py synthesize.py voice.py) \
-	tests/cosyvoice/test_batches.py
+	tests/codec_lm/test_network.py tests/cosyvoice/test_batches.py
 
 .PHONY: setup demo test test-quick lint gpu-check install-check
 

@@ -13,6 +13,7 @@ VERSION = re.findall(r'__version__ = "(.*)"', (ROOT / "lockstep" / "__init__.py"
 EXTRAS = {
     "asr": ["transformers>=4.50"],
     "bench": ["accelerate", "lightning", "onnx", "onnxruntime"],
+    "codecs": ["snac", "transformers>=5"],
     # What a CosyVoice checkout imports to train. Its code needs these older versions.
     "cosyvoice": [
         *("HyperPyYAML>=1.2.3", "ruamel.yaml<0.19", "onnxruntime", "peft<0.18", "transformers==4.51.3"),

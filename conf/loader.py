@@ -18,6 +18,7 @@ FORMAT_VERSION = 1
 BUNDLED = (
     *("demo", "digits", "finetune", "flow_base", "flow_large", "gpt_char"),
     *("mel_regression", "sentences", "speech_lm", "vocoder"),
+    *("codec_lm", "codec_lm_orpheus", "codec_lm_small"),
 )
 MAX_BYTES = 1 << 20
 

@@ -18,6 +18,8 @@ def parse(argv: Sequence[str]) -> Any:
     parser.add_argument("--checkpoint", required=True, type=Path)
     parser.add_argument("--text", default="\n", help="the text to continue or to speak")
     parser.add_argument("--prompt", type=Path, metavar="WAV", help="the voice, for a speech-token model")
+    parser.add_argument("--prompt_text", metavar="TEXT", help="what the prompt says, for codec_lm")
+    parser.add_argument("--speaker", help="the voice by its name, for codec_lm")
     parser.add_argument("--max_tokens", type=positive, default=500)
     parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest token")
     parser.add_argument("--top_k", type=int, default=0, help="draw from this many tokens; 0 means all")

@@ -35,6 +35,8 @@ class TokenScoring(NamedTuple):
     score: Callable[[Any, Batch, Any], tuple[dict[str, Tensor], Tensor, Tensor]]
     #: That `weight`, without running the model.
     weight: Callable[[Any, Batch], float]
+    #: A key of the batch with a row for each example. The rejected ones have it with `reject_` before it.
+    key: str = "speech_token"
 
 
 def add_preference(model: Any, reference: nn.Module, scoring: TokenScoring, config: DpoConfig) -> None:
@@ -55,7 +57,7 @@ def add_preference(model: Any, reference: nn.Module, scoring: TokenScoring, conf
     model.forward = forward
     model.step_counts = lambda batch: {
         "weight": scoring.weight(model, batch),
-        "pairs": len(batch["speech_token"]),
+        "pairs": len(batch[scoring.key]),
     }
 
 
@@ -63,7 +65,7 @@ def _pair_loss(
     model: Any, chosen: Batch, device: Any, scoring: TokenScoring, config: DpoConfig
 ) -> dict[str, Tensor]:
     prefix = "reject_"
-    if f"{prefix}speech_token" not in chosen:
+    if prefix + scoring.key not in chosen:
         raise ModelError("DPO needs `reject_speech_token` in each training batch; add it to your dataset")
     rejected = {**chosen, **{key[len(prefix) :]: chosen[key] for key in chosen if key.startswith(prefix)}}
 

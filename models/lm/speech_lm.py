@@ -62,8 +62,12 @@ class SpeechTokenLM(Standardising):
         temperature: float = 1.0,
         top_k: int = 0,
         seed: int = 0,
+        frame: int = 0,
     ) -> Tensor:
-        """Speech tokens (S,) for text (L,) and an embedding (D,), up to the boundary. Use eval mode."""
+        """Speech tokens (S,) for text (L,) and an embedding (D,), up to the boundary. Use eval mode.
+
+        With a `frame` of so many tokens, the boundary can only follow a whole frame.
+        """
         if text.ndim != 1 or len(text) == 0 or embedding.ndim != 1:
             raise ModelError("give one text of at least one token, and one speaker embedding")
         check_ids("text token", text, self.text_embedding.num_embeddings)
@@ -71,8 +75,9 @@ class SpeechTokenLM(Standardising):
         device = self.embedding_mean.device
         prompt = (text.to(device)[None], torch.tensor([len(text)], device=device), embedding.to(device)[None])
         speech = torch.zeros(1, 0, dtype=torch.long, device=device)
-        for _ in range(max_new_tokens):
-            token = sampler.draw(self.head(self._states(*prompt, speech)[0, -1]))
+        for step in range(max_new_tokens):
+            logits = self.head(self._states(*prompt, speech)[0, -1])
+            token = sampler.draw(logits[:-1] if frame and (not step or step % frame) else logits)
             if token == self.boundary:
                 break
             speech = F.pad(speech, (0, 1), value=token)

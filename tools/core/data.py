@@ -132,6 +132,7 @@ _KINDS = {
 _LEARNT = (
     "vocabulary",
     "codec",
+    "backbone",
     "labels",
     "languages",
     "mel_statistics",

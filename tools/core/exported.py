@@ -7,11 +7,13 @@ from typing import Any
 from lockstep.migrations import run_metadata
 
 from .errors import UsageError
+from .plugins import names_code
 
 FORMAT_VERSION = 1
 SETTINGS = "voice.json"
 MODEL, VOCODER, SPEAKER_ENCODER = "model.safetensors", "vocoder.safetensors", "speaker_encoder.safetensors"
 SPEAKER_GRAPH = "speaker_encoder.onnx"  # In place of the weights, where training had such a file.
+CODEC = "codec"  # A folder.
 GRAPHS = {name: f"{name}.onnx" for name in ("encoder", "decoder", "vocoder")}
 #: With a number after it, the label in place of a dropped speaker's. The others must keep their ids.
 DROPPED = "(dropped) "
@@ -61,6 +63,12 @@ def written_files(folder: Path) -> dict[str, int | None] | None:
     return dict.fromkeys(names)
 
 
+def rate_of(conf: Any) -> dict[str, Any]:
+    """What an export's settings keep of a `train_conf`, for a fine-tune to take its learning rate from."""
+    knows_rate = "lr" in conf.optim_conf.model_fields_set and not names_code(conf.optim)
+    return {"rate": {"lr": conf.optim_conf.lr, "source_lr_share": conf.source_lr_share}} if knows_rate else {}
+
+
 def as_checkpoint(folder: Path) -> dict[str, Any]:
     """The settings in the form of a checkpoint's YAML, with the paths that its files have on this machine."""
     settings = read_settings(folder)
@@ -69,6 +77,9 @@ def as_checkpoint(folder: Path) -> dict[str, Any]:
         recipe["synthesis"]["vocoder"] = str(folder / VOCODER)
     if recipe["speaker_encoder"].get("weights") in (SPEAKER_ENCODER, SPEAKER_GRAPH):
         recipe["speaker_encoder"]["weights"] = str(folder / recipe["speaker_encoder"]["weights"])
+    for section, key, own in (("model", "pretrained", "."), ("codec", "weights", CODEC)):
+        if recipe.get(section, {}).get(key) == own:
+            recipe[section][key] = str(folder / own)
     recipe["train_conf"] = {"max_steps": 1}  # A recipe must have an end, though nothing is trained here.
     if rate := settings.get("rate"):  # A fine-tune takes its own from that.
         share = rate.get("source_lr_share")

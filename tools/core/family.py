@@ -14,6 +14,7 @@ from lockstep.executor.checkpoint.weights_files import load_weights
 from lockstep.frontend.mel import MelSpectrogram
 from lockstep.models.lm.preference import TokenScoring
 
+from . import exported
 from .data import data_for
 from .errors import UsageError
 from .recipe import Plugin, Recipe
@@ -26,6 +27,8 @@ class Family:
 
     #: The keys of the recipe's `model` section, which `self.settings` then holds.
     Settings: type[BaseModel] = Plugin
+    #: Further sections of the recipe, by name: each one's class, and its default or `...` for none.
+    sections: Mapping[str, tuple[Any, Any]] = {}
     #: The default of `dataset.name`: how a corpus becomes batches.
     dataset = "speech"
     #: Which of the costly keys `embedding` and `wav_16k` a batch of speech needs.
@@ -60,6 +63,10 @@ class Family:
     def load_pretrained(self, model: nn.Module) -> bool:
         """For a run that starts from no checkpoint: load any published weights, and say whether it did."""
         return False
+
+    def load_export(self, model: nn.Module, folder: Path) -> None:
+        """Put the weights that `export` has written into the model."""
+        self.load(model, exported.read_tensors(folder / exported.MODEL), folder)
 
     def identity(self) -> dict[str, Any]:
         """Plain values that give the model's inputs their meaning. Weights are refused if one has changed."""

@@ -228,7 +228,7 @@ def schema_for(family: Any) -> type[Recipe]:
     settings = family.Settings
     if "name" not in settings.model_fields:  # A user's settings get the name, and refuse unknown keys.
         settings = create_model(settings.__name__, __base__=(settings, Section), name=(str, ...))
-    schema = create_model("Recipe", __base__=Recipe, model=(settings, ...))
+    schema = create_model("Recipe", __base__=Recipe, model=(settings, ...), **family.sections)
     schema.family = family
     return schema
 
@@ -282,7 +282,7 @@ def _anchor_code_paths(settings: Settings) -> None:
         values["train_conf"] = within(values["train_conf"], ("train_conf",))
     values |= {
         section: anchored(values[section], (section,))
-        for section in ("model", "dataset")
+        for section in ("model", "dataset", "codec")
         if section in values
     }
     if isinstance(values.get("hooks"), list):

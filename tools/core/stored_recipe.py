@@ -109,5 +109,5 @@ def _code_in(recipe: Mapping[str, Any]) -> Iterator[str]:
         elif key in ("optim", "scheduler"):
             yield value
 
-    names = recipe["model"].get("name"), recipe["dataset"].get("name"), *within(recipe["train_conf"], "")
-    return filter(names_code, names)
+    names: list[Any] = [(recipe.get(section) or {}).get("name") for section in ("model", "dataset", "codec")]
+    return filter(names_code, [*names, *within(recipe["train_conf"], "")])

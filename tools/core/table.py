@@ -13,6 +13,7 @@ FAMILIES = {
     "mel_regression": "regression:Regression",
     "vocoder": "vocoder:Vocoder",
     "gpt": "gpt:Gpt",
+    "codec_lm": "codec_lm:CodecLm",
     "speech_lm": "speech_lm:SpeechLm",
 }
 DEFAULT = "flow_tts"

@@ -23,7 +23,7 @@ from .runs import resolved
 from .table import has_family
 
 #: The sections that say what a model is, what its inputs mean, and how it speaks best.
-MODEL_SECTIONS = ("model", "mel", "text", "speaker_encoder", "synthesis")
+MODEL_SECTIONS = ("model", "codec", "mel", "text", "speaker_encoder", "synthesis")
 _COSYVOICE_FLAGS = "give the folder of the model that it belongs to as --pretrained."
 
 
@@ -51,9 +51,9 @@ class Trained:
         info = info or (exported.as_checkpoint(path) if path.is_dir() else describe(path))
         settings = layered(config, overrides, stored_settings(info, path))
         passed = layered(config, overrides, inherited(info, path)).values
-        for section in ("model", "dataset"):
-            name = settings.values.get(section, {}).get("name")
-            if names_code(name) and passed.get(section, {}).get("name") != name:
+        for section in ("model", "dataset", "codec"):
+            name = (settings.values.get(section) or {}).get("name")
+            if names_code(name) and (passed.get(section) or {}).get("name") != name:
                 raise UsageError(
                     f"{path} was trained with your own {section} {name}. Code that a checkpoint names "
                     "is never run: pass the recipe that names it as --config."
@@ -68,8 +68,10 @@ class Trained:
     def model(self) -> nn.Module:
         """In eval mode, on the family's device."""
         model, path = build_model(self.family), self.path
-        weights = exported.read_tensors(path / exported.MODEL) if path.is_dir() else read_weights(path)[0]
-        self.family.load(model, weights, path)
+        if path.is_dir():
+            self.family.load_export(model, path)
+        else:
+            self.family.load(model, read_weights(path)[0], path)
         return model.to(self.family.device).eval()
 
 
@@ -113,6 +115,8 @@ def inherited(info: dict[str, Any], path: Path) -> Settings:
     kept = {key: stored.values[key] for key in MODEL_SECTIONS if isinstance(stored.values.get(key), dict)}
     if names_code(kept.get("model", {}).get("name")):
         del kept["model"]
+    if names_code(kept.get("codec", {}).get("name")):
+        kept["codec"] = {key: value for key, value in kept["codec"].items() if key != "name"}
     return Settings(kept, stored.places)
 
 

@@ -44,7 +44,8 @@ class Tuning:
                 f"{trained.path} does not turn text into speech. To train it further, use `lockstep train "
                 "--init_from`."
             )
-        own_code = names_code(recipe.model.name) or names_code(recipe.dataset_name)
+        codec = getattr(getattr(recipe, "codec", None), "name", None)
+        own_code = any(map(names_code, (recipe.model.name, recipe.dataset_name, codec)))
         self._config, self._exports = flag("config", flags.config) * own_code, family.exports and not own_code
         #: Where the source lies.
         self.path = trained.path

@@ -189,8 +189,9 @@ class Scorer:
         key = digest(
             recipe.model_dump(mode="json", include={"dataset", "data", "mel", "text", "speaker_encoder"}),
             (recipe.model.name, *(getattr(recipe.model, key, None) for key in ("context", "part"))),
+            family.identity(),
             (recipe.train_conf.seed, recipe.train_conf.max_cv_batches),
-            [learnt.get(name) for name in ("vocabulary", "codec", "labels")],
+            [learnt.get(name) for name in ("vocabulary", "codec", "labels", "backbone")],
             learnt.get("speaker_encoder", {}).get("identity"),
         )
         if self._inputs is None or self._inputs.key != key:

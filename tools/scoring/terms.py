@@ -50,7 +50,7 @@ def scale_of(family: Family, measure: str) -> dict[str, Any]:
         "mel settings": family.identity().get("mel"),
         "mel statistics": learnt.get("mel_statistics"),
         "kind of text": (recipe.text.kind, learnt.get("codec", {}).get("tokenizer")),
-        "speech tokens": getattr(recipe.model, "speech_vocab_size", None),
+        "speech tokens": getattr(recipe.model, "speech_vocab_size", None) or family.identity().get("codec"),
     }
 
 

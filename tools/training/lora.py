@@ -30,6 +30,7 @@ def add_lora(model: Any, config: LoraSection, also_trained: Collection[str] = ()
         target_layers(model, config.targets),
         dict(model.named_parameters(remove_duplicate=False)),
     )
+    also_trained = [*also_trained, *getattr(model, "untrained_keys", ())]
     kept = [parameters[name] for name in {*unshipped(model, parameters), *also_trained} & parameters.keys()]
     kept = [parameter for parameter in kept if parameter.requires_grad]
     alpha: Any = config.alpha or 2 * config.rank  # peft declares an int, and takes a float.

@@ -14,7 +14,6 @@ from lockstep.models.vocoders.vocos import Vocos
 from lockstep.tools.core import exported
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.outputs import check_folder, listing_of, replace_files, scratch_for
-from lockstep.tools.core.plugins import names_code
 from lockstep.tools.core.trained import MODEL_SECTIONS
 from lockstep.tools.core.voices import prompt_encoder
 
@@ -85,9 +84,6 @@ def _settings(family: MelFamily, step: int | None, files: set[str]) -> dict[str,
         encoder["weights"] = DEFAULT_WEIGHTS
     if recipe["text"]["tokenizer"]:
         recipe["text"]["tokenizer"] = "<in the vocabulary>"
-    conf = family.recipe.train_conf
-    knows_rate = "lr" in conf.optim_conf.model_fields_set and not names_code(conf.optim)
-    rate = {"rate": {"lr": conf.optim_conf.lr, "source_lr_share": conf.source_lr_share}} if knows_rate else {}
     learnt = dict(family.data.learnt)
     if "speaker_encoder" in learnt:
         learnt["speaker_encoder"] = {k: v for k, v in learnt["speaker_encoder"].items() if k != "shard"}
@@ -96,7 +92,7 @@ def _settings(family: MelFamily, step: int | None, files: set[str]) -> dict[str,
         "lockstep": lockstep.__version__,
         "step": step,
         "recipe": recipe,
-        **rate,
+        **exported.rate_of(family.recipe.train_conf),
         "identity": family.identity(),
         **learnt,
         "vocabulary": family.data.vocabulary.to_dict(),

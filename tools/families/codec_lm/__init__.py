@@ -1,0 +1,163 @@
+"""`codec_lm`: a causal language model of transformers that speaks by writing a codec's codes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lockstep.conf.loader import RecipeError
+from lockstep.executor.differences import differences
+from lockstep.frontend.errors import BadClip
+from lockstep.frontend.text.markup import without_markup
+from lockstep.models.lm.codec_lm import TOKEN_SCORING
+from lockstep.models.lm.preference import TokenScoring
+from lockstep.models.lm.sampling import Draw, Sample, sample
+from lockstep.tools.core import exported
+from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.recipe import Recipe
+from lockstep.tools.core.speech import PROMPT_SECONDS, Request, Speech
+from lockstep.tools.core.voices import speaker_of
+
+from . import backbone
+from .codec import Codec
+from .data import CodecData
+from .layouts import Turn
+from .settings import CodecLmSettings, TrainingCodecSection
+from .speaking import CodecFamily
+
+
+class CodecLm(CodecFamily):
+    """A prepared request holds its turns. The last of them has no codes yet."""
+
+    Settings = CodecLmSettings
+    sections = {"codec": (TrainingCodecSection, ...)}
+    batch_keys = ()
+    loss_settings = ("loss_over",)
+    # A language model learns a few clips by heart within some epochs.
+    finetune_settings = {**CodecFamily.finetune_settings, "train_conf.max_epoch": 15}
+
+    def __init__(self, recipe: Recipe, device: torch.device, learnt: Mapping[str, Any]) -> None:
+        if recipe.dataset_name != self.dataset or recipe.text.kind not in ("characters", "phonemes"):
+            raise RecipeError(
+                "codec_lm reads a speech corpus, and has its own tokenizer. Leave dataset.name out, and set "
+                "text.kind to characters or phonemes."
+            )
+        if recipe.model.layout == "orpheus" and recipe.text.reader.rewrites:
+            raise RecipeError("Orpheus takes a text as it is written. Set 'text={normalize: false}'.")
+        super().__init__(recipe, device, learnt)
+        self.data = CodecData(recipe, device, learnt)
+
+    @cached_property
+    def codec(self) -> Codec:
+        return self.data.codec
+
+    # The model
+
+    def build(self) -> nn.Module:
+        return backbone.build(self.settings, self.data.config, self.data.layout)
+
+    def load_pretrained(self, model: Any) -> bool:
+        source, layout = self.settings.pretrained, self.data.layout
+        if source is None:
+            return False
+        if exported.is_export(Path(source)):
+            theirs = exported.read_settings(Path(source))["identity"]
+            if changed := differences(theirs.get("codec"), self.codec.identity, ".codec"):
+                raise UsageError(f"{source} has learnt other codes ({'; '.join(changed)}). Keep its codec.")
+        new = range(layout.tokens_before, len(layout.tokenizer))
+        backbone.load(model, source, new, self.recipe.train_conf.seed)
+        return True
+
+    def load_export(self, model: Any, folder: Path) -> None:
+        backbone.load(model, str(folder))
+
+    def token_scoring(self) -> TokenScoring:
+        return TOKEN_SCORING
+
+    def export(self, model: Any, step: int | None, flags: Any) -> None:
+        from .export import export
+
+        export(self, model, step, flags)
+
+    # Speaking
+
+    def prepare(self, request: Request) -> Sequence[Request]:
+        if request.emotion and not request.recording:
+            raise UsageError("This model takes no emotion. Leave it out.")
+        prompt = self._prompt_of(request)
+        speaker = "" if prompt else self._speaker_of(request)
+        text = without_markup(request.text) if self.data.vocabulary.reader.normalize else request.text
+        readings = [
+            (piece, self._reading(piece.text, request)) for piece in replace(request, text=text).sentences()
+        ]
+        pieces = [replace(piece, prepared=[*prompt, Turn(speaker, said)]) for piece, said in readings if said]
+        if not pieces:
+            raise UsageError(f"There is nothing to say in {request.text!r:.200}.")
+        for piece in pieces:
+            self._draw(piece)  # It refuses what does not fit.
+        return pieces
+
+    def sample(self, model: Any, requests: Sequence[Request], temperature: float) -> list[Sample]:
+        """For prepared requests, in one batch. Each depends on its own seed and not on the others."""
+        return sample(model, [self._draw(request) for request in requests], temperature)
+
+    def speak(self, model: Any, request: Request) -> Speech:
+        (drawn,) = self.sample(model, [request], request.settings.temperature)
+        return self.speech_of(request, drawn.codes, drawn.ended)
+
+    def generate(self, model: Any, request: Request, max_tokens: int, **sampling: Any) -> str:
+        """The codes of the whole text, frame by frame."""
+        whole = request.settings.model_copy(update={"seed": sampling.pop("seed", 0)})
+        turns = [piece.prepared for piece in self.prepare(request)]
+        last = turns[0][-1]._replace(text=" ".join(each[-1].text for each in turns))
+        draw = self._draw(replace(request, settings=whole, prepared=[*turns[0][:-1], last]))
+        draw = draw._replace(most_frames=min(draw.most_frames, max_tokens // self.codec.slots))
+        return " ".join(map(str, sample(model, [draw], **sampling)[0].codes.flatten().tolist()))
+
+    def _draw(self, request: Request) -> Draw:
+        try:
+            prefix = self.data.layout.line(request.prepared).ids
+        except BadClip as error:
+            raise UsageError(f"{error}.") from None
+        room = (self.data.context - len(prefix)) / self.codec.slots
+        if room < 1:
+            raise UsageError(
+                f"The request has {len(prefix)} tokens, and the model takes {self.data.context} with its "
+                "speech. Give a shorter prompt, or lower max_characters."
+            )
+        return Draw(
+            prefix, request.settings.seed, int(min(room, self.most_frames(request.prepared[-1].text)))
+        )
+
+    def _reading(self, text: str, request: Request) -> str:
+        vocabulary = self.data.vocabulary
+        return (vocabulary.read if request.recording else vocabulary.checked_reading)(text, request.language)
+
+    def _speaker_of(self, request: Request) -> str:
+        if request.prompt is not None:  # An utterance of a corpus has the name that the CV loss gives it.
+            return request.speaker or ""
+        return self.data.learnt["voices"][speaker_of(request, self.speakers)]
+
+    def _prompt_of(self, request: Request) -> list[Turn]:
+        prompt, learnt = request.prompt, self.data.learnt["backbone"]["prompts"]
+        if prompt is None:
+            if request.prompt_text:
+                raise UsageError("prompt_text is what a prompt says. Give that prompt, or leave it out.")
+            return []
+        if prompt.place is not None:  # The recording itself would give the answer away.
+            if not learnt or (request.recording and request.recording.name == prompt.name):
+                return []
+        elif not (learnt or self.data.layout.knows_prompts):
+            way_out = f", and name a speaker: {', '.join(self.speakers[:20])}" if self.speakers else ""
+            raise UsageError(f"This model was trained without prompts. Leave the prompt out{way_out}.")
+        elif prompt.audio is not None and len(prompt.audio[0]) >= PROMPT_SECONDS * prompt.audio[1]:
+            raise UsageError(f"{prompt.name} is too long. Give a prompt of under {PROMPT_SECONDS} seconds.")
+        if not (text := self._reading(request.prompt_text or prompt.text or "", request)):
+            raise UsageError(f"This model continues its prompt. Give what {prompt.name} says as prompt_text.")
+        if self.codec not in prompt.cache:
+            prompt.cache[self.codec] = self.codes_of(prompt.samples(self.sample_rate))
+        return [Turn("", text, prompt.cache[self.codec])]

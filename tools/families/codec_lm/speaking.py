@@ -1,0 +1,53 @@
+"""What the families that speak through a codec share."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep.frontend.audio import resample
+from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.family import Family
+from lockstep.tools.core.speech import Request, Speech, levelled
+
+from .codec import Codec
+
+#: A model that has not ended is stopped after so many seconds, and so many more for each byte of its text.
+_LIMIT_SECONDS, _LIMIT_PER_BYTE = 2.0, 0.25
+
+
+class CodecFamily(Family):
+    request_keys = ("seed", "max_characters", "temperature")
+
+    @cached_property
+    def codec(self) -> Codec:
+        return Codec(self.recipe.codec, self.device)  # type: ignore[attr-defined]
+
+    @cached_property
+    def vocoder(self) -> Any:
+        if self.recipe.synthesis.vocoder != "griffin_lim":
+            raise UsageError("This model speaks through its codec, and takes no vocoder. Leave that out.")
+        return self.codec
+
+    @property
+    def sample_rate(self) -> int:
+        return self.codec.sample_rate
+
+    def resynthesize(self, samples: Tensor) -> Tensor:
+        return self.codec.decode(self.codes_of(samples))
+
+    def codes_of(self, samples: Tensor) -> Tensor:
+        with self.codec.working():
+            return self.codec.encode(samples)
+
+    def most_frames(self, text: str) -> int:
+        return max(1, round((_LIMIT_SECONDS + _LIMIT_PER_BYTE * len(text.encode())) * self.codec.frame_rate))
+
+    def speech_of(self, request: Request, codes: Tensor, ended: bool) -> Speech:
+        """The sound of codes (frames, slots)."""
+        mel, rate = self.recipe.mel, self.sample_rate
+        samples = levelled(self.codec.decode(codes, request.settings.seed))
+        shown = resample(samples, rate, mel.sample_rate)
+        shown = torch.nn.functional.pad(shown, (0, max(0, mel.n_fft - len(shown))))
+        return Speech(samples.numpy(), rate, self.spectrogram(shown).numpy(), request.text, ended)
