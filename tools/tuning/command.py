@@ -69,6 +69,9 @@ class Finetune:
             with self.work.on_trial():
                 self._check()
             self.data = yield from corpora(args, self.last.data, self.work.folder, self._prepare)
+            if self.data.is_english and not self.last.listening.asr_language:  # Guessing doubles its work.
+                self.last.words.append(setting("listening.asr_language", "en"))
+                self.last.listening = self.last.listening.model_copy(update={"asr_language": "en"})
             for part in self.trainings:
                 if not (yield from self._train(part)):
                     return print("\nThe training has stopped. Run the same command to go on.", flush=True)

@@ -43,6 +43,8 @@ class Corpora:
     #: Of the CV data, which no run trains on.
     texts: list[str]
     identity: dict[str, Any]
+    #: Whether `prepare` has heard nothing but English, which it gives no label.
+    is_english: bool
 
 
 def corpora(
@@ -84,7 +86,8 @@ def corpora(
         )
     identity = {"train": identity_of(train), "cv": identity_of(cv), "mixed": mixed}
     texts = cv.table["text"].to_pylist()
-    return Corpora(sources, cv_sources, sources == args.data, speakers, texts, identity)
+    is_english = bool(why) and not (train.labels()["language"] or cv.labels()["language"])
+    return Corpora(sources, cv_sources, sources == args.data, speakers, texts, identity, is_english)
 
 
 def identity_of(corpus: Corpus) -> dict[str, Any]:
