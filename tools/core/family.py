@@ -98,10 +98,7 @@ class Family:
     def drop_speakers(self, names: Collection[str]) -> None:
         """Take names out of `speakers`, for an export."""
         if voices := self.data.learnt.get("voices"):
-            kept = [name for name in voices if name not in names]
-            self.data.learnt["voices"] = (
-                kept if isinstance(voices, list) else {name: voices[name] for name in kept}
-            )
+            self.data.learnt["voices"] = {name: voices[name] for name in voices if name not in names}
 
     def mel(self, model: Any, request: Request) -> Tensor | None:
         """The (T, n_mels) log-mel of `speak`, if it can be had without the samples."""
