@@ -6,7 +6,7 @@ wav2vec2 knows only English, but is quick and spells what it hears. Whisper know
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, pairwise
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
@@ -169,8 +169,11 @@ class Transcriber:
             regrets = self._regrets([*tokens, self._tokenizer.eos_token_id], scores[len(prompt) - 1 :].cpu())
             ends = [len(self._text(tokens[: at + 1])) for at in range(len(regrets))]
             owners = np.searchsorted(np.cumsum(list(map(len, written))), ends).clip(max=len(written) - 1)
-            of_words = iter(np.bincount(owners, regrets, len(written)).tolist())
-            found += [list(islice(of_words, len(texts[at]))) for at in window]
+            of_words, first = np.bincount(owners, regrets, len(written)).tolist(), 0
+            for at in window:
+                found.append(of_words[first : (first := first + len(texts[at]))])
+                if first < len(written):
+                    found[-1][-1] += of_words[first]  # A missing last word shows in the next clip's first.
         return found
 
     def _regrets(self, tokens: list[int], scores: Tensor) -> list[float]:
