@@ -218,6 +218,8 @@ def test_bad_input_gets_one_message_with_the_way_out(stand_in, tmp_path):
     for name, samples, rate in (("me", wav, 16000), ("phone", wav, 8000), ("long", np.tile(wav, 50), 16000)):
         soundfile.write(tmp_path / f"{name}.wav", samples, rate)
     (copy_of(stand_in, tmp_path / "no_tokenizer") / "speech_tokenizer_v2.onnx").unlink()
+    (vocoder := copy_of(stand_in, tmp_path / "no_vocoder") / "hift.pt").unlink()
+    torch.save({"other": torch.zeros(1)}, vocoder)
     clips = workshop.write_kaldi(tmp_path / "clips", workshop.made_up_rows(3, 1))
     huge = {key: torch.full_like(each, 1e30) for key, each in stand_in.start("llm").items()}
     torch.save(huge, tmp_path / "huge.pt")
@@ -237,6 +239,24 @@ def test_bad_input_gets_one_message_with_the_way_out(stand_in, tmp_path):
         "fails to speak": [*prompted, "--checkpoint", tmp_path / "huge.pt"],
         "does not speak, so none was written": [*ship, good, "--checkpoint", tmp_path / "huge.pt"],
         "cannot load the export": [*ship, tmp_path / "no_tokenizer", "--checkpoint", good / "flow.pt"],
+        "hift.pt": [
+            *(
+                "train",
+                "--pretrained",
+                tmp_path / "no_vocoder",
+                "--model=llm",
+                "--model_dir",
+                tmp_path / "run",
+            ),
+            *(
+                "--train_data",
+                clips,
+                "--cv_data",
+                clips,
+                "train_conf.monitor=runaway",
+                "train_conf.max_steps=1",
+            ),
+        ],
         "needs --model": ["train", "--pretrained", good, "--print_config"],
         "no speech tokens": ["check_data", "--pretrained", tmp_path / "no_tokenizer", "--model=llm", clips],
     }

@@ -25,7 +25,7 @@ from lockstep.frontend.speaker.encoder import RATE
 from lockstep.frontend.speaker.voices import UNNAMED
 from lockstep.models import ModelError
 
-from ..core.errors import UsageError
+from ..core.errors import SetupError, UsageError
 from ..core.family import Family
 from ..core.speech import Request, levelled
 from ..inference.samples import prompts_for, request_for, sample_of
@@ -178,6 +178,8 @@ class SpeechBench:
             request = replace(request, prompt=None, speaker=name_of_voice)
         try:
             speech = Script.of(self._family, model, request).speech()
+        except SetupError:
+            raise
         except (ModelError, UsageError) as error:  # A diverged checkpoint should rank last, not end the job.
             log.warning("%s cannot speak %s, which counts as silence: %s", name, item.utt, error)
             return torch.zeros(0), True

@@ -17,7 +17,7 @@ from torch import nn
 
 from lockstep.conf.loader import RecipeError, text_of
 from lockstep.executor.seeding import seed_all
-from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.errors import SetupError, UsageError
 
 from .folder import YAMLS, Folder
 
@@ -197,7 +197,7 @@ def explained(error: BaseException, path: Path) -> Exception:
         package = missing.partition(".")[0]
         beside = (path.parent / f"{package}.py").is_file() and f"Put {path.parent} on PYTHONPATH."
         advice = _CHECKOUTS.get(package) or beside or _INSTALL
-        return UsageError(f"{path} needs {missing}, which Python cannot find. {advice}")
+        return SetupError(f"{path} needs {missing}, which Python cannot find. {advice}")
     advice = f" {_INSTALL}" if isinstance(error, ImportError) and not named else ""
     return RecipeError(f"{path} cannot be loaded. {type(error).__name__}: {error}.{advice}")
 

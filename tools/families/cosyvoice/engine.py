@@ -17,7 +17,7 @@ from lockstep.executor import ExecutorError
 from lockstep.executor.checkpoint.weights_files import load_weights, read_weights
 from lockstep.executor.seeding import kept_random_state
 from lockstep.models.errors import ModelError
-from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.errors import SetupError
 
 from .config import Yaml, explained, quiet
 from .extraction import resampler
@@ -39,7 +39,7 @@ def module_of(name: str, yaml: Any) -> Any:
         with quiet():
             return importlib.import_module(f"cosyvoice.cli.{name}")
     except ImportError as error:
-        raise UsageError(str(explained(error, yaml))) from error
+        raise SetupError(str(explained(error, yaml))) from error
 
 
 @contextmanager
@@ -123,7 +123,7 @@ class Engine:
         values = self._run("flow", "hift")
         needed = ("flow", "hift", "get_tokenizer", "feat_extractor", "allowed_special", "sample_rate")
         if lacking := [key for key in needed if values.get(key) is None]:
-            raise UsageError(f"{self._yaml.path} has no {lacking[0]}, which CosyVoice needs to speak.")
+            raise SetupError(f"{self._yaml.path} has no {lacking[0]}, which CosyVoice needs to speak.")
         return {key: values[key] for key in needed if key != NETWORKS.get(self._lent or "")}
 
     @cached_property
@@ -132,14 +132,14 @@ class Engine:
         module, values = module_of("frontend", self._yaml.path), self.values
         files = [self.folder.path / name for name in ("campplus.onnx", self._tokenizer_file)]
         if lacking := [file for file in files if not file.is_file()]:
-            raise UsageError(f"There is no {lacking[0]}, which CosyVoice needs to speak. Download it again.")
+            raise SetupError(f"There is no {lacking[0]}, which CosyVoice needs to speak. Download it again.")
         runtime = module.onnxruntime
 
         def session(path: str, **options: Any) -> Any:
             try:
                 return runtime.InferenceSession(path, **options | {"providers": ["CPUExecutionProvider"]})
             except Exception as error:  # Its errors share no base class.
-                raise UsageError(f"{path} is damaged ({error}). Download it again.") from None
+                raise SetupError(f"{path} is damaged ({error}). Download it again.") from None
 
         on_cpu = SimpleNamespace(**vars(runtime) | {"InferenceSession": session})
         with patch.object(module, "onnxruntime", on_cpu), quiet():
@@ -203,7 +203,7 @@ class Engine:
                 weights = self._weights.pop(part) if part in self._weights else self.folder.weights(part)
                 load_weights(network, fitted(weights, network.state_dict()), self.folder.file(part))
             except ExecutorError as error:
-                raise UsageError(f"With {self._yaml.path}: {error}") from None
+                raise SetupError(f"With {self._yaml.path}: {error}") from None
             self._networks[part] = network.eval()
         return self._networks[part].to(device)
 
