@@ -55,13 +55,13 @@ def music(seconds: float, chance: random.Random) -> np.ndarray:
 
 
 def build(
-    path: Path, clips: Iterable[Spoken], differing: float = 0.1, snr: float = 25
+    path: Path, clips: Iterable[Spoken], differing: float = 0.1, snr: float = 25, seed: int = 0
 ) -> tuple[list[Truth], list[Any]]:
     """Writes the audio, and returns what it holds and the cues (start, end, text) of a text for it.
 
     A share `differing` of the sentences is an aside, follows one that is skipped, or has a word changed.
     """
-    chance, noise, truths = random.Random(0), np.random.default_rng(0), list[Truth]()
+    chance, noise, truths = random.Random(seed), np.random.default_rng(seed), list[Truth]()
     cues, others = [(1.0, 4.0, TITLE)], ["Nothing of this is ever said aloud."]
     with soundfile.SoundFile(path, "w", RATE, 1) as file:
 
@@ -212,12 +212,12 @@ def transcribed(
     }
 
 
-def sentences(source: str, speakers: Sequence[str] | None, seconds: float) -> Iterator[Spoken]:
+def sentences(source: str, speakers: Sequence[str] | None, seconds: float, seed: int) -> Iterator[Spoken]:
     """Those of three words or more and without notes. Named speakers take turns. A short corpus repeats."""
     corpus = Corpus.load(source, check=False)
     rows = [
         at
-        for at in random.Random(0).sample(range(len(corpus)), len(corpus))
+        for at in random.Random(seed).sample(range(len(corpus)), len(corpus))
         if len((text := corpus.utterance(at).text).split()) > 2 and not re.search(r"[\[(<]", text)
     ]
     turns = [
@@ -244,13 +244,16 @@ def main() -> None:
         "--differing", type=float, default=0.1, help="the share of sentences that the text has wrong"
     )
     parser.add_argument("--snr", type=float, default=25, help="of the white noise, in dB")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--asr_model", default="openai/whisper-small")
     args, flags = parser.parse_known_args()
     args.folder.mkdir(parents=True, exist_ok=True)
     audio, known = args.folder / "talk.flac", args.folder / "truth.json"
     if not known.exists():
-        clips = sentences(args.corpus, args.speakers, 60 * args.minutes)
-        known.write_text(json.dumps(build(audio, clips, args.differing * (args.text != "none"), args.snr)))
+        clips = sentences(args.corpus, args.speakers, 60 * args.minutes, args.seed)
+        known.write_text(
+            json.dumps(build(audio, clips, args.differing * (args.text != "none"), args.snr, args.seed))
+        )
     listed, cues = json.loads(known.read_text())
     truths = [Truth(*each) for each in listed]
     for suffix, kind, text in (

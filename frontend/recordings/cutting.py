@@ -1,9 +1,10 @@
 """Joining the pieces of a recording into clips: whole sentences where they fit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
+from ..speaker.clustering import Voice
 from .matching import Piece
 from .pauses import Phrase
 from .words import Break, Word
@@ -15,9 +16,16 @@ _SHORTEST_PART = 1.0  # seconds, of what is only a part of a sentence
 
 
 def cut(
-    pieces: Sequence[Piece], phrases: Sequence[Phrase], words: Sequence[Word], longest: float
+    pieces: Sequence[Piece],
+    phrases: Sequence[Phrase],
+    words: Sequence[Word],
+    longest: float,
+    voices: Mapping[int, Voice],
 ) -> list[Piece]:
-    """Clips, and rejected pieces between them. `pieces` cover all phrases in order."""
+    """Clips, and rejected pieces between them.
+
+    `pieces` cover all phrases in order. `voices` are theirs, by their first phrase.
+    """
 
     def seconds(some: Sequence[Piece]) -> float:
         return phrases[some[-1].phrases[-1]].end - phrases[some[0].phrases[0]].start
@@ -30,14 +38,21 @@ def cut(
         return words[edge - 1].after if edge else Break.SENTENCE
 
     def can_cut(phrase: int, word: int) -> bool:
-        return pause(phrase) >= (0.01 if break_at(word) else _SURE_PAUSE)
+        if break_at(word):
+            return pause(phrase) >= 0.01
+        # With a sentence's end one word away, that word may have been put on the wrong side of the pause.
+        return pause(phrase) >= _SURE_PAUSE and Break.SENTENCE not in (break_at(word - 1), break_at(word + 1))
 
     def goes_on(earlier: Piece, later: Piece) -> bool:
         if earlier.reason or later.reason:
             is_alike = earlier.reason == later.reason and not earlier.words and not later.words
             return is_alike and pause(later.phrases.start) < _ENDING[Break.NONE]
-        is_next = earlier.words.stop == later.words.start
-        return is_next and pause(later.phrases.start) < _ENDING[break_at(later.words.start)]
+        phrase, word = later.phrases.start, later.words.start
+        ends = pause(phrase) >= _ENDING[break_at(word)] and can_cut(phrase, word)
+        return earlier.words.stop == word and not ends
+
+    def voice(some: Sequence[Piece]) -> Voice:
+        return Voice.joined([voices[piece.phrases.start] for piece in some])
 
     def shortened(some: list[Piece]) -> Iterator[list[Piece]]:
         def merit(at: int) -> float:
@@ -48,12 +63,16 @@ def cut(
         places = [
             at for at, piece in enumerate(some) if at and can_cut(piece.phrases.start, piece.words.start)
         ]
-        if seconds(some) <= longest or not places:
-            yield some
-        else:
+        turns = {} if some[0].reason else {at: voice(some[:at]).likeness(voice(some[at:])) for at in places}
+        if min(turns.values(), default=0) < 0:
+            at = min(turns, key=turns.__getitem__)
+        elif seconds(some) > longest and places:
             at = max(places, key=merit)
-            yield from shortened(some[:at])
-            yield from shortened(some[at:])
+        else:
+            yield some
+            return
+        yield from shortened(some[:at])
+        yield from shortened(some[at:])
 
     def judged(some: list[Piece]) -> Iterator[Piece]:
         """Where the text beside a clip is lost, it is cut back to a pause that surely lies between words."""

@@ -20,6 +20,7 @@ _ROW, _RUN_UP = 500 * 512, 32 * 512  # samples; the detector steps by 512
 _HOP = 256
 _FRAME = _HOP / RATE
 _SHORTEST_PAUSE = 0.14  # Anything shorter may be the closure of a p, t or k.
+_RELEASE = 0.25
 _SHORTEST_SOUND = 0.08
 _WEAK_EDGE = 0.16  # How far an f or an h may reach beyond what the detector takes for speech.
 _BEFORE, _AFTER = 0.15, 0.2  # of the pauses, kept with a clip
@@ -73,11 +74,20 @@ def find_phrases(chances: np.ndarray, levels: np.ndarray) -> list[Phrase]:
     audible = (levels > loud - 42) & (levels > np.minimum(floor + 2, loud - 15))
     speech = (chances > 0.3) & audible
     speech = (_highest(speech, _WEAK_EDGE) > 0) & audible & (speech | (levels > floor + 4))
+    releases = np.zeros_like(speech)
+    for start, end in _runs(audible & (levels > floor + 6)):
+        # The release of a last t may come late, and sounds like no speech by itself.
+        if (end - start) * _FRAME < _SHORTEST_PAUSE and speech[
+            max(start - round(_RELEASE / _FRAME), 0) : start
+        ].any():
+            releases[start:end] = True
     runs: list[list[float]] = []
-    for start, end in np.flatnonzero(np.diff(speech, prepend=False, append=False)).reshape(-1, 2) * _FRAME:
+    for first_frame, last_frame in _runs(speech | releases):
+        start, end = first_frame * _FRAME, last_frame * _FRAME
+        is_release = end - start < _SHORTEST_PAUSE + _WEAK_EDGE / 2 and releases[first_frame:last_frame].any()
         if end - start < 1.5 * _FRAME:  # A click, or a frame of noise.
             continue
-        if runs and start - runs[-1][1] < _SHORTEST_PAUSE:
+        if runs and start - runs[-1][1] < (_RELEASE if is_release else _SHORTEST_PAUSE):
             runs[-1][1] = end
         else:
             runs.append([start, end])
@@ -90,6 +100,11 @@ def find_phrases(chances: np.ndarray, levels: np.ndarray) -> list[Phrase]:
         last = min(end + _AFTER, (end + later) / 2, len(levels) * _FRAME)
         phrases.append(Phrase(*(round(float(time), 3) for time in (first, last, start, end))))
     return phrases
+
+
+def _runs(frames: np.ndarray) -> list[list[int]]:
+    """The start and the end of each run of true frames."""
+    return np.flatnonzero(np.diff(frames, prepend=False, append=False)).reshape(-1, 2).tolist()
 
 
 def _bounded(start: float, end: float) -> list[tuple[float, float]]:

@@ -175,13 +175,17 @@ def _spoken(cues: list[Cue]) -> list[Cue]:
         [(_NAME.match(line), line) for line in _NOTE.sub("", cue.text).strip().splitlines()] for cue in cues
     ]
     names = Counter(match[1] for lines in parsed for match, _ in lines if match and match[1])
+    # A book may begin some of its lines with "Question:", which is read out.
+    is_dialogue = names.total() >= len(cues) / 10
+    speakers = {
+        name for name in names if is_dialogue and names[name] >= 3 or name.isupper() and len(name) > 1
+    }
     spoken, speaker = [], ""
     for cue, lines in zip(cues, parsed, strict=True):
         words = []
         for match, line in lines:
-            name = match and match[1]
-            if name and (names[name] >= 3 or name.isupper() and len(name) > 1):
-                speaker, line = name.strip(), line[match.end() :]  # type: ignore[union-attr]
+            if match and match[1] in speakers:
+                speaker, line = match[1].strip() * (len(speakers) > 1), line[match.end() :]
             words += re.sub(r"^\s*(?:[-–—]|>>)(?:\s+|(?=\D))", "", line).split()
         if words:
             spoken.append(cue._replace(text=" ".join(words), speaker=cue.speaker or speaker))

@@ -1,10 +1,45 @@
 """Telling speakers apart by their clips' embeddings, without knowing how many there are."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 
 #: Two groups are one speaker if their clips' cosine is above this on average.
 SAME_SPEAKER = 0.5
 _SAME_GROUP = 0.65
+#: Seconds of speech that tell a voice well.
+TELLING = 1.2
+_OTHER_VOICE = 0.27  # the cosine below which that much speech is someone else's
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-9)
+
+
+def least_cosine(seconds: np.ndarray | float) -> np.ndarray:
+    """What so much speech has with its own speaker. A moment of it says next to nothing."""
+    return _OTHER_VOICE - 0.5 * (1 - np.minimum(seconds / TELLING, 1)) ** 2
+
+
+class Voice(NamedTuple):
+    """Some speech, in stretches of a second or two."""
+
+    embeddings: np.ndarray  # (n, D)
+    seconds: np.ndarray  # (n,)
+
+    @classmethod
+    def joined(cls, voices: Sequence["Voice"]) -> "Voice":
+        return cls(*map(np.concatenate, zip(*voices, strict=True)))
+
+    @property
+    def mean(self) -> np.ndarray:
+        return unit(self.seconds @ self.embeddings)
+
+    def likeness(self, other: "Voice") -> float:
+        """Below 0 for two speakers."""
+        seconds = min(self.seconds.sum(), other.seconds.sum())
+        return float(self.mean @ other.mean - least_cosine(seconds))
 
 
 def find_speakers(embeddings: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ from lockstep.frontend.recordings.matching import Piece, match_heard, match_time
 from lockstep.frontend.recordings.pauses import Phrase, find_phrases
 from lockstep.frontend.recordings.scripts import Cue, cues_of, read_cues, scripts_beside
 from lockstep.frontend.recordings.words import Break, letters_of, text_of, words_of
-from lockstep.frontend.speaker.clustering import find_speakers
+from lockstep.frontend.speaker.clustering import Voice, find_speakers
 
 CUES = [
     ("Zoe’s café opened in", 1.0, 2.5),
@@ -128,17 +128,17 @@ def test_scripts_read_alike_however_they_are_laid_out(tmp_path):
 
 def test_voices_are_named_and_scrolling_captions_are_read_once(tmp_path):
     times = [f"00:00:0{n}.000 --> 00:00:0{n + 1}.000" for n in range(3)]
-    named = (
-        f"WEBVTT\n\n{times[0]}\n<v Ann Lee>Note: this stays.</v>\n\n{times[1]}\nBOB: So.\n\n{times[2]}\nMore."
-    )
+    named = f"WEBVTT\n\n{times[0]}\n<v Ann Lee>Note: this stays.</v>\n\n{times[1]}\nBOB: So.\n\n{times[2]}\nMore.\n\n{times[2]}\n- EVE: No."
     found = [(cue.speaker, cue.text) for cue in read(tmp_path / "a.vtt", named)]
-    assert found == [("Ann Lee", "Note: this stays."), ("BOB", "So."), ("BOB", "More.")]
+    assert found == [("Ann Lee", "Note: this stays."), ("BOB", "So."), ("BOB", "More."), ("EVE", "No.")]
     scrolling = (
         f"WEBVTT\n\n{times[0]}\n \none<00:00:00.500><c> two</c>\n\n"
         "00:00:01.000 --> 00:00:01.010\none two\n \n\n"
         f"{times[1]}\none two\nthree<00:00:01.500><c> four</c>\n"
     )
     assert read(tmp_path / "b.vtt", scrolling) == [Cue("one two", 0, 1), Cue("three four", 1, 2)]
+    book = read(tmp_path / "d.txt", "Question: Why?\n" * 3 + "It goes on.\n" * 40)
+    assert book[0] == Cue("Question: Why?", *book[0][1:3])
     grid = read(tmp_path / "c.TextGrid", textgrid({"Ann": CUES[:2], "Bob": CUES[2:]}))
     assert [cue.speaker for cue in grid] == ["Ann", "Ann", "Bob"]
 
@@ -200,9 +200,14 @@ def test_no_character_of_a_text_is_lost(seed):
     assert "".join(text_of(words).split()) == "".join("".join(lines).split())
 
 
-def clips_of(phrases, pieces, words, longest=20):
+def clips_of(phrases, pieces, words, longest=20, turn=None):
+    """A second speaker takes over at the phrase `turn`."""
+    voices = {
+        at: Voice(np.eye(2)[[int(turn is not None and at >= turn)]], np.array([2.0]))
+        for at in range(len(phrases))
+    }
     pieces = [each if each.words else Piece(each.phrases, reason="not_in_text") for each in pieces]
-    clips = cut(pieces, phrases, words, longest)
+    clips = cut(pieces, phrases, words, longest, voices)
     assert [at for clip in clips for at in clip.phrases] == list(range(len(phrases)))
     return [(clip.phrases, text_of([words[at] for at in clip.words])) for clip in clips if not clip.reason]
 
@@ -283,16 +288,18 @@ def test_a_long_sentence_is_cut_at_a_clause_and_never_where_a_word_may_go_on():
         range(2, 4),
     ]
     assert [phrases for phrases, _ in clips_of(timed(texts, [0.15] * 4), pieces, words, 3)] == [range(2, 4)]
+    turns = clips_of(timed(texts, [0.3] * 4), pieces, words, turn=1)
+    assert [phrases for phrases, _ in turns] == [range(1), range(1, 4)]
 
 
 def test_phrases_reach_over_weak_sounds_and_short_closures_but_not_over_music():
     # In frames of 16 ms: (how many, the chance of speech, the level).
     parts = [(100, 0, -70), (6, 0, -55), (50, 1, -20), (6, 1, -70), (50, 1, -20), (20, 1, -70), (50, 1, -20)]
-    parts += [(100, 0, -70), (200, 0, -20)]
+    parts += [(13, 0, -70), (4, 0, -50), (100, 0, -70), (200, 0, -20)]
     chances, levels = (np.repeat([part[at] for part in parts], [part[0] for part in parts]) for at in (1, 2))
     first, second = find_phrases(chances, levels.astype(float))
     assert first == pytest.approx((1.45, 3.552, 1.6, 3.392)) and second == pytest.approx(
-        (3.562, 4.712, 3.712, 4.512)
+        (3.562, 4.984, 3.712, 4.784)
     )
 
 

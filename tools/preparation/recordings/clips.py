@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from lockstep.frontend.audio import write_audio
 from lockstep.frontend.errors import BadClip
@@ -17,6 +19,7 @@ from lockstep.frontend.levels import is_clipped, levelled, signal_to_noise
 from lockstep.frontend.recordings.cutting import cut
 from lockstep.frontend.recordings.matching import Piece
 from lockstep.frontend.recordings.words import Word, text_of
+from lockstep.frontend.speaker.clustering import TELLING, Voice
 from lockstep.frontend.speaker.encoder import RATE
 
 from .pairing import paired
@@ -24,8 +27,6 @@ from .work import Span, Work, at_16k
 
 Row = dict[str, Any]
 
-#: Seconds of speech that it takes to judge a clip's naturalness, or to found a new speaker.
-TELLING = 1.2
 _NO_SPEECH = 3.0  # seconds; a longer pause is reported, with its beginning to hear
 _VOICE_WINDOW = 1.5  # seconds of speech that tell a voice
 _JUDGED = 122880  # samples that DistillMOS takes at a time
@@ -52,8 +53,9 @@ def rows_of(work: Work, language: Callable[[], str], out: Path) -> list[Row]:
                 work, [_row((0.0, work.seconds), "", "no_speech", "no speech was found in it")], out
             )
         pieces, words = paired(work, code := language())
-        clips = cut(pieces, work.phrases, words, work.settings.max_seconds)
-        spoken = [_of_clip(work, clip, words) | {"language": code} for clip in clips]
+        voices = _voices(work, [piece for piece in pieces if not piece.reason])
+        clips = cut(pieces, work.phrases, words, work.settings.max_seconds, voices)
+        spoken = [_of_clip(work, clip, words, voices) | {"language": code} for clip in clips]
         timed = sorted([*spoken, *_pauses(work)], key=lambda row: row["source_start"])
         return [*_written(work, timed, out), *_unspoken(clips, words)]
 
@@ -82,12 +84,36 @@ def _exist(rows: Sequence[Row], out: Path) -> bool:
     return all((out / row["audio"]).is_file() for row in rows if row["audio"])
 
 
-def _of_clip(work: Work, clip: Piece, words: list[Word]) -> Row:
+def _voices(work: Work, pieces: list[Piece]) -> dict[int, Voice]:
+    """By each piece's first phrase."""
+
+    def embedded(some: range, clips: list[tuple[np.ndarray, int]]) -> list[tuple[Tensor, Tensor]]:
+        found = []
+        for at, wav in zip(some, map(at_16k, clips), strict=True):
+            own = [work.phrases[each] for each in pieces[at].phrases]
+            spans = ((round((time - own[0].start) * RATE) for time in phrase[2:]) for phrase in own)
+            speech = torch.cat([wav[start:end] for start, end in spans]) / wav.abs().max().clamp(min=1e-6)
+            parts = speech.tensor_split(max(math.floor(len(speech) / RATE / _VOICE_WINDOW + 0.25), 1))
+            padded, lengths = pad_sequence(list(parts), batch_first=True), torch.tensor(list(map(len, parts)))
+            found.append((work.models.encoder.embed(padded, lengths).cpu(), lengths / RATE))
+        return found
+
+    spans, weights = [work.span(piece.phrases) for piece in pieces], work.settings.speaker_weights
+    results = zip(pieces, work.each("telling voices", spans, lambda _: weights, embedded), strict=True)
+    return {piece.phrases.start: Voice(*(each.numpy() for each in found)) for piece, found in results}
+
+
+def _of_clip(work: Work, clip: Piece, words: list[Word], voices: dict[int, Voice]) -> Row:
     own = words[clip.words.start : clip.words.stop]
-    names = Counter(work.recording.cues[word.cues.start].speaker for word in own if work.recording.cues)
-    speech = [work.phrases[at][2:] for at in clip.phrases]
     row = _row(work.span(clip.phrases), text_of(own), clip.reason, clip.detail)
-    return row | {"speech": speech, "label": max(names, key=names.__getitem__, default="")}
+    if clip.reason:
+        return row
+    names = Counter(work.recording.cues[word.cues.start].speaker for word in own if work.recording.cues)
+    voice = Voice.joined([voices[at] for at in clip.phrases if at in voices])
+    return row | {
+        "voice": tuple(map(torch.from_numpy, voice)),
+        "label": max(names, key=names.__getitem__, default=""),
+    }
 
 
 def _pauses(work: Work) -> Iterator[Row]:
@@ -128,24 +154,17 @@ def _written(work: Work, rows: list[Row], out: Path) -> list[Row]:
         return found
 
     def about(some: range) -> Any:
-        return name, work.settings.speaker_weights, longest, [bool(rows[at]["reason"]) for at in some]
+        return name, longest, [bool(rows[at]["reason"]) for at in some]
 
     results = work.each("cutting", spans, about, measured, lambda found: _exist(found, out))
     return [row | result for row, result in zip(rows, results, strict=True)]
 
 
-def _figures(work: Work, row: Row, samples: np.ndarray, wav: torch.Tensor) -> Row:
-    """`voices` (n, D) has the embedding of each stretch of the clip's speech."""
-    spans = ((round((time - row["source_start"]) * RATE) for time in span) for span in row["speech"])
-    speech = torch.cat([wav[start:end] for start, end in spans])
-    parts = speech.tensor_split(max(math.floor(len(speech) / RATE / _VOICE_WINDOW + 0.25), 1))
-    padded = torch.nn.utils.rnn.pad_sequence(list(parts), batch_first=True)
-    is_telling = len(speech) >= TELLING * RATE  # DistillMOS rates any single word low.
+def _figures(work: Work, row: Row, samples: np.ndarray, wav: Tensor) -> Row:
+    is_telling = row["voice"][1].sum() >= TELLING  # DistillMOS rates any single word low.
     middle = max(len(wav) - _JUDGED, 0) // 2
     return {
         "clipped": is_clipped(samples),
         "snr": signal_to_noise(wav.numpy(), RATE),
         "mos": work.models.naturalness(wav[middle : middle + _JUDGED]) if is_telling else None,
-        "speech_seconds": len(speech) / RATE,
-        "voices": work.models.encoder.embed(padded, list(map(len, parts))).cpu().half(),
     }

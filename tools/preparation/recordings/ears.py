@@ -24,6 +24,7 @@ from ...scoring.recognition import MOST_TOKENS, Recognizer, quiet
 
 _FRAME = 320  # samples, in both models
 _BATCH = 4  # windows that Whisper writes together
+_NATS, _NATS_PER_LETTER, _NATS_BETWEEN = 5.0, 2.5, 6.0
 _MOST_BYTES = 700
 _NEW_WORD = re.compile(rf"\s|[{UNSPACED}]")
 
@@ -91,8 +92,12 @@ def spelt_by(scores: Tensor) -> str:
     return "".join(chr(96 + each) for each in scores.argmax(1).unique_consecutive().tolist() if each)
 
 
-def misfit(scores: Tensor, words: Sequence[Word]) -> np.ndarray:
-    """For each word, in nats: how much worse the text fits the sound there than the best spelling does."""
+def doubt(scores: Tensor, words: Sequence[Word]) -> np.ndarray:
+    """For each word: how much worse the text fits the sound there than the best spelling does.
+
+    1 is the most that a right word usually has. A long one is often misspelt, but between two words there
+    is seldom a sound that the text lacks.
+    """
     owners = [at for at, word in enumerate(words) for letter in word.letters if letter.isalpha()]
     targets = [ord(letter) - 96 for word in words for letter in word.letters if letter.isalpha()]
     if not targets or len(scores) < len(targets) + sum(a == b for a, b in pairwise(targets)):
@@ -101,9 +106,12 @@ def misfit(scores: Tensor, words: Sequence[Word]) -> np.ndarray:
     path, fit = (
         each[0] for each in torchaudio.functional.forced_align(scores[None], torch.tensor([targets]))
     )
-    frames = np.flatnonzero((path != F.pad(path, (1, -1))) & (path > 0))  # where each letter begins
-    nearest = np.searchsorted((frames[1:] + frames[:-1]) / 2, np.arange(len(path)))
-    return np.bincount(np.array(owners)[nearest], (scores.amax(1) - fit).numpy(), len(words))
+    spelt = ((path != F.pad(path, (1, -1))) & (path > 0)).cumsum(0).numpy()  # letters, up to each frame
+    before, after = np.array([-1, *owners])[spelt], np.array([*owners, -1])[spelt]
+    nats, own = (scores.amax(1) - fit).numpy(), before.clip(min=owners[0])
+    between = np.bincount(own, nats * ((before != after) & (path.numpy() == 0)), len(words))
+    allowed = _NATS + _NATS_PER_LETTER * np.bincount(owners, minlength=len(words))
+    return np.maximum(between / _NATS_BETWEEN, np.bincount(own, nats, len(words)) / allowed)
 
 
 class Heard(NamedTuple):

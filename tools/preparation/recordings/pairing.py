@@ -17,12 +17,12 @@ from lockstep.frontend.recordings.scripts import Cue
 from lockstep.frontend.recordings.words import Word, text_of, words_of
 
 from ...core.errors import UsageError
-from .ears import Heard, misfit, spelt_by
+from .ears import Heard, doubt, spelt_by
 from .work import Work, at_16k
 
 # A word is wrong if the first ear doubts it, and Whisper, reading along, would have written another.
-_SPELLER_DOUBTS, _SPELLER_IS_SURE = 8.0, 80.0  # nats
-_WHISPER_OBJECTS = {True: 2.5, False: 5.0}  # nats, by whether the speller has agreed
+_SURE, _SURE_AT_AN_EDGE = 5.0, 2.0  # doubts that need no second opinion; Whisper overlooks a missing end
+_WHISPER_OBJECTS = {True: 2.0, False: 5.0}  # nats, by whether the first ear was another than its own
 _UNSURE = -0.7  # the mean log-probability of a phrase's tokens
 _SLOWEST, _FASTEST = 4.0, 32.0  # letters a second; speech has about 14
 
@@ -133,10 +133,10 @@ def _checked(
     for at, piece in enumerate(pieces):
         if language == "en":
             scores = torch.cat(list(islice(spellings, len(piece.phrases))))
-            found = misfit(scores, words_in(piece)) if piece.words else np.zeros(0)
+            found = doubt(scores, words_in(piece)) if piece.words else np.zeros(0)
         else:
             found = _misheard("".join(heard[each] for each in piece.phrases), words_in(piece))
-        if found.max(initial=0) > _SPELLER_DOUBTS:
+        if found.max(initial=0) > 1:
             doubts[at] = found
     # Whisper hears 30 s at most, and what is longer gives no clip anyway.
     asked = [
@@ -156,10 +156,12 @@ def _checked(
     )
     second = dict(zip(asked, objections, strict=True))
     for at, first in doubts.items():
-        wrong = first > _SPELLER_DOUBTS
+        wrong = first > 1
         if at in second:  # An added or a missing word shows at its neighbours.
+            sure = np.full(len(first), _SURE)
+            sure[[0, -1]] = _SURE_AT_AN_EDGE
             nearby = np.convolve(second[at], np.ones(3))[1:-1]
-            wrong &= (nearby > _WHISPER_OBJECTS[language == "en"]) | (first > _SPELLER_IS_SURE)
+            wrong &= (nearby > _WHISPER_OBJECTS[language == "en"]) | (first > sure)
         if wrong.any():
             word = words_in(pieces[at])[int(np.where(wrong, first, 0).argmax())].text.strip()
             pieces[at] = replace(
@@ -174,4 +176,4 @@ def _misheard(heard: str, words: Sequence[Word]) -> np.ndarray:
     errors = np.zeros(len(words))
     for edit in Levenshtein.editops("".join(word.letters for word in words), heard) if words else ():
         errors[min(bisect_right(ends, edit.src_pos), len(words) - 1)] += 1
-    return (errors > np.minimum(np.diff([0, *ends]) / 4, 2)) * 2 * _SPELLER_DOUBTS
+    return (errors > np.minimum(np.diff([0, *ends]) / 4, 2)) * 1.5

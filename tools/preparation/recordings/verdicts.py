@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from lockstep.frontend.cache import digest
-from lockstep.frontend.speaker.clustering import find_speakers
+from lockstep.frontend.speaker.clustering import TELLING, Voice, find_speakers, least_cosine, unit
 
-from .clips import TELLING, Row
+from .clips import Row
 
 _NOISY, _NOISIER, _QUIET_ENOUGH = (
     10.0,
@@ -17,7 +17,7 @@ _NOISY, _NOISIER, _QUIET_ENOUGH = (
     25.0,
 )  # dB: too noisy; below the speaker's usual; never too noisy
 _LESS_NATURAL, _SPREADS = 1.0, 4.0  # points of MOS and median deviations, below the speaker's usual
-_OTHER_VOICE, _NEARER = 0.25, 0.1  # a cosine with the speaker that is too low; with another that is higher
+_NEARER = 0.1  # by which a part's cosine with another speaker has to be higher than with its own
 _ONE_PERSON = 0.7  # the cosine between two speakers' means above which they are not told apart
 _CV_SHARE, _CV_FEW, _CV_MOST = 0.05, 8, 50
 
@@ -49,23 +49,22 @@ def _reject(row: Row, reason: str, detail: str) -> None:
     row.update(reason=reason, detail=detail)
 
 
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-9)
-
-
 def _name_speakers(rows: list[Row]) -> None:
     """A corpus keeps the speakers that it names. Other voices are found, and named after their source."""
     if not rows:
         return
-    embeddings = _unit(np.stack([row["voices"].float().mean(0).numpy() for row in rows]))
-    seconds = np.array([row["speech_seconds"] for row in rows])
+    heard = [Voice(*(each.numpy() for each in row["voice"])) for row in rows]
+    embeddings, seconds = (
+        np.stack([each.mean for each in heard]),
+        np.array([each.seconds.sum() for each in heard]),
+    )
     stated = np.array([row["speaker"] for row in rows])
     names = sorted(set(stated.tolist()) - {""})
     means = [seconds[stated == name] @ embeddings[stated == name] for name in names]
     owners = np.searchsorted(names, stated)
     if len(unnamed := np.flatnonzero(stated == "")):
         telling = unnamed[seconds[unnamed] >= min(TELLING, np.median(seconds[unnamed]))]
-        found = _unit(find_speakers(embeddings[telling], seconds[telling]))
+        found = unit(find_speakers(embeddings[telling], seconds[telling]))
         # A voice of one or two clips beside one of many is a stray: a shout, a laugh, or two people at once.
         sizes = np.bincount((embeddings[telling] @ found.T).argmax(1), minlength=len(found))
         found = found[sizes >= min(3, sizes.max() / 5)]
@@ -74,7 +73,7 @@ def _name_speakers(rows: list[Row]) -> None:
             own = unnamed[nearest == voice]
             labels = Counter(rows[at]["label"] for at in own)
             label = re.sub(r"\s+", "_", max(labels, key=labels.__getitem__, default="").strip()) or "speaker"
-            if label in names and _unit(means[names.index(label)]) @ found[voice] > _ONE_PERSON:
+            if label in names and unit(means[names.index(label)]) @ found[voice] > _ONE_PERSON:
                 owners[own] = names.index(label)
                 continue
             owners[own] = len(names)
@@ -84,15 +83,14 @@ def _name_speakers(rows: list[Row]) -> None:
                 )
             )
             means.append(found[voice])
-    voices = _unit(np.stack(means))
-    for row, owner in zip(rows, owners, strict=True):
+    voices = unit(np.stack(means))
+    for row, owner, own_voice in zip(rows, owners, heard, strict=True):
         row["speaker"] = names[owner]
-        cosines = row["voices"].float().numpy() @ voices.T
+        cosines = own_voice.embeddings @ voices.T
         own = cosines[:, owner]
-        # Two names may be one person, and a moment of speech says little.
+        # Two names may be one person.
         rivals = cosines[:, voices @ voices[owner] < _ONE_PERSON].max(1, initial=-1)
-        lowest = _OTHER_VOICE * min(row["speech_seconds"] / TELLING, 1) ** 2
-        is_other = (own < lowest) | (rivals > np.maximum(own + _NEARER, 0.4))
+        is_other = (own < least_cosine(own_voice.seconds)) | (rivals > np.maximum(own + _NEARER, 0.4))
         if is_other.all():
             _reject(
                 row,
