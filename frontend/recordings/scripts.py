@@ -15,6 +15,7 @@ from ..corpus.formats.timed_labels import without_times
 from ..corpus.formats.tree import folded
 from ..errors import DataError
 from ..text.markup import without_markup
+from ..text.vocabulary import normalize
 
 SCRIPTS = (".normalized.txt", ".txt", ".md", ".lab")
 TIMED = (".srt", ".vtt", ".ass", ".ssa", ".textgrid", ".json")
@@ -166,7 +167,7 @@ def _whisper(text: str) -> list[Cue] | None:
         start, end = segment.get("timestamp") or (segment["start"], segment["end"])
         return float(start), math.inf if end is None else float(end)
 
-    return [Cue(each["text"], *times(each), str(each.get("speaker") or "")) for each in found]
+    return [Cue(str(each["text"] or ""), *times(each), str(each.get("speaker") or "")) for each in found]
 
 
 def _spoken(cues: list[Cue]) -> list[Cue]:
@@ -187,8 +188,8 @@ def _spoken(cues: list[Cue]) -> list[Cue]:
             if match and match[1] in speakers:
                 speaker, line = match[1].strip() * (len(speakers) > 1), line[match.end() :]
             words += re.sub(r"^\s*(?:[-–—]|>>)(?:\s+|(?=\D))", "", line).split()
-        if words:
-            spoken.append(cue._replace(text=" ".join(words), speaker=cue.speaker or speaker))
+        if normalize("".join(words)):
+            spoken.append(cue._replace(text=normalize(" ".join(words)), speaker=cue.speaker or speaker))
         elif spoken and cue.ends_paragraph:
             spoken[-1] = spoken[-1]._replace(ends_paragraph=True)
     return spoken

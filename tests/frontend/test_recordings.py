@@ -112,6 +112,7 @@ def test_scripts_read_alike_however_they_are_laid_out(tmp_path):
         "Who wouldn’t be?",
     ]
     marked = f"**{sentences[0]}**\n\n<p>{sentences[1]}</p> [laughs]\n* {sentences[2]}\n\x1a"
+    assert read(tmp_path / "a.txt", "cafe\u0301")[0].text == "café"
     for layout in (text, textwrap.fill(text, 24), "\n".join(sentences), "  \n\n\t".join(sentences), marked):
         for encoding, newline in SAVED:
             words = words_of(read(tmp_path / "a.txt", layout, encoding, newline), "en")
