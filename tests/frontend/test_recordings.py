@@ -129,7 +129,10 @@ def test_scripts_read_alike_however_they_are_laid_out(tmp_path):
 
 def test_voices_are_named_and_scrolling_captions_are_read_once(tmp_path):
     times = [f"00:00:0{n}.000 --> 00:00:0{n + 1}.000" for n in range(3)]
-    named = f"WEBVTT\n\n{times[0]}\n<v Ann Lee>Note: this stays.</v>\n\n{times[1]}\nBOB: So.\n\n{times[2]}\nMore.\n\n{times[2]}\n- EVE: No."
+    named = (
+        f"WEBVTT\n\n{times[0]}\n<v Ann Lee>Note: this stays.</v>\n\n{times[1]}\nBOB: So.\n\n"
+        f"{times[2]}\nMore.\n\n{times[2]}\n- EVE: No."
+    )
     found = [(cue.speaker, cue.text) for cue in read(tmp_path / "a.vtt", named)]
     assert found == [("Ann Lee", "Note: this stays."), ("BOB", "So."), ("BOB", "More."), ("EVE", "No.")]
     scrolling = (
