@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 BUNDLED = (
     *("demo", "digits", "finetune", "flow_base", "flow_large", "gpt_char"),
     *("mel_regression", "sentences", "speech_lm", "vocoder"),
-    *("codec_lm", "codec_lm_orpheus", "codec_lm_small"),
+    *("codec_lm", "codec_lm_orpheus", "codec_lm_small", "grpo"),
 )
 MAX_BYTES = 1 << 20
 

@@ -49,6 +49,8 @@ def parse(argv: Sequence[str]) -> Any:
     add("--pin_memory", action="store_true", default=None, help="pin batches for the GPU, as is the default")
     add("--use_amp", action="store_true", help="fp16 if the recipe says fp32; with --model, bf16")
     add("--dpo", action="store_true", help="train an llm on pairs of chosen and rejected speech tokens")
+    add("--grpo", action="store_true", help="teach an llm by rewards for its own speech of the texts")
+    parser.add_data("--prompts", "for GRPO, the corpus that lends the voices")
     add("--ref_model", type=Path, metavar="FILE", help="DPO's reference; by default the starting weights")
     add(
         "--ddp.dist_backend",
@@ -59,6 +61,10 @@ def parse(argv: Sequence[str]) -> Any:
     add("--timeout", type=float, metavar="SECONDS", help="end the job after this long without progress")
     add_engine_flags(add_model_flags(parser))
     args = parser.parse(argv)
+    if args.grpo and args.pretrained is not None:
+        args.model = args.model or "llm"
+    elif args.grpo and args.model is None:
+        args.config = args.config or "grpo"
     check_recipe_flags(parser, args)
     if args.ref_model and not args.dpo:
         parser.error("--ref_model is DPO's reference; add --dpo, or leave it out")

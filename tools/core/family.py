@@ -118,6 +118,24 @@ class Family:
         """How to score given token sequences, for DPO."""
         raise UsageError(f"DPO is for models of speech tokens, not {self.settings.name}. Leave it out.")
 
+    def sample(self, model: Any, requests: Sequence[Request], temperature: float) -> Sequence[Any]:
+        """For GRPO: the tokens for each prepared request, in any form. Each goes by its own seed alone."""
+        raise NotImplementedError
+
+    def log_probabilities(
+        self, model: Any, requests: Sequence[Request], samples: Sequence[Any], temperature: float
+    ) -> Sequence[Tensor]:
+        """For each sample, (T,) that of each choice, under the distribution that `sample` draws from."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method `log_probabilities` for GRPO.")
+
+    def decode(self, request: Request, sample: Any) -> Tensor | Speech:
+        """The sound of a sample, as `speak` gives it."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method `decode` for GRPO.")
+
+    @property
+    def can_sample(self) -> bool:
+        return type(self).sample is not Family.sample
+
     def generate(self, model: Any, request: Request, max_tokens: int, **sampling: Any) -> str:
         """What `lockstep generate` prints. `sampling` has `temperature`, `top_k` and `seed`."""
         raise UsageError(f"{self.settings.name} is no language model. To hear it, use `lockstep synthesize`.")

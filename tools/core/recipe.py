@@ -32,6 +32,7 @@ from lockstep.frontend.workers import cores_per_rank, default_workers
 from lockstep.models.lm.preference import DpoConfig
 
 from . import table
+from .grpo import GrpoSection
 from .measures import MEASURES, measure_of
 from .plugins import names_code
 from .settings import ListeningSection, SynthesisSection
@@ -111,6 +112,7 @@ class TrainConf(LoopSettings, OptimSettings):
     source_lr_share: PositiveFloat | None = None
     lora: LoraSection | None = None
     dpo: DpoConfig | None = None
+    grpo: GrpoSection | None = None
     #: Score as many training batches as there are CV batches, beside each CV.
     estimate_train_loss: bool = False
 
@@ -130,6 +132,8 @@ class TrainConf(LoopSettings, OptimSettings):
     def _check_together(self) -> "TrainConf":
         if self.fsdp_gather == "bf16" and not (self.precision == "bf16" and self.cv_autocast):
             raise ValueError("fsdp_gather: bf16 needs precision: bf16, and cv_autocast: true")
+        if self.grpo and (self.dpo or self.phases or self.loss_weight != "auto"):
+            raise ValueError("grpo cannot go with dpo, phases or a loss_weight; leave those out")
         if self.max_epoch is None and self.max_steps is None:
             raise ValueError("the run has no end; set max_epoch or max_steps")
         for settings in map(self.optim_settings, self.phases) if self.phases else [self]:
@@ -270,7 +274,9 @@ def _anchor_code_paths(settings: Settings) -> None:
         return entry
 
     def within(entry: Any, key: Key) -> Any:
-        """The optimizers and schedules, at any depth of `train_conf`."""
+        """The optimizers, schedules and rewards, at any depth of `train_conf`."""
+        if isinstance(entry, dict) and key[-1] == "rewards":
+            return {anchored(name, (*key, name)): weight for name, weight in entry.items()}
         if isinstance(entry, dict) and key[-1] != "args":
             return {name: within(value, (*key, name)) for name, value in entry.items()}
         if isinstance(entry, list):

@@ -14,6 +14,7 @@ from lockstep.executor.checkpoint.state_files import list_states
 from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.executor.optim.build import OPTIMIZERS, OptimConf
 
+from . import grpo
 from .errors import UsageError
 from .flags import overrides_of
 from .plugins import names_code
@@ -102,18 +103,16 @@ class Source:
     def _over(self, path: Path, info: dict[str, Any]) -> Asked:
         assert self.config is not None
         settings = layered(self.config, self.overrides, inherited(info, path) if "recipe" in info else None)
+        if grpo.is_on(settings):
+            settings = settings.overlaid(grpo.defaults(settings.own, parse_overrides(self.overrides)))
         asked = Asked.of(settings, self.overrides)
         share, theirs = asked.recipe.train_conf.source_lr_share, info.get("recipe", {}).get("train_conf", {})
-        if (
-            not share
-            or asked.sets("train_conf", "optim_conf", "lr")
-            or theirs.get("optim") not in (*OPTIMIZERS, "muon")
-        ):
+        key = ("train_conf", "optim_conf", "lr")
+        own = grpo.own_keys(settings.own) if asked.recipe.train_conf.grpo else settings.own
+        if not share or key in {*own, *asked.overridden} or theirs.get("optim") not in (*OPTIMIZERS, "muon"):
             return asked
-        # A fine-tune passes its rate on as it is, or each one would learn less than the last.
-        rate = theirs["optim_conf"].get("lr", OptimConf().lr) * (
-            1 if theirs.get("source_lr_share") else share
-        )
+        # The source's own share is taken out, or each fine-tune would learn less than the last.
+        rate = theirs["optim_conf"].get("lr", OptimConf().lr) * share / (theirs.get("source_lr_share") or 1)
         return Asked.of(
             settings.overlaid(parse_overrides([f"train_conf.optim_conf.lr={rate:.2g}"])), self.overrides
         )

@@ -24,6 +24,9 @@ PER_LAUNCH = (
 )
 _ENDS = (("train_conf", "max_steps"), ("train_conf", "max_epoch"))
 _MONITOR, _MODE = ("train_conf", "monitor"), ("train_conf", "monitor_mode")
+_REWARDS = ("train_conf", "grpo", "rewards")
+#: A flag turns each of these on, and says nothing about its keys.
+_SWITCHES = {("train_conf", "grpo"), ("train_conf", "dpo")}
 _STEP_SIZE = {("train_conf", "accum_grad"), ("train_conf", "batches_per_step")}
 
 
@@ -67,7 +70,9 @@ class Asked:
         if len(names) > 1 or (record is not None and record["bundled"] != self.bundled):
             return self.recipe  # Naming another recipe changes every key.
         before, today = leaves(stored["recipe"]), leaves(self.recipe.model_dump(mode="json"))
-        changed = [*PER_LAUNCH, *self.overridden, *self._edited(record)]
+        stays_on = {key for key in _SWITCHES if stored["recipe"][key[0]].get(key[1]) and key not in today}
+        changed = [*PER_LAUNCH, *(self.overridden - stays_on), *self._edited(record)]
+        changed += [_REWARDS] if any(key[:3] == _REWARDS for key in changed) else []
         changed += [key for key, value in before.items() if HIDDEN in str(value)]
         changed += _STEP_SIZE if _STEP_SIZE & {*changed} else ()
         changed += [_MODE] if _MONITOR in changed and before.get(_MONITOR) != today[_MONITOR] else []
@@ -109,5 +114,6 @@ def _code_in(recipe: Mapping[str, Any]) -> Iterator[str]:
         elif key in ("optim", "scheduler"):
             yield value
 
+    grpo = recipe["train_conf"].get("grpo") or {}
     names: list[Any] = [(recipe.get(section) or {}).get("name") for section in ("model", "dataset", "codec")]
-    return filter(names_code, [*names, *within(recipe["train_conf"], "")])
+    return filter(names_code, [*names, *grpo.get("rewards", ()), *within(recipe["train_conf"], "")])

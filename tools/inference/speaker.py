@@ -37,6 +37,13 @@ def mel_of(family: Family, samples: torch.Tensor) -> torch.Tensor:
     return family.spectrogram(resample(samples, family.sample_rate, mel.sample_rate))
 
 
+def as_speech(family: Family, piece: Request, result: torch.Tensor | Speech) -> Speech:
+    if isinstance(result, Speech):
+        return result
+    samples = levelled(result)
+    return Speech(samples.numpy(), family.sample_rate, mel_of(family, samples).numpy(), piece.text)
+
+
 @dataclass(frozen=True)
 class Script:
     """A request that has been checked, with all that it takes to say it."""
@@ -83,12 +90,7 @@ class Script:
     def _spoken(self, piece: Request) -> Speech:
         with self._seeded(piece):
             result = self.family.speak(self.model, piece)
-        if isinstance(result, Speech):
-            return result
-        samples = levelled(result)
-        return Speech(
-            samples.numpy(), self.family.sample_rate, mel_of(self.family, samples).numpy(), piece.text
-        )
+        return as_speech(self.family, piece, result)
 
     @contextmanager
     def _seeded(self, piece: Request) -> Iterator[None]:

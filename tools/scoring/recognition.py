@@ -6,6 +6,8 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
+from statistics import mode
 from typing import Any
 
 import torch
@@ -73,26 +75,45 @@ class Recognizer:
         Of the `expected` text only the length is used: it leaves room for twice as many tokens.
         `language` is the row's label. Without one, Whisper has to guess it.
         """
-        seconds, known = len(wav_16k) / RATE, self._known(language)
-        task = {"language": known, "task": "transcribe"} if len(self.languages) > 1 else {}
+        parts, limit = self._parts(wav_16k, expected, known := self._known(language))
+        return " ".join(self._written(self._encoded([part]), known, limit)[0] for part in parts)
+
+    @torch.no_grad()
+    def transcribe_readings(self, wavs_16k: Sequence[Tensor], expected: str, language: str = "") -> list[str]:
+        """Several readings of one text, in a batch. Without a label, they get the language that most have."""
+        if not wavs_16k:
+            return []
+        known = self._known(language)
+        parts, limits = zip(*(self._parts(wav, expected, known) for wav in wavs_16k), strict=True)
+        encoded = self._encoded([part for own in parts for part in own])
+        if known is None:
+            names = {number: name for name, number in self.model.generation_config.lang_to_id.items()}
+            known = names[mode(self.model.detect_language(encoder_outputs=encoded).tolist())][2:-2]
+        texts = iter(self._written(encoded, known, max(limits)))
+        return [" ".join(islice(texts, len(own))) for own in parts]
+
+    def _parts(self, wav_16k: Tensor, expected: str, known: str | None) -> tuple[Sequence[Tensor], int]:
+        """What Whisper hears at a time, and the most tokens that it may write for each."""
+        seconds = len(wav_16k) / RATE
         needed = len(self.processor.tokenizer(expected, add_special_tokens=False).input_ids)
         rate = TOKENS_PER_SECOND if expected or known == "en" else TOKENS_PER_SECOND_ANY_SCRIPT
         # No part is shorter than a few seconds, however long a wrong transcript is.
         crowded = min(1.5 * needed / MOST_TOKENS, seconds / 5)
-        parts, texts = max(1, math.ceil(len(wav_16k) / WINDOW), math.ceil(crowded)), []
+        parts = max(1, math.ceil(len(wav_16k) / WINDOW), math.ceil(crowded))
         limit = min(MOST_TOKENS, 6 + int(max(rate * seconds, 2 * needed) / parts))
-        for part in wav_16k.tensor_split(parts):
-            features = self.processor(part.numpy(), sampling_rate=RATE, return_tensors="pt").input_features
-            with quiet():
-                ids = self.model.generate(
-                    features.to(self.model.device),
-                    **task,
-                    max_new_tokens=limit,
-                    num_beams=1,
-                    force_unique_generate_call=True,
-                )
-                texts.append(self.processor.batch_decode(ids, skip_special_tokens=True)[0].strip())
-        return " ".join(texts)
+        return wav_16k.tensor_split(parts), limit
+
+    def _encoded(self, parts: Sequence[Tensor]) -> Any:
+        """Given the features, `generate` would run the encoder twice where it has to guess the language."""
+        features = self.processor([part.numpy() for part in parts], sampling_rate=RATE, return_tensors="pt")
+        return self.model.get_encoder()(features.input_features.to(self.model.device))
+
+    def _written(self, encoded: Any, known: str | None, limit: int) -> list[str]:
+        task = {"language": known, "task": "transcribe"} if len(self.languages) > 1 else {}
+        options = {"max_new_tokens": limit, "num_beams": 1, "force_unique_generate_call": True}
+        with quiet():
+            ids = self.model.generate(encoder_outputs=encoded, **task, **options)
+            return [text.strip() for text in self.processor.batch_decode(ids, skip_special_tokens=True)]
 
     def error_rates(self, text: str, heard: str, language: str = "") -> dict[str, tuple[float, float]]:
         """`wer` and `cer`, each with the length of `text` as its weight. `language` is the row's label.

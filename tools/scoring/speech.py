@@ -52,7 +52,7 @@ def is_runaway(seconds: float, expected: float, ended: bool) -> bool:
 
 
 @contextmanager
-def _one_thread(device: torch.device) -> Iterator[None]:
+def one_thread(device: torch.device) -> Iterator[None]:
     """A CPU's rounding goes by its threads, and those by the ranks. Speech blows that up into other words."""
     before = torch.get_num_threads()
     torch.set_num_threads(1 if device.type == "cpu" else before)
@@ -164,7 +164,7 @@ class SpeechBench:
         """Each rank works on its share, and gets all results by utterance."""
         ranks, results = self._ranks, {}
         own = items[ranks.rank :: ranks.world_size]
-        with progress(title, len(own)) as advance, _one_thread(self._family.device):
+        with progress(title, len(own)) as advance, one_thread(self._family.device):
             for item in own:
                 results[item.utt] = work(item)
                 advance(1)

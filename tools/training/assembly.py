@@ -22,7 +22,7 @@ from lockstep.frontend.cache import file_hash
 
 from ..core import plugins
 from ..core.cv_parts import PartLoader, read_parts
-from ..core.data import learnt_in
+from ..core.data import Data, learnt_in
 from ..core.errors import UsageError
 from ..core.family import Family
 from ..core.measures import MEASURES, measure_of
@@ -33,6 +33,8 @@ from ..core.trained import refuse_other_inputs, weights_file
 from . import finetuning, mixing
 from .data_checks import compare_data, refuse_relearning, without_cv
 from .debugging import debug_options
+from .grpo.data import GrpoData
+from .grpo.rollouts import Rollouts
 from .judging import CannotJudge, SpeechJudge
 from .listening import listening_hooks
 from .networks import build_for_training
@@ -55,6 +57,7 @@ class Launch:
     debug_steps: int | None = None
     #: Fields of ExecutorConfig that no recipe holds: paths, device, backend.
     options: dict[str, Any] = field(default_factory=dict)
+    prompts: Sequence[str] | None = None
 
 
 @dataclass
@@ -116,15 +119,16 @@ def assemble(launch: Launch, asked: Asked, ranks: Ranks) -> Run:
     family = recipe.family(recipe, ranks.device, learnt_in(start.stored))
     if conf.dpo:
         family.token_scoring()  # It refuses other models, ahead of any slow work.
-    train, cv, identity = _read_data(launch, family, start, ranks)
-    loaders = _loaders(family, train, cv, ranks)
-    mixing.check_and_report(family.data, train, loaders[0], launch.train_data)
-    parts = read_parts(family.data, cv, launch.cv_data or (), ranks)
+    data, rollouts = _data_of(launch, family, start)
+    train, cv, identity = _read_data(launch, family, data, start, ranks)
+    loaders = _loaders(data, train, cv, ranks)
+    mixing.check_and_report(data, train, loaders[0], launch.train_data)
+    parts = read_parts(data, cv, launch.cv_data or (), ranks)
     step_size = conf.kept_step_size(
         start.stored.get("step_size") if start.continues else None, ranks.world_size
     )
     run_steps = _run_steps(recipe, loaders[0], step_size)
-    if (judge := _judge(family, cv, parts, asked, start, ranks)) is not None:
+    if not rollouts and (judge := _judge(family, cv, parts, asked, start, ranks)) is not None:
         corpus, batches = family.data.corpus_of(train), getattr(loaders[0], "total_batches", None)
         count = loaders[0].mix.example_weights.sum() if recipe.data.is_weighted else len(corpus or ())
         judge.pace(count / math.ceil(batches / step_size) if count and batches else step_size, run_steps)
@@ -148,22 +152,24 @@ def assemble(launch: Launch, asked: Asked, ranks: Ranks) -> Run:
         metadata[finetuning.FROZEN_KEY], start.point = sources.frozen, replace(start.point, loaded=True)
     model = build_for_training(family, ranks, adapt)
     pretrained = start.point.kind == "fresh" and adapt is None and family.load_pretrained(model)
-    if conf.cv_at_start is None and (pretrained or conf.lora):
+    if conf.cv_at_start is None and (pretrained or conf.lora or conf.grpo):
         start.settings["cv_at_start"] = True
     config = ExecutorConfig(
         **start.settings,
-        memory_advice=family.data.memory_advice,
-        weight_unit=family.data.weight_unit,
+        memory_advice=data.memory_advice,
+        weight_unit=data.weight_unit,
         metadata=metadata,
         identity=identity,
     )
-    hooks += listening_hooks(family, cv)
-    executor = Executor(model, *build_phases(model, conf, run_steps), config, hooks=hooks)
+    hooks += [rollouts] if rollouts else listening_hooks(family, cv)
+    executor = Executor(model, *build_phases(model, conf, run_steps), config, frontend=rollouts, hooks=hooks)
+    if rollouts:
+        rollouts.executor = executor
     executor.resume(start=start.point)
     if start.continues and ranks.rank == 0:
         _log_changes(start.stored, config.metadata)
     log.info("Training on %d x %s. Batches per step: %d.", ranks.world_size, ranks.device.type, step_size)
-    cv_parts = {name: PartLoader(family.data, part, ranks) for name, part in parts.items()}
+    cv_parts = {name: PartLoader(data, part, ranks) for name, part in parts.items()}
     return Run(executor, family, loaders, cv_parts)
 
 
@@ -187,44 +193,63 @@ def _find_start(launch: Launch, asked: Asked, ranks: Ranks) -> tuple[_Start, Rec
     return start, recipe
 
 
+def _data_of(launch: Launch, family: Family, start: _Start) -> tuple[Data, Rollouts | None]:
+    """What makes the batches, and for GRPO what completes them."""
+    if not family.recipe.train_conf.grpo:
+        if launch.prompts:
+            raise UsageError("--prompts lends its voices to GRPO. Add --grpo, or leave it out.")
+        return family.data, None
+    if not family.can_sample:
+        raise UsageError(
+            "GRPO is for codec_lm, and for the llm of CosyVoice 2 or 3 with its folder as --pretrained. "
+            "Leave --grpo out, or see docs/grpo.md for a model of your own."
+        )
+    data = GrpoData(family, launch.prompts, launch.train_data)
+    if start.point.kind == "fresh":  # Else the weights keep the symbols and the voices that they have.
+        family.data.learn(data.prompts)
+    return data, Rollouts(data)
+
+
 def _read_data(
-    launch: Launch, family: Family, start: _Start, ranks: Ranks
+    launch: Launch, family: Family, data: Data, start: _Start, ranks: Ranks
 ) -> tuple[Any, Any, dict[str, Any]]:
     """The training data, the CV data or None, and the run's identity."""
     identity = {"model": _model_identity(family.recipe), **family.identity(), **finetuning.identity(family)}
     before, source = start.stored["identity"] if start.continues else {}, start.point.path
-    refuse_changed_identity(before, identity, source)  # Ahead of any slow work.
+    refuse_changed_identity(before and {"grpo": False, **before}, identity, source)  # Ahead of any slow work.
     if start.point.kind == "init":
         refuse_other_inputs(start.stored, family, source)
-    mixing.check_count(family.data, launch.train_data)
+    mixing.check_count(data, launch.train_data)
     log.info("Reading %s.", ", ".join(map(str, launch.train_data)))
     began = mixing.unweighted(before.get("train_data"))
-    train = family.data.read(launch.train_data, train=True, resuming=began)
+    train = data.read(launch.train_data, train=True, resuming=began)
     if launch.cv_data:
-        cv = family.data.read(launch.cv_data, train=False, resuming=before.get("cv_data"))
-        train = without_cv(family, train, cv, before)
+        cv = data.read(launch.cv_data, train=False, resuming=before.get("cv_data"))
+        train = without_cv(data, train, cv, before)
     else:
-        train, cv = family.data.hold_out(train)
-    data = {key: each for key, each in (("train_data", train), ("cv_data", cv)) if each is not None}
-    for key, each in data.items():
-        identity[key] = family.data.identity(each)
+        train, cv = data.hold_out(train)
+    both = {key: each for key, each in (("train_data", train), ("cv_data", cv)) if each is not None}
+    for key, each in both.items():
+        identity[key] = data.identity(each)
         if ranks.rank == 0:
-            family.data.report(each, key.removesuffix("_data"), start.settings["model_dir"])
-    identity["train_data"] = identity["train_data"] | mixing.weights_identity(family.data, train)
+            data.report(each, key.removesuffix("_data"), start.settings["model_dir"])
+    identity["train_data"] = identity["train_data"] | mixing.weights_identity(data, train)
     require_same(ranks, identity)
-    compare_data(family, data, before, identity, source)
+    compare_data(family, both, before, identity, source)
     if not start.continues:
-        family.data.learn(train)
+        data.learn(train)
     if start.point.kind in ("init", "checkpoint") and "recipe" not in start.stored:
         refuse_relearning(family, source)
+    if isinstance(data, GrpoData):
+        data.check_speakable(train)
     return train, cv, identity
 
 
-def _loaders(family: Family, train: Any, cv: Any, ranks: Ranks) -> list[Any]:
+def _loaders(data: Data, train: Any, cv: Any, ranks: Ranks) -> list[Any]:
     """The arguments of `Executor.fit`."""
-    loader = partial(family.data.loader, rank=ranks.rank, world_size=ranks.world_size)
+    loader = partial(data.loader, rank=ranks.rank, world_size=ranks.world_size)
     loaders = [loader(train, train=True), None if cv is None else loader(cv, train=False)]
-    if family.recipe.train_conf.estimate_train_loss:
+    if data.recipe.train_conf.estimate_train_loss:
         if cv is None:
             raise UsageError("train_conf.estimate_train_loss scores beside the CV. Give --cv_data.")
         count = getattr(loaders[1], "total_batches", ESTIMATE_BATCHES)

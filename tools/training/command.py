@@ -45,6 +45,7 @@ def overrides_in(args: Any) -> list[str]:
     if args.dpo:
         reference = {"reference": str(args.ref_model)} if args.ref_model else {}
         overrides += [f"train_conf.dpo={json.dumps(reference, ensure_ascii=False)}"]
+    overrides += ["train_conf.grpo={}"] * args.grpo
     if args.train_engine == "deepspeed":
         log.info(
             "--train_engine deepspeed means FSDP here. All settings come from train_conf, none from its JSON."
@@ -65,7 +66,8 @@ def launch_of(args: Any) -> tuple[Launch, Asked]:
         source.overrides.append("train_conf.precision=fp16")
         asked = source.ask(options)
     options["yaml_for_epochs_only"] = source.yaml_for_epochs_only
-    return Launch(args.train_data, args.cv_data, args.debug_steps if args.debug else None, options), asked
+    debug_steps = args.debug_steps if args.debug else None
+    return Launch(args.train_data, args.cv_data, debug_steps, options, args.prompts), asked
 
 
 def train(args: Any) -> None:

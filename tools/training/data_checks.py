@@ -8,6 +8,7 @@ from lockstep.executor.differences import differences
 from lockstep.executor.errors import ChangedRun
 from lockstep.frontend.corpus.corpus import Corpus
 
+from ..core.data import Data
 from ..core.errors import UsageError
 from ..core.family import Family
 from .mixing import unweighted, weights_change
@@ -15,10 +16,10 @@ from .mixing import unweighted, weights_change
 log = logging.getLogger("lockstep.tools")
 
 
-def without_cv(family: Family, train: Any, cv: Any, before: dict[str, Any]) -> Any:
+def without_cv(data: Data, train: Any, cv: Any, before: dict[str, Any]) -> Any:
     """The training data without the CV's utterances. A run that has trained on those keeps its data."""
-    apart = family.data.without(train, cv)
-    if apart is not train and unweighted(before.get("train_data")) == family.data.identity(train):
+    apart = data.without(train, cv)
+    if apart is not train and unweighted(before.get("train_data")) == data.identity(train):
         log.warning("This run has trained on utterances of its CV data, so its CV loss is too good.")
         return train
     return apart

@@ -1,4 +1,4 @@
-"""Runs whose model takes its starting weights before it is complete: LoRA, DPO, and families that load."""
+"""Runs whose model takes its starting weights before it is complete: LoRA, DPO, GRPO, and some families."""
 
 import copy
 import logging
@@ -22,20 +22,25 @@ from ..core.data import learnt_in
 from ..core.family import Family
 from ..core.networks import build_model
 from ..core.plugins import names_code
+from .grpo.objective import add_grpo
 from .lora import add_lora, target_layers
 
 log = logging.getLogger("lockstep.tools")
 
 #: The key of a run's metadata that names the files which every launch reads again, since no state holds them.
 FROZEN_KEY = "frozen_weights"
-_ROLES = {"base": ("LoRA's base", "--init_from"), "reference": ("DPO's reference", "--ref_model")}
+_ROLES = {
+    "base": ("LoRA's base", "--init_from"),
+    "reference": ("DPO's reference", "--ref_model"),
+    "start": ("GRPO's reference", "--init_from"),
+}
 
 
 @dataclass
 class Sources:
     #: The weights that the model gets before it is adapted.
     start: Path | None
-    #: The `path` and the `hash` of LoRA's `base` and of DPO's `reference`, as far as the run has them.
+    #: The `path` and the `hash` of each file in `_ROLES` that the run has.
     frozen: dict[str, dict[str, str]] = field(default_factory=dict)
     #: On a resume, the model's keys in the state. They tell what the run trains beside its adapters.
     trained: list[str] | None = None
@@ -43,13 +48,13 @@ class Sources:
 
 def is_adapted(family: Family) -> bool:
     conf = family.recipe.train_conf
-    return bool(conf.lora or conf.dpo or type(family).load is not Family.load)
+    return bool(conf.lora or conf.dpo or conf.grpo or type(family).load is not Family.load)
 
 
 def identity(family: Family) -> dict[str, Any]:
     """What a resumed run cannot change."""
-    lora, dpo = family.recipe.train_conf.lora, family.recipe.train_conf.dpo
-    return {"lora": lora and lora.model_dump(), "dpo": dpo is not None}
+    conf = family.recipe.train_conf
+    return {"lora": conf.lora and conf.lora.model_dump(), "dpo": bool(conf.dpo), "grpo": bool(conf.grpo)}
 
 
 def find_sources(
@@ -66,6 +71,11 @@ def find_sources(
         sources.start = Path(frozen["base"]["path"])
     elif conf.lora and sources.start:
         frozen["base"] = _noted("base", sources.start, folder)
+    if conf.grpo and not conf.lora and (before := known.get("start")):
+        places = [Path(before["path"]), given]
+        frozen["start"] = _found_again("start", before, places) if conf.grpo.kl else before
+    elif conf.grpo and not conf.lora and sources.start:
+        frozen["start"] = _noted("start", sources.start, folder)
     if conf.dpo:
         named = Path(conf.dpo.reference).expanduser() if conf.dpo.reference else None
         if before := known.get("reference"):
@@ -113,16 +123,24 @@ def adapt(model: nn.Module, family: Family, sources: Sources) -> None:
             model, family, sources.start
         )
         log.info("%s the weights in %s.", "LoRA adapts" if conf.lora else "Starting from", sources.start)
-    elif not family.load_pretrained(model) and conf.lora and sources.trained is None:
+    elif not (loaded := family.load_pretrained(model)) and conf.lora and sources.trained is None:
         in_full = _drawn_at_random(model, family)
+    if conf.grpo and sources.start is None and sources.trained is None:
+        if getattr(model, "untrained_keys", ()) or not (loaded or names_code(family.recipe.model.name)):
+            raise ExecutorError("GRPO needs a model that speaks already. Give its weights as --init_from.")
     if sources.trained is not None:
         in_full = [key.replace(".base_layer.", ".") for key in sources.trained]
     reference = _reference(model, family, Path(sources.frozen["reference"]["path"])) if conf.dpo else None
+    if conf.grpo and conf.grpo.kl and not conf.lora:
+        start = sources.frozen.get("start")  # A model that loads its own weights has them now.
+        reference = _reference(model, family, Path(start["path"])) if start else copy.deepcopy(model)
     if conf.lora:
         seed_all(torch.device("cpu"), conf.seed, "lora")
         add_lora(model, conf.lora, also_trained=in_full)
     if conf.dpo and reference is not None:
         add_preference(model, reference, family.token_scoring(), conf.dpo)
+    if conf.grpo:
+        add_grpo(model, reference, family)
 
 
 def _load_start(model: nn.Module, family: Family, path: Path) -> list[str]:

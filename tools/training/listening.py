@@ -12,7 +12,7 @@ from torch import nn
 
 from lockstep.executor import Executor, Hook
 from lockstep.executor.distributed.fsdp import is_sharded
-from lockstep.executor.model_parts import evaluating
+from lockstep.executor.model_parts import evaluating, unshipped
 from lockstep.executor.seeding import kept_random_state
 from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.errors import DataError
@@ -88,24 +88,30 @@ class Listen(Hook):
         self._introduced.add(tag)
 
 
-def whole_model(family: Family, executor: Executor, wanted: bool) -> Any:
+def whole_model(family: Family, executor: Executor, wanted: bool, copy: nn.Module | None = None) -> Any:
     """The model, in a form that needs no other rank, where it is `wanted`. All ranks take part.
 
-    Under FSDP that is a copy, which stays on the CPU unless the GPU has room to spare.
+    Under FSDP that is a copy, which stays on the CPU unless the GPU has room to spare. An earlier `copy`
+    is used again.
     """
     model: nn.Module = executor.model
     if not any(map(is_sharded, model.parameters())):
         return model if wanted else None
     weights = {}
     for name, value in model.state_dict().items():
+        if name.startswith("reference.") and unshipped(model, [name]):
+            continue
         whole = value.full_tensor() if is_sharded(value) else value
         if wanted:
             weights[name] = whole.cpu()
     if not wanted:
         return None
-    copy, device = build_model(family), executor.device
+    is_new, device = copy is None, executor.device
+    copy = build_model(family).eval() if copy is None else copy
     weights = getattr(model, "plain_weights", dict)(weights)
     copy.load_state_dict({key: weights[key] for key in copy.state_dict()})
+    if not is_new:
+        return copy
     size = sum(parameter.nbytes for parameter in copy.parameters())
     return copy.to(device if device.type == "cuda" and 2 * size < torch.cuda.mem_get_info(device)[0] else CPU)
 

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -46,6 +47,24 @@ def add_lora(model: Any, config: LoraSection, also_trained: Collection[str] = ()
     model.plain_weights = partial(merged, layers, alpha / config.rank)
     for layer in map(model.get_submodule, layers):
         layer.forward = MethodType(partial(_forward, alpha / config.rank), layer)
+
+
+def is_adapter(module: nn.Module) -> bool:
+    return hasattr(module, "lora_A")
+
+
+@contextmanager
+def without_adapters(model: nn.Module) -> Iterator[None]:
+    """peft's own switch also changes which parameters train, which DDP and FSDP have settled."""
+    layers: list[Any] = list(filter(is_adapter, model.modules()))
+    forwards = [layer.forward for layer in layers]
+    for layer in layers:
+        layer.forward = layer.base_layer.forward
+    try:
+        yield
+    finally:
+        for layer, forward in zip(layers, forwards, strict=True):
+            layer.forward = forward
 
 
 def _forward(scale: float, layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

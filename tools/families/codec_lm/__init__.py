@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lockstep.conf.loader import RecipeError
 from lockstep.executor.differences import differences
 from lockstep.frontend.errors import BadClip
 from lockstep.frontend.text.markup import without_markup
-from lockstep.models.lm.codec_lm import TOKEN_SCORING
+from lockstep.models.lm.codec_lm import TOKEN_SCORING, Line, batch_of
 from lockstep.models.lm.preference import TokenScoring
 from lockstep.models.lm.sampling import Draw, Sample, sample
 from lockstep.tools.core import exported
@@ -105,9 +105,24 @@ class CodecLm(CodecFamily):
         """For prepared requests, in one batch. Each depends on its own seed and not on the others."""
         return sample(model, [self._draw(request) for request in requests], temperature)
 
+    def log_probabilities(
+        self, model: Any, requests: Sequence[Request], samples: Sequence[Sample], temperature: float
+    ) -> Sequence[Tensor]:
+        lines = []
+        for request, drawn in zip(requests, samples, strict=True):
+            *prompt, last = request.prepared
+            ids = self.data.layout.line([*prompt, last._replace(codes=drawn.codes, ended=drawn.ended)]).ids
+            count = drawn.codes.numel() + drawn.ended
+            lines.append(Line(ids, [False] * (len(ids) - count) + [True] * count))
+        batch = batch_of(lines)
+        scores = model.log_probabilities(batch, self.device, valid_only=True, temperature=temperature)[0]
+        return scores.flatten()[batch["places"].to(scores.device)].split(batch["counts"].tolist())
+
+    def decode(self, request: Request, sample: Sample) -> Speech:
+        return self.speech_of(request, sample.codes, sample.ended)
+
     def speak(self, model: Any, request: Request) -> Speech:
-        (drawn,) = self.sample(model, [request], request.settings.temperature)
-        return self.speech_of(request, drawn.codes, drawn.ended)
+        return self.decode(request, self.sample(model, [request], request.settings.temperature)[0])
 
     def generate(self, model: Any, request: Request, max_tokens: int, **sampling: Any) -> str:
         """The codes of the whole text, frame by frame."""

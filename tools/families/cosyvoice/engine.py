@@ -26,7 +26,7 @@ from .parts import fitted
 
 #: Less speech than this is none, and is too short for the vocoders' windows.
 LEAST_SECONDS = 0.2
-_NO_TOKENS = torch.zeros(1, 0, dtype=torch.int32)
+NO_TOKENS = torch.zeros(1, 0, dtype=torch.int32)
 
 #: A recording's (N,) samples and their rate.
 Audio = tuple[Tensor, int]
@@ -71,7 +71,7 @@ def speech_tokens(model: Any, inputs: Inputs) -> tuple[list[int], bool]:
             written += 1
             yield token
 
-    prompt = (inputs.get(key, _NO_TOKENS) for key in ("prompt_text", "llm_prompt_speech_token"))
+    prompt = (inputs.get(key, NO_TOKENS) for key in ("prompt_text", "llm_prompt_speech_token"))
     model.tts_speech_token_dict[""] = []
     with patch.object(model, "llm", SimpleNamespace(inference=counting)):
         model.llm_job(inputs["text"], *prompt, inputs.get("llm_embedding", torch.zeros(0, 192)), "")
@@ -173,6 +173,15 @@ class Engine:
                 for part in NETWORKS
             ]
             return said(self._model(networks, device), inputs, speed)
+
+    def say(self, inputs: Inputs, tokens: list[int], speed: float, device: torch.device) -> Tensor:
+        """What `speak` gives if the llm writes these tokens."""
+
+        def inference(max_token_text_ratio: int = 0, **_: Any) -> list[int]:
+            return tokens
+
+        others = (self._network(part, device) for part in ("flow", "hifigan"))
+        return said(self._model([SimpleNamespace(inference=inference), *others], device), inputs, speed)[0]
 
     def from_tokens(self, audio: Audio, device: torch.device) -> Tensor:
         """A recording's speech tokens through the flow and the vocoder, with its embedding and no prompt."""

@@ -1,6 +1,6 @@
 """A part of CosyVoice, built by the YAML that the command line names."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from lockstep.executor.seeding import kept_random_state, seed_all
 from lockstep.models.lm.preference import TokenScoring
+from lockstep.models.lm.sampling import Sample
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.recipe import Recipe
 from lockstep.tools.core.speech import PROMPT_SECONDS, Request, Speech
 
-from . import parts
+from . import parts, sampling
 from .checkpoints import by_part
 from .config import CosyVoiceConfig
 from .data import CosyVoiceData
@@ -95,6 +96,24 @@ class CosyVoice(Speaking):
             if part == "llm" and len(samples) < PROMPT_SECONDS * rate:
                 return self.engine.from_tokens((samples, rate), self.device)
             return self.engine.from_mel(samples, self.device)
+
+    @property
+    def can_sample(self) -> bool:
+        return self.speaks and self.settings.kind in ("Qwen2LM", "CosyVoice3LM")
+
+    def sample(self, model: Any, requests: Sequence[Request], temperature: float) -> list[Sample]:
+        seeds = [request.settings.seed for request in requests]
+        return sampling.sample(model, [request.prepared for request in requests], seeds, temperature)
+
+    def log_probabilities(
+        self, model: Any, requests: Sequence[Request], samples: Sequence[Sample], temperature: float
+    ) -> Sequence[Tensor]:
+        return sampling.log_probabilities(model, [each.prepared for each in requests], samples, temperature)
+
+    def decode(self, request: Request, sample: Sample) -> Speech:
+        tokens, speed = sample.codes[:, 0].tolist(), request.settings.speed
+        samples = self.engine.say(request.prepared, tokens, speed, self.device)
+        return self._speech(request, samples, sample.ended)
 
     def token_scoring(self) -> TokenScoring:
         if self.settings.kind != "Qwen2LM":

@@ -1,0 +1,66 @@
+"""The settings of GRPO, and the defaults that it brings for the rest of `train_conf`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+
+from lockstep.conf.loader import FOLDER, Key, Settings, leaves, nested, read_recipe
+from lockstep.conf.validation import Section
+
+from .measures import MEASURES, measure_of
+from .plugins import names_code
+
+KEY = ("train_conf", "grpo")
+#: `mcd` needs a recording of the text.
+REWARDS = [name for name in MEASURES if name != "mcd"]
+_MONITOR = ("train_conf", "monitor")
+_ENDS = {("train_conf", "max_epoch"), ("train_conf", "max_steps")}
+
+
+class GrpoSection(Section):
+    #: The samples of one text.
+    samples: Annotated[int, Field(ge=2)] = 8
+    texts_per_batch: PositiveInt = 1
+    #: Weights by the name of a measure or of a function. A measure that should be low counts negatively.
+    rewards: dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]] = {
+        "wer": 1.0,
+        "similarity": 0.5,
+        "mos": 0.1,
+        "runaway": 0.5,
+    }
+    #: The reward that one nat of a sample's divergence from the starting weights costs.
+    kl: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.002
+    #: By default `synthesis.temperature`.
+    temperature: PositiveFloat | None = None
+
+    @field_validator("rewards")
+    @classmethod
+    def _check_rewards(cls, rewards: dict[str, float]) -> dict[str, float]:
+        if unknown := [name for name in rewards if name not in REWARDS and not names_code(name)]:
+            raise ValueError(f"{unknown[0]!r} is none of {', '.join(REWARDS)} or file.py:function")
+        if not any(rewards.values()):
+            raise ValueError("no reward has a weight; give all that you want, such as {wer: 1, mos: 0.1}")
+        return rewards
+
+
+def is_on(settings: Settings) -> bool:
+    conf = settings.values.get("train_conf")
+    return isinstance(conf, Mapping) and conf.get("grpo") is not None
+
+
+def own_keys(own: Mapping[Key, Any]) -> set[Key]:
+    """Of the user's files. If these do not mention GRPO, they are for ordinary training, and too fast."""
+    return set(own) if any(key[:2] == KEY for key in own) else set()
+
+
+def defaults(own: Mapping[Key, Any], given: Settings) -> Settings:
+    """What goes over a recipe, but for what the user's `own` files and the `given` overrides have chosen."""
+    chosen = {*leaves(given.values), *own_keys(own)}
+    values = leaves(read_recipe(FOLDER / "grpo.yaml").values)
+    del values[KEY]
+    values |= dict.fromkeys(_ENDS) if _ENDS & chosen else {}  # The user's own end is the only one.
+    chosen |= {("train_conf", "batches_per_step")} if ("train_conf", "accum_grad") in chosen else set()
+    monitor = {**own, **leaves(given.values)}[_MONITOR] if _MONITOR in chosen else "loss"
+    values["train_conf", "monitor_mode"] = {**MEASURES, "reward": "max"}.get(measure_of(str(monitor)), "min")
+    return Settings(nested({key: value for key, value in values.items() if key not in chosen}))

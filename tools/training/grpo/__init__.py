@@ -1,0 +1,1 @@
+"""Group relative policy optimisation (Shao et al., 2024): a model learns from rewards for its own speech."""

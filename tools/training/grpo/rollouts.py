@@ -1,0 +1,85 @@
+"""From a batch of texts to rewarded samples. The executor runs this ahead of each forward."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from lockstep.executor import Executor, Hook
+from lockstep.executor.seeding import seed_all, seed_of
+
+from ...core.speech import Speech
+from ...inference.speaker import as_speech
+from ...scoring.losses import full_precision
+from ...scoring.speech import SILENCE_SECONDS, one_thread
+from ..listening import whole_model
+from .data import Group, GrpoData
+from .objective import Rollout, temperature_of
+from .rewards import Rewards
+
+
+class _Heard(NamedTuple):
+    speech: Speech
+    figures: dict[str, float]
+
+
+class Rollouts(Hook):
+    """Give it to the executor as its frontend and as a hook, and then set `executor`."""
+
+    executor: Executor
+
+    def __init__(self, data: GrpoData) -> None:
+        self._data, self._family = data, data.family
+        self._conf: Any = data.recipe.train_conf
+        self._rewards = Rewards(data.family, self._conf.grpo.rewards)
+        self._temperature = temperature_of(data.recipe)
+        self._copy: Any = None
+        #: The best and the worst of the group that spreads most, among this rank's since the last log.
+        self._shown: tuple[_Heard, _Heard] | None = None
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """Under FSDP all ranks take part, and each samples from a whole copy."""
+        executor, count = self.executor, self._conf.grpo.samples
+        groups: list[Group] = batch["groups"]
+        requests = [
+            replace(request, settings=request.settings.model_copy(update={"seed": seed}))
+            for _, request, _ in groups
+            for seed in (seed_of(request.settings.seed, number) for number in range(count))
+        ]
+        with executor.patient():
+            model = self._copy = whole_model(self._family, executor, wanted=True, copy=self._copy)
+            narrow = self._conf.precision != "fp32" and (executor.model.training or self._conf.cv_autocast)
+            dtype = torch.float16 if self._conf.precision == "fp16" else torch.bfloat16
+            with torch.autocast(executor.device.type, dtype, enabled=narrow):
+                samples = list(self._family.sample(model, requests, self._temperature))
+            rollouts = [self._rewarded(group, samples[n * count :][:count]) for n, group in enumerate(groups)]
+        return {"utts": batch["utts"], "rollouts": rollouts}
+
+    def _rewarded(self, group: Group, samples: list[Any]) -> Rollout:
+        """The decoder adds the same noise to all samples, so that their tokens alone tell them apart."""
+        family, request, speeches = self._family, group.request, []
+        with one_thread(family.device), full_precision():
+            for sample in samples:
+                seed_all(family.device, request.settings.seed)
+                speeches.append(as_speech(family, request, family.decode(request, sample)))
+            prompted = replace(request, prompt=self._data.recording(group.prompt))
+            figures = self._rewards.measure(speeches, prompted, self._data.expected_seconds(request.text))
+        if self.executor.model.training:
+            ranked = sorted(map(_Heard, speeches, figures), key=lambda each: each.figures["reward"])
+            self._shown = max(filter(None, [self._shown, (ranked[-1], ranked[0])]), key=_spread)
+        return Rollout(request, samples, figures)
+
+    def on_fit_start(self, executor: Executor) -> None:
+        self._shown = None  # That of the trial for memory.
+
+    def on_log(self, executor: Executor, metrics: dict[str, float]) -> None:
+        shown, self._shown = self._shown, None
+        for name, (speech, figures) in zip(("best", "worst"), shown or (), strict=False):
+            rate, values = speech.sample_rate, ", ".join(f"{key} {figures[key]:.3g}" for key in figures)
+            samples = speech.samples if len(speech.samples) else torch.zeros(round(SILENCE_SECONDS * rate))
+            executor.logger.log_audio(f"grpo/{name}", samples, rate, executor.step)
+            executor.logger.log_text(f"grpo/{name}", f"{speech.text} ({values})", executor.step)
+
+
+def _spread(pair: tuple[_Heard, _Heard]) -> float:
+    return pair[0].figures["reward"] - pair[1].figures["reward"]
