@@ -210,25 +210,27 @@ def _note_places(node: yaml.Node, key: Key, path: Path, settings: Settings) -> N
 
 
 def parse_overrides(overrides: Iterable[str]) -> Settings:
-    """Each value is read as YAML. Of two for one key, the later counts."""
-    settings = Settings()
+    """Each value is read as YAML. Of two for one key, the later counts. `a={b: 1}` keeps an earlier `a.c=2`."""
+    settings, values = Settings(), dict[Key, Any]()
     for override in overrides:
         name, equals, text = override.partition("=")
         key = tuple(name.strip().split("."))
         if not equals or not all(key):
             raise RecipeError(f"Cannot read '{override}'. An override looks like train_conf.max_epoch=5.")
+        values.pop(key, None)
         try:
-            value = yaml.load(text, _Loader)
+            values[key] = yaml.load(text, _Loader)
         except (yaml.YAMLError, ValueError):
             raise RecipeError(
                 f"The value in '{override}' is not YAML. Close its brackets or quote it."
             ) from None
+    for key, value in values.items():
         section = settings.values
         for depth, part in enumerate(key[:-1], 1):
             if not isinstance(section.get(part), dict):
                 section[part] = {}
             section = section[part]
             settings.places.setdefault(key[:depth], "command line")
-        section[key[-1]] = value
+        section[key[-1]] = _merge(section.get(key[-1]), value, key)
         settings.places[key] = "command line"
     return settings

@@ -75,7 +75,9 @@ def base(tmp_path_factory):
     (root / "texts.txt").write_text("\n".join(TEXTS))
     common = ["--grpo", "--init_from", root / "source/epoch_0_step_2.pt", "--train_data", root / "texts.txt"]
     common = [*map(str, common), "--prompts", str(root / "cv"), "--device=cpu", *NAMED]
-    settings = "batches_per_step=3 max_steps=4 save_per_step=1 log_interval=1 optim=torch.optim.SGD grad_clip=0"
+    settings = (
+        "batches_per_step=3 max_steps=4 save_per_step=1 log_interval=1 optim=torch.optim.SGD grad_clip=0"
+    )
     settings += f" optim_conf.lr={RATE} grpo.samples=3 grpo.kl={KL} grpo.temperature={TEMPERATURE}"
     words = [*common, *(f"train_conf.{each}" for each in settings.split()), rewards("loud"), HOOKS]
     runs.fit(words, root / "full")
@@ -113,7 +115,9 @@ def test_the_gradient_is_that_of_a_plain_computation_on_the_probabilities_that_w
             ratio = (log_probabilities(reference, layout, turns, sample).detach() - own).exp()
             losses.append(-(value - np.mean(values)) * own.sum() + KL * (ratio - 1 - ratio.log()).sum())
     torch.stack(losses).mean().backward()
-    assert [len(samples) for _, samples in groups] == [3, 3, 3] and all(len(turns) == 2 for turns, _ in groups)
+    assert [len(samples) for _, samples in groups] == [3, 3, 3] and all(
+        len(turns) == 2 for turns, _ in groups
+    )
     after = runs.weights(run, 2)
     for name, parameter in model.named_parameters():
         stepped = (parameter - after[name]) / RATE
@@ -149,7 +153,9 @@ def test_two_ranks_end_with_the_same_weights_also_after_a_kill_and_none_times_ou
         expected = runs.weights(base.root / ("lora" if "lora" in name else "full"))
         torch.testing.assert_close(runs.weights(tmp_path / name), expected, atol=2e-5, rtol=0)
     assert len(curve(tmp_path / "slow", "TRAIN/slow")) == 4
-    assert curve(tmp_path / "fsdp", "CV/loss") == pytest.approx([-x for x in curve(tmp_path / "fsdp", "CV/loud")])
+    assert curve(tmp_path / "fsdp", "CV/loss") == pytest.approx(
+        [-x for x in curve(tmp_path / "fsdp", "CV/loud")]
+    )
 
 
 @pytest.mark.parametrize("name", ["full", "lora"])
@@ -188,7 +194,9 @@ def test_a_corpus_gives_texts_and_prompts_and_a_bad_text_is_left_out(base, tmp_p
     (tmp_path / "more.txt").write_text("yes <|speech|>")
     words = [word for word in base.words if word != "--prompts" and not word.endswith("texts.txt")]
     data = ["--train_data", tmp_path / "more.txt", "data.weights=[0.5, 2]", "text.normalize=false"]
-    runs.fit(words, tmp_path / "run", *data[:-1], "train_conf={max_steps: null, max_epoch: 1, grpo: {samples: 2}}")
+    runs.fit(
+        words, tmp_path / "run", *data[:-1], "train_conf={max_steps: null, max_epoch: 1, grpo: {samples: 2}}"
+    )
     assert read_info(next((tmp_path / "run").glob("epoch*.pt")))["identity"]["train_data"]["sentences"] > 1
     assert "Leaving out" in caplog.text and "more.txt:1" in caplog.text
 
@@ -204,7 +212,9 @@ def test_refusals(base, tmp_path):
     refused(RecipeError, "'mcd' is none of wer", rewards(mcd=1))
     refused(RecipeError, "no reward has a weight", rewards(mos=0))
     refused(RecipeError, "cannot go with dpo", "--dpo")
-    fresh = [word for word in parts.arguments(base.root, base.root / "lm") if word.startswith(("model", "codec="))]
+    fresh = [
+        word for word in parts.arguments(base.root, base.root / "lm") if word.startswith(("model", "codec="))
+    ]
     refused(ExecutorError, "needs a model that speaks already", "--config=codec_lm", *fresh, without=start)
     refused(UsageError, "GRPO is for codec_lm", "--config=demo", without=[*start, *NAMED])
     with pytest.raises(UsageError, match="--prompts lends its voices to GRPO"):

@@ -114,6 +114,11 @@ def test_what_a_layer_replaces(tmp_path):
     assert load_recipe("digits", ["model.name=gpt"]).model.context == 64
 
 
+def test_an_override_of_a_section_keeps_earlier_ones_of_its_keys():
+    assert parse_overrides(["a.b=1", "a.c=1", "a={c: 2}"]).values == {"a": {"b": 1, "c": 2}}
+    assert parse_overrides(["a={b: 1}", "a={c: 2}"]).values == {"a": {"c": 2}}
+
+
 def test_overrides_read_like_the_same_file(tmp_path):
     draw = random.Random(0)
     values = ["3", "1e-5", "-2.5", "null", "true", "[1, 2]", "a b", "007", "1:30", "x=y"]

@@ -126,7 +126,8 @@ def adapt(model: nn.Module, family: Family, sources: Sources) -> None:
     elif not (loaded := family.load_pretrained(model)) and conf.lora and sources.trained is None:
         in_full = _drawn_at_random(model, family)
     if conf.grpo and sources.start is None and sources.trained is None:
-        if getattr(model, "untrained_keys", ()) or not (loaded or names_code(family.recipe.model.name)):
+        has_weights = loaded or names_code(family.recipe.model.name)
+        if getattr(model, "untrained_keys", ()) or not has_weights:
             raise ExecutorError("GRPO needs a model that speaks already. Give its weights as --init_from.")
     if sources.trained is not None:
         in_full = [key.replace(".base_layer.", ".") for key in sources.trained]

@@ -75,7 +75,9 @@ def _forward(model: Any, family: Family, batch: Mapping[str, Any], device: torch
     figures = [each for rollout in rollouts for each in rollout.figures]
     names = dict.fromkeys(["reward", *(name for each in figures for name in each)])
     means = {name: fmean(each[name] for each in figures if name in each) for name in names}
-    rewards = torch.tensor([[each["reward"] for each in one.figures] for one in rollouts], dtype=torch.float64)
+    rewards = torch.tensor(
+        [[each["reward"] for each in one.figures] for one in rollouts], dtype=torch.float64
+    )
     teaches = (rewards != rewards[:, :1]).any(1, keepdim=True)
     result = {"loss": torch.tensor(-means["reward"], device=device), **means, "weight": len(figures)}
     result["equal_groups"] = 1 - float(teaches.double().mean())
