@@ -191,14 +191,14 @@ def test_equal_rewards_teach_nothing_and_are_counted(base, tmp_path):
 
 
 def test_a_corpus_gives_texts_and_prompts_and_a_bad_text_is_left_out(base, tmp_path, caplog):
-    (tmp_path / "more.txt").write_text("yes <|speech|>")
+    (tmp_path / "more.jsonl").write_text(json.dumps({"text": "yes <|speech|>"}))
     words = [word for word in base.words if word != "--prompts" and not word.endswith("texts.txt")]
-    data = ["--train_data", tmp_path / "more.txt", "data.weights=[0.5, 2]", "text.normalize=false"]
+    data = ["--train_data", tmp_path / "more.jsonl", "data.weights=[0.5, 2]", "text.normalize=false"]
     runs.fit(
         words, tmp_path / "run", *data[:-1], "train_conf={max_steps: null, max_epoch: 1, grpo: {samples: 2}}"
     )
     assert read_info(next((tmp_path / "run").glob("epoch*.pt")))["identity"]["train_data"]["sentences"] > 1
-    assert "Leaving out" in caplog.text and "more.txt:1" in caplog.text
+    assert "Leaving out" in caplog.text and "more.jsonl:1" in caplog.text
 
 
 def test_refusals(base, tmp_path):

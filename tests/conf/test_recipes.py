@@ -22,7 +22,7 @@ def load(tmp_path, content, *overrides):
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.yaml")))
 def test_bundled_recipes_are_valid_and_survive_being_stored(name):
-    recipe = load_recipe(name, ["model.name=flow_tts"] if name == "finetune" else [])
+    recipe = load_recipe(name, ["model.name=flow_tts"] if name in ("finetune", "grpo") else [])
     assert (
         type(recipe).model_validate(yaml.safe_load(yaml.safe_dump(recipe.model_dump(mode="json")))) == recipe
     )

@@ -19,9 +19,9 @@ from tests.tools import runs
 TEMPERATURE = 0.8
 
 
-def by_hand(scores, sample, text_tokens):
-    """From each step's log-probabilities of all tokens, of which the last three stop."""
-    found, size = [], len(scores[0]) - 3
+def by_hand(scores, sample, text_tokens, size):
+    """From each step's log-probabilities of all tokens, of which those from `size` on stop."""
+    found = []
     for step, (row, token) in enumerate(zip(scores, [*sample.codes[:, 0], size], strict=False)):
         row = row / TEMPERATURE
         row[size] = -math.inf if step < 2 * text_tokens else row[size]
@@ -47,7 +47,7 @@ def test_a_batch_draws_what_each_draws_alone_and_is_trained_on_those_probabiliti
         whole = torch.cat([speech[:1], lm.model.embed_tokens(torch.tensor(said)), speech[1:]])
         states = lm.model(inputs_embeds=whole[None]).last_hidden_state[0, -len(sample.codes) - 1 :]
         scores = llm.llm_decoder(states)[: len(sample.codes) + sample.ended].detach()
-        expected = by_hand(scores, sample, given["text"].shape[1])
+        expected = by_hand(scores, sample, given["text"].shape[1], 30)
         torch.testing.assert_close(trained[seed], expected, atol=1e-4, rtol=0)
         torch.testing.assert_close(sample.log_probabilities.float(), expected, atol=1e-4, rtol=0)
 
@@ -65,8 +65,7 @@ class AgainstTheirInference(lockstep.Hook):
         tokens, size, before = sample.codes[:, 0].tolist(), llm.speech_token_size, llm.sampling
 
         def forced(row, written, *_):
-            scores.append(torch.cat([row[: size + 2], row[size + 2 :].logsumexp(0, keepdim=True)]))
-            scores[-1][-1] = TEMPERATURE * (row[size + 2 :] / TEMPERATURE).logsumexp(0)
+            scores.append(row)
             return [*tokens, size][len(written)]
 
         given, llm.sampling = request.prepared, forced
@@ -78,7 +77,7 @@ class AgainstTheirInference(lockstep.Hook):
         inputs = {name: given[key] for name, key in named.items()}
         inputs |= {f"{name}_len": torch.tensor([value.shape[1]]) for name, value in inputs.items()}
         assert list(llm.inference(**inputs, embedding=given["llm_embedding"])) == tokens
-        llm.sampling, expected = before, by_hand(scores, sample, given["text"].shape[1])
+        llm.sampling, expected = before, by_hand(scores, sample, given["text"].shape[1], size)
         torch.testing.assert_close(sample.log_probabilities.float(), expected, atol=1e-4, rtol=0)
         (executor.config.model_dir / f"checked {len(tokens)}").touch()
 
@@ -104,6 +103,10 @@ def teach_alone(shop, folder):
 def test_it_samples_as_their_inference_scores_and_is_the_same_run_on_two_ranks(shop_of, version, tmp_path):
     shop = able_to_speak(shop_of(version), tmp_path / "shop")
     start = torch.load(shop.pretrained / "llm.pt", weights_only=True)
+    if version == 3:  # Its 200 stop tokens would end most samples before they make a sound.
+        start["speech_embedding.weight"][:, 0] = 6
+        start["llm_decoder.weight"][-200:, 0] = -1
+        torch.save(start, shop.pretrained / "llm.pt")
     workshop.write_kaldi(tmp_path / "clips", workshop.made_up_rows(4, 7))
     (tmp_path / "texts.txt").write_text("abcd.\ndab.\ncab.\nbad.")
     shop.launch(teach_alone, 1, tmp_path)

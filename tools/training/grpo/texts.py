@@ -44,7 +44,7 @@ def read_texts(source: str, encoding: str | None, index: Callable[[str], Corpus]
     """`index` reads a source that is a corpus."""
     if not has_no_audio(source, encoding):
         table = index(source).table
-        columns = (table[name].fill_null("").to_pylist() for name in Text._fields)
+        columns = ([value or "" for value in table[name].to_pylist()] for name in Text._fields)
         yield from map(Text, *columns)
         return
     for number, line in read_lines(source, encoding):
