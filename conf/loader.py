@@ -210,7 +210,7 @@ def _note_places(node: yaml.Node, key: Key, path: Path, settings: Settings) -> N
 
 
 def parse_overrides(overrides: Iterable[str]) -> Settings:
-    """Each value is read as YAML. Of two for one key, the later counts. `a={b: 1}` keeps an earlier `a.c=2`."""
+    """Values are YAML. Of two for one key, the later counts, but `a={b: 1}` keeps an earlier `a.c=2`."""
     settings, values = Settings(), dict[Key, Any]()
     for override in overrides:
         name, equals, text = override.partition("=")

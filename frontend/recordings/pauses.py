@@ -75,12 +75,11 @@ def find_phrases(chances: np.ndarray, levels: np.ndarray) -> list[Phrase]:
     speech = (chances > 0.3) & audible
     speech = (_highest(speech, _WEAK_EDGE) > 0) & audible & (speech | (levels > floor + 4))
     releases = np.zeros_like(speech)
-    for start, end in _runs(audible & (levels > floor + 6)):
+    for first_frame, last_frame in _runs(audible & (levels > floor + 6)):
         # The release of a last t may come late, and sounds like no speech by itself.
-        if (end - start) * _FRAME < _SHORTEST_PAUSE and speech[
-            max(start - round(_RELEASE / _FRAME), 0) : start
-        ].any():
-            releases[start:end] = True
+        before = speech[max(first_frame - round(_RELEASE / _FRAME), 0) : first_frame]
+        if (last_frame - first_frame) * _FRAME < _SHORTEST_PAUSE and before.any():
+            releases[first_frame:last_frame] = True
     runs: list[list[float]] = []
     for first_frame, last_frame in _runs(speech | releases):
         start, end = first_frame * _FRAME, last_frame * _FRAME

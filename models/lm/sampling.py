@@ -45,6 +45,8 @@ class Reader:
         """
         self._run, self._pads = run, "position_ids" in takes
         self._cache_key = "cache" if "cache" in takes else "past_key_values"  # The older name.
+        #: (B, D) at the last token of each row.
+        self.states: Tensor
         self._cache: Any = None
         distinct, device = {id(prefix): prefix for prefix in prefixes}, prefixes[0].device
         ones = [torch.ones(len(row), dtype=torch.long, device=device) for row in distinct.values()]
@@ -54,7 +56,7 @@ class Reader:
         )
         self._read()
         self.takes_batches = self._pads and self._cache is not None
-        if self.takes_batches and len(distinct) < len(prefixes):
+        if self._pads and self._cache is not None and len(distinct) < len(prefixes):
             rows = torch.tensor([list(distinct).index(id(prefix)) for prefix in prefixes], device=device)
             self._cache.reorder_cache(rows)
             self.states, self._mask = self.states[rows], self._mask[rows]
@@ -74,8 +76,7 @@ class Reader:
             positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -self._inputs.shape[1] :]
             more |= {"attention_mask": self._mask, "position_ids": positions}
         states, result = self._run(self._inputs, use_cache=True, **more)
-        #: (B, D) at the last token of each row.
-        self.states: Tensor = states[:, -1]
+        self.states = states[:, -1]
         self._cache = result.get(self._cache_key)
 
 

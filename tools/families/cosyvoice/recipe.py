@@ -94,7 +94,7 @@ def _defaults(config: CosyVoiceConfig, pipeline: Pipeline, given: Settings) -> d
 def _for_grpo(layers: Settings, given: Settings) -> Settings:
     """The rate is a share of that for a fine-tune."""
     defaults, theirs = grpo.defaults({}, given), layers.values["train_conf"]
-    tuning = theirs if theirs.get("scheduler") == "constantlr" else _FINE_TUNING
+    tuning: Any = theirs if theirs.get("scheduler") == "constantlr" else _FINE_TUNING
     share = defaults.overlaid(given).values["train_conf"]["source_lr_share"]
     if not (isinstance(share, int | float) and isinstance(rate := tuning["optim_conf"].get("lr"), float)):
         return defaults

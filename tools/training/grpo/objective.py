@@ -79,7 +79,8 @@ def _forward(model: Any, family: Family, batch: Mapping[str, Any], device: torch
         [[each["reward"] for each in one.figures] for one in rollouts], dtype=torch.float64
     )
     teaches = (rewards != rewards[:, :1]).any(1, keepdim=True)
-    result = {"loss": torch.tensor(-means["reward"], device=device), **means, "weight": len(figures)}
+    result: dict[str, Any] = {"loss": torch.tensor(-means["reward"], device=device), **means}
+    result["weight"] = len(figures)
     result["equal_groups"] = 1 - float(teaches.double().mean())
     if not model.training:
         return result

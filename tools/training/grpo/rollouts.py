@@ -30,8 +30,9 @@ class Rollouts(Hook):
 
     def __init__(self, data: GrpoData) -> None:
         self._data, self._family = data, data.family
-        self._conf: Any = data.recipe.train_conf
-        self._rewards = Rewards(data.family, self._conf.grpo.rewards)
+        self._conf = data.recipe.train_conf
+        assert self._conf.grpo is not None
+        self._rewards, self._count = Rewards(data.family, self._conf.grpo.rewards), self._conf.grpo.samples
         self._temperature = temperature_of(data.recipe)
         self._copy: Any = None
         #: The best and the worst of the group that spreads most, among this rank's since the last log.
@@ -39,7 +40,7 @@ class Rollouts(Hook):
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         """Under FSDP all ranks take part, and each samples from a whole copy."""
-        executor, count = self.executor, self._conf.grpo.samples
+        executor, count = self.executor, self._count
         groups: list[Group] = batch["groups"]
         requests = [
             replace(request, settings=request.settings.model_copy(update={"seed": seed}))
