@@ -14,6 +14,7 @@ DOUBTS = {
 LUFS = -23.0
 _HIGHEST_PEAK = 0.9
 _FRAME_SECONDS = 0.02
+_DEAD = 50  # dB below the loudest frame
 
 
 def decibels(samples: np.ndarray, size: int) -> np.ndarray:
@@ -47,6 +48,17 @@ def signal_to_noise(samples: np.ndarray, rate: int) -> float:
         return 0.0
     quietest, loud = np.percentile(levels, [5, 85])
     return float(loud - quietest)
+
+
+def sounding(samples: np.ndarray, rate: int) -> slice:
+    """Where (N,) samples are more than dead silence, with a little of that around it.
+
+    A model that is taught silent ends learns them at the cost of words. A noisy end may hide a weak sound.
+    """
+    size = max(round(_FRAME_SECONDS * rate), 1)
+    levels = decibels(np.pad(samples, (0, -len(samples) % size)), size)
+    frames = np.flatnonzero(levels >= levels.max() - _DEAD)
+    return slice(max(int(frames[0]) - 1, 0) * size, min((int(frames[-1]) + 3) * size, len(samples)))
 
 
 def levelled(samples: np.ndarray, rate: int) -> torch.Tensor:

@@ -12,7 +12,7 @@ import torchaudio
 
 from lockstep.frontend.audio import decode, stream
 from lockstep.frontend.errors import DataError
-from lockstep.frontend.levels import LUFS, levelled
+from lockstep.frontend.levels import LUFS, levelled, sounding
 from lockstep.frontend.recordings.cutting import cut
 from lockstep.frontend.recordings.matching import Piece, match_heard, match_times
 from lockstep.frontend.recordings.pauses import Phrase, find_phrases
@@ -332,3 +332,11 @@ def test_speakers_are_found_however_unequal_their_shares():
     clips = torch.nn.functional.normalize(voices[owners] + 0.75 * torch.randn(len(owners), 192)).numpy()
     found = (clips @ find_speakers(clips, np.ones(len(clips))).T).argmax(1)
     assert len(set(found)) == len(set(zip(found, owners, strict=True))) == 4
+
+
+@pytest.mark.parametrize(("noise", "kept"), [(0, (0.18, 0.74)), (1e-4, (0.18, 0.74)), (1e-2, (0, 0.905))])
+def test_dead_silence_is_trimmed_and_an_end_that_may_hide_a_sound_is_not(noise, kept):
+    tone = np.sin(np.arange(8000) / 3) * np.repeat([0.01, 1], [1600, 6400])  # It begins as weakly as an f.
+    samples = np.pad(tone, (3200, 3280)) + np.random.default_rng(0).normal(0, noise, 14480)
+    found = sounding(samples, 16000)
+    assert (found.start / 16000, found.stop / 16000) == pytest.approx(kept)

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lockstep.frontend.audio import write_audio
 from lockstep.frontend.errors import BadClip
-from lockstep.frontend.levels import is_clipped, levelled, signal_to_noise
+from lockstep.frontend.levels import is_clipped, levelled, signal_to_noise, sounding
 from lockstep.frontend.recordings.cutting import cut
 from lockstep.frontend.recordings.matching import Piece
 from lockstep.frontend.recordings.words import Word, text_of
@@ -142,15 +142,16 @@ def _written(work: Work, rows: list[Row], out: Path) -> list[Row]:
     def measured(some: range, clips: list[tuple[np.ndarray, int]]) -> list[Row]:
         found = []
         for at, (samples, rate) in zip(some, clips, strict=True):
-            start, end = (round(time * 1000) for time in spans[at])
+            kept = slice(0, len(samples)) if rows[at]["reason"] else sounding(samples, rate)
+            start, end = (round((spans[at][0] + edge / rate) * 1000) for edge in (kept.start, kept.stop))
             folder = f"{name}-{work.recording.key[:6]}" if work.seconds > longest else work.recording.key[:2]
             audio = f"clips/{folder}/{name}_{start:08d}-{end:08d}.flac"
             wav = levelled(samples, rate)
-            write_audio(out / audio, wav, rate)
-            figures = (
-                {} if rows[at]["reason"] else _figures(work, rows[at], samples, at_16k((wav.numpy(), rate)))
-            )
-            found.append({"audio": audio, **figures})
+            write_audio(out / audio, wav[kept], rate)
+            found.append({"audio": audio})
+            if not rows[at]["reason"]:
+                found[-1] |= {"source_start": start / 1000, "source_end": end / 1000}
+                found[-1] |= _figures(work, rows[at], samples, at_16k((wav.numpy(), rate)))
         return found
 
     def about(some: range) -> Any:
