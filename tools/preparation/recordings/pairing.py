@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, islice
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -71,7 +71,10 @@ def _spellings(work: Work) -> Iterator[Tensor]:
 
 
 def _transcripts(work: Work, language: str) -> list[Heard]:
-    """Whisper may skip a sentence, or fall into a loop. Such phrases get a second hearing by themselves."""
+    """Whisper may skip a sentence, or fall into a loop. Such phrases get a second hearing by themselves.
+
+    The words of a phrase that got none may have gone to one close by, so that is heard again without it.
+    """
 
     def hear(numbers: Sequence[int], task: str) -> Iterator[Heard]:
         found: Iterator[Any] = work.each(
@@ -85,12 +88,17 @@ def _transcripts(work: Work, language: str) -> list[Heard]:
         return (Heard(*each) for each in found)
 
     heard = list(hear(range(len(work.phrases)), "transcribing"))
+    wordless = {at for at, each in enumerate(heard) if not _letters(each.text, language)}
     again = [at for at, each in enumerate(heard) if _fault(work, at, each, language)]
     for at, each in zip(
         again, hear(again, "transcribing again") if len(heard) > len(again) else (), strict=False
     ):
         if not _fault(work, at, each, language):
             heard[at] = each
+    close = [{at, at + 1} for at, (one, two) in enumerate(pairwise(work.phrases)) if two.start <= one.end]
+    beside = sorted({at for pair in close if pair & wordless for at in pair - wordless})
+    for at, each in zip(beside, hear(beside, "transcribing apart"), strict=True):
+        heard[at] = each
     return heard
 
 
@@ -171,9 +179,14 @@ def _checked(
 
 
 def _misheard(heard: str, words: Sequence[Word]) -> np.ndarray:
-    """For each word, a doubt where a transcript differs in over a quarter of its letters, or in three."""
+    """For each word, a doubt where a transcript differs in over a quarter of its letters, or in three.
+
+    A word with none of its letters is doubted more, which settles it at a clip's edge.
+    """
     ends = list(accumulate(len(word.letters) for word in words))
-    errors = np.zeros(len(words))
+    errors, unheard = np.zeros((2, len(words)))
     for edit in Levenshtein.editops("".join(word.letters for word in words), heard) if words else ():
-        errors[min(bisect_right(ends, edit.src_pos), len(words) - 1)] += 1
-    return (errors > np.minimum(np.diff([0, *ends]) / 4, 2)) * 1.5
+        errors[at := min(bisect_right(ends, edit.src_pos), len(words) - 1)] += 1
+        unheard[at] += edit.tag != "insert"
+    sizes = np.diff([0, *ends])
+    return (errors > np.minimum(sizes / 4, 2)) * np.where((unheard < sizes) | (sizes == 0), 1.5, 3.0)

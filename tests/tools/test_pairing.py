@@ -1,0 +1,37 @@
+"""What `prepare` makes of Whisper's transcripts, here given by a script."""
+
+from types import SimpleNamespace
+
+from lockstep.frontend.recordings.pauses import Phrase
+from lockstep.frontend.recordings.scripts import Cue
+from lockstep.tools.preparation.recordings.pairing import paired
+
+PHRASES = [Phrase(0, 1.2, 0.1, 1.1), Phrase(1.2, 2.5, 1.3, 2.3), Phrase(4, 5.5, 4.1, 5.3)]
+ALONE = {0: "Radio", 1.2: "Madrid.", 4: "Buenos días."}
+
+
+def each(task, spans, *_):
+    """Heard together, the first phrase gets the words of the second. No second opinion objects."""
+    starts = [start for start, _ in spans]
+    if task == "checking":
+        return ([0.0, 0.0] for _ in spans)
+    texts = ALONE | ({0: "Radio Madrid.", 1.2: ""} if {0, 1.2} <= {*starts} else {})
+    return ((texts[start], -0.1) for start in starts)
+
+
+def kept(phrases, script):
+    work = SimpleNamespace(phrases=phrases, seconds=60, each=each)
+    work.recording = SimpleNamespace(cues=[Cue(line) for line in script])
+    work.settings = SimpleNamespace(max_seconds=20, trust_text=False)
+    work.span = lambda some: (phrases[some.start].start, phrases[some.stop - 1].end)
+    pieces, words = paired(work, "es")
+    return [[words[at].text.strip() for at in piece.words] for piece in pieces if not piece.reason]
+
+
+def test_a_phrase_does_not_keep_the_words_of_its_neighbour():
+    for script in ([], ["Radio Madrid.", "Buenos días."]):
+        assert kept(PHRASES, script) == [["Radio"], ["Madrid."], ["Buenos", "días."]]
+
+
+def test_a_last_word_of_which_nothing_was_heard_needs_no_second_opinion():
+    assert kept(PHRASES[::2], ["Radio tv.", "Buenos días."]) == [["Buenos", "días."]]
