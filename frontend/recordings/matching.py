@@ -18,6 +18,7 @@ _GRAM = 6  # letters that have to agree to anchor the two texts
 _REACH = 8  # letters by which the first guess of an edge may be off
 _MISHEARD = 0.45  # the share of letters above which a phrase is other speech
 _FEW = 12  # letters of the script that a recogniser may miss at an edge
+_SLURRED = 30  # letters at a sentence's edge that may have been said too badly to be matched
 _COMMON = 30  # places of a run of letters that are looked at
 _OFF_SECONDS = 0.6  # by which a subtitle's time may miss its pause
 
@@ -144,7 +145,7 @@ class _Script:
             while self.break_at(to) < Break.LINE:
                 to += step
                 more = range(min(edge, to), max(edge, to))
-                if not self.is_free(more) or len(self.letters_in(more)) > _FEW:
+                if not self.is_free(more) or len(self.letters_in(more)) > _SLURRED:
                     return edge
             return to
 

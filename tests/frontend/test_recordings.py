@@ -251,6 +251,12 @@ def test_a_script_that_differs_is_matched_to_what_was_misheard(seed):
     assert [text for _, text in clips] == [" ".join(each) for each in spoken if each in written]
 
 
+def test_a_slurred_end_stays_with_its_sentence_so_that_the_check_hears_it():
+    words = words_of(cues_of("There is no peace between them today, and that person. We left."), "en")
+    pieces = match_heard(["thereisnopeacebetweenthemtdedip", "weleft"], words)
+    assert [piece.words for piece in pieces] == [range(10), range(10, 12)]
+
+
 def test_a_pause_inside_a_figure_or_an_unheard_word_loses_nothing():
     words = words_of(
         cues_of("Then it cost $12.50 at most. A lot of us paid that. Oh, how we regret it now."), "en"

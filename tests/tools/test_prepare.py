@@ -120,6 +120,12 @@ def test_what_is_left_out_has_its_reason(prepared):
     assert page.count("data:audio/flac;base64,") >= 9
 
 
+def test_a_run_that_was_cut_off_goes_on_with_the_language_that_it_heard(prepared, flags, tmp_path):
+    shutil.copytree(prepared.out / ".work", tmp_path / ".work")
+    prepare.main([str(prepared.source), "--out", str(tmp_path), "--speaker=ann", *flags])
+    assert long.rows_in(tmp_path) == long.rows_in(prepared.out)
+
+
 def test_two_voices_without_text_are_told_apart_and_transcribed(prepared):
     rows = prepared.rows("talk")
     assert [long.within(prepared.talk, row) for row in rows] == [[truth] for truth in prepared.talk]

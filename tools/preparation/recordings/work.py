@@ -82,9 +82,9 @@ class Work:
         name = digest(REVISION, self.recording.key, about)
         path = self._folder / name[:2] / f"{name}.pt"
         with suppress(FileNotFoundError):
-            if holds(found := torch.load(path, weights_only=True)):
+            if holds(found := torch.load(path, weights_only=True)[0]):
                 return found
-        write_atomically({path: (found := compute())})
+        write_atomically({path: [found := compute()]})  # A bare string would be written as text.
         return found
 
     @functools.cached_property
