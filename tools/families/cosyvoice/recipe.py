@@ -26,8 +26,12 @@ _WARMUP_STEPS = 25_000
 _NO_LIMIT = 2**40
 #: A YAML with this many epochs, or with a schedule, is one for pretraining.
 _PRETRAINING_EPOCHS = 100
-#: By part: a fine-tune's most epochs, and those without a better CV after which it ends.
-_ENDS = {"llm": (20, 3), "flow": (50, 10), "hifigan": (20, 5)}
+#: Of a fine-tune. On a few minutes of speech, the flow improves for hundreds of steps, with a noisy CV loss.
+_ENDS = {
+    "llm": {"max_epoch": 20, "early_stop_patience": 3},
+    "flow": {"max_epoch": 150, "max_steps": 20_000, "early_stop_patience": 50},
+    "hifigan": {"max_epoch": 20, "early_stop_patience": 5},
+}
 #: What CosyVoice's recipes advise for a fine-tune of the llm or the flow.
 _FINE_TUNING = {"optim_conf": {"lr": 1e-5}, "scheduler": "constantlr"}
 
@@ -87,7 +91,7 @@ def _defaults(config: CosyVoiceConfig, pipeline: Pipeline, given: Settings) -> d
         if {("train_conf", "max_epoch"), ("train_conf", "max_steps")} & leaves(given.values).keys():
             conf["max_epoch"] = None  # The user's own end is the only one.
         else:
-            conf["max_epoch"], conf["early_stop_patience"] = _ENDS[part]
+            conf |= _ENDS[part]
     return {"model": model | {"use_spk_embedding": True, "holdout": 0.1}, "train_conf": conf}
 
 

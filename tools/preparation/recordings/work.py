@@ -27,7 +27,7 @@ from .sources import Recording
 T = TypeVar("T")
 Span = tuple[float, float]
 
-REVISION = 1  # Raise it when a recording is cut differently, so that saved work is done again.
+REVISION = 2  # Raise it when a recording is cut differently, so that saved work is done again.
 _SECTION = 120.0  # seconds of audio that are held, worked on and saved together
 
 
