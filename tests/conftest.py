@@ -18,6 +18,15 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module")
+def one_thread():
+    """As in a launched rank, and in speech that is measured. A CPU's rounding goes by its threads."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 def _path_from(variable, what):
     if not os.environ.get(variable):
         pytest.skip(f"set {variable} to {what}")

@@ -67,7 +67,7 @@ def rollouts(run, step):
 
 
 @pytest.fixture(scope="module")
-def base(tmp_path_factory):
+def base(tmp_path_factory, one_thread):
     """A trained model with dropout, and unbroken runs from it in one process."""
     root = parts.corpora(tmp_path_factory.mktemp("grpo"))
     source = [*parts.arguments(root, parts.save_lm(root / "lm")), "model.config.attention_dropout=0.3"]

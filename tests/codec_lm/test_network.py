@@ -129,7 +129,8 @@ def test_the_sampler_reads_each_token_once_and_leaves_finished_rows_out():
     model, shapes, state = model_of(), [], torch.get_rng_state()
     model.lm.get_input_embeddings().register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape))
     drawn = sample(model, DRAWS)
-    assert shapes[0] == (8, 7) and torch.equal(state, torch.get_rng_state())
+    assert shapes[0] == (4, 7)  # The eight draws have four prefixes.
+    assert torch.equal(state, torch.get_rng_state())
     assert sum(map(math.prod, shapes[1:])) == sum(len(each.log_probabilities) - 1 for each in drawn)
 
 

@@ -61,7 +61,7 @@ def times(folder):
 
 
 @pytest.fixture(scope="module")
-def tuned(speech_run, tmp_path_factory):
+def tuned(speech_run, tmp_path_factory, one_thread):
     root = tmp_path_factory.mktemp("tuned")
     source, data, out = root / "source", clips(root / "Ann's voice"), root / "new voice"
     drop = ["--drop_speakers", "bass", "robot", "soprano", "tenor"]

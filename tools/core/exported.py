@@ -7,7 +7,6 @@ from typing import Any
 from lockstep.migrations import run_metadata
 
 from .errors import UsageError
-from .plugins import names_code
 
 FORMAT_VERSION = 1
 SETTINGS = "voice.json"
@@ -65,6 +64,8 @@ def written_files(folder: Path) -> dict[str, int | None] | None:
 
 def rate_of(conf: Any) -> dict[str, Any]:
     """What an export's settings keep of a `train_conf`, for a fine-tune to take its learning rate from."""
+    from .plugins import names_code  # It brings PyYAML, which OnnxVoice's installation lacks.
+
     knows_rate = "lr" in conf.optim_conf.model_fields_set and not names_code(conf.optim)
     return {"rate": {"lr": conf.optim_conf.lr, "source_lr_share": conf.source_lr_share}} if knows_rate else {}
 
