@@ -20,6 +20,11 @@ Frontend = Callable[..., Any]
 _SIZES_COMPARED = 100  # The first batches, whose sizes decide on a warning.
 
 
+def autocast(device: torch.device, precision: str, enabled: bool) -> AbstractContextManager[Any]:
+    dtype = torch.float16 if precision == "fp16" else torch.bfloat16
+    return torch.autocast(device.type, dtype, enabled=enabled and precision != "fp32")
+
+
 class ForwardRunner:
     def __init__(
         self, strategy: Strategy, config: ExecutorConfig, frontend: Frontend | None = None, cv_turn: str = ""
@@ -48,9 +53,7 @@ class ForwardRunner:
         return batch if result is None else result
 
     def autocast(self, enabled: bool = True) -> AbstractContextManager[Any]:
-        precision = self.config.precision
-        dtype = torch.float16 if precision == "fp16" else torch.bfloat16
-        return torch.autocast(self.device.type, dtype, enabled=enabled and precision != "fp32")
+        return autocast(self.device, self.config.precision, enabled)
 
     def read(self, result: Any, batch: Any) -> tuple[Scalar, dict[str, Scalar]]:
         """A training batch's weight in its step, and the scalars to log."""

@@ -21,10 +21,10 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="module")
 def one_thread():
     """As in a launched rank, and in speech that is measured. A CPU's rounding goes by its threads."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
+    from lockstep.tools.scoring import speech
+
+    with speech.one_thread(torch.device("cpu")):
+        yield
 
 
 def _path_from(variable, what):

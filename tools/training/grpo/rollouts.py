@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lockstep.executor import Executor, Hook
+from lockstep.executor.forward import autocast
 from lockstep.executor.seeding import seed_all, seed_of
 
 from ...core.speech import Speech
@@ -49,9 +50,8 @@ class Rollouts(Hook):
         ]
         with executor.patient():
             model = self._copy = whole_model(self._family, executor, wanted=True, copy=self._copy)
-            narrow = self._conf.precision != "fp32" and (executor.model.training or self._conf.cv_autocast)
-            dtype = torch.float16 if self._conf.precision == "fp16" else torch.bfloat16
-            with torch.autocast(executor.device.type, dtype, enabled=narrow):
+            narrow = executor.model.training or self._conf.cv_autocast
+            with autocast(executor.device, self._conf.precision, narrow):
                 samples = list(self._family.sample(model, requests, self._temperature))
             rollouts = [self._rewarded(group, samples[n * count :][:count]) for n, group in enumerate(groups)]
         return {"utts": batch["utts"], "rollouts": rollouts}
