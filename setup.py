@@ -11,6 +11,7 @@ FOLDERS = ["executor", "frontend", "models", "conf", "tools"]
 INNER = [name for folder in FOLDERS for name in (folder, *(f"{folder}.{n}" for n in find_packages(folder)))]
 VERSION = re.findall(r'__version__ = "(.*)"', (ROOT / "lockstep" / "__init__.py").read_text())[0]
 EXTRAS = {
+    "8bit": ["torchao>=0.14"],
     "asr": ["transformers>=4.50"],
     "bench": ["accelerate", "lightning", "onnx", "onnxruntime"],
     "codecs": ["snac", "transformers>=5"],
@@ -32,6 +33,7 @@ EXTRAS = {
         *("anyascii", "distillmos", "praatio>=6", "pysubs2>=1.7", "rapidfuzz>=3", "silero-vad>=6"),
         "transformers>=4.50",
     ],
+    "s3": ["s3fs>=2025.3"],  # For another store, install its own package for fsspec, such as gcsfs.
     "tokenizers": ["tokenizers"],
     "vocos": ["huggingface_hub"],
     "wandb": ["wandb"],
@@ -68,11 +70,13 @@ setup(
         "av>=14",
         "chardet>=7.7,<8",
         "filelock",
+        "fsspec>=2025.3",
         "jinja2",
         "matplotlib",
         "modelscope>=1.18",
         "num2words",
         "numpy",
+        "psutil",
         "pyarrow>=15",
         "pydantic>=2.7",
         "pyyaml",

@@ -27,13 +27,13 @@ def parse(argv: Sequence[str]) -> Any:
     parser.add_argument(
         "--minutes", type=positive, default=8, help="of audio in the timed epochs (default 8)"
     )
-    parser.add_argument("--rounds", type=positive, help="by default 1 to 20, by part")
+    parser.add_argument("--rounds", type=positive, help="by default 3 to 20, by part")
     parser.add_argument(
         "--flow_version",
         type=int,
         choices=(2, 3),
         default=2,
-        help="of CosyVoice, for the part job (default 2)",
+        help="of CosyVoice, for the parts flow_job and llm_job (default 2)",
     )
     return parser.parse(argv)
 

@@ -1,4 +1,4 @@
-"""A whole job of CosyVoice's shrunken flow on two ranks: our train.py against its own."""
+"""A whole job of CosyVoice's shrunken flow or llm on two ranks: our train.py against its own."""
 
 import os
 import resource
@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -21,7 +22,10 @@ from .cosyvoice_shards import Workload
 from .team import Team, compare, race
 
 EPOCHS = 5
-_FLOWS = {2: "CausalMaskedDiffWithXvec", 3: "CausalMaskedDiffWithDiT"}
+_CLASSES = {
+    "flow": {2: "CausalMaskedDiffWithXvec", 3: "CausalMaskedDiffWithDiT"},
+    "llm": {2: "Qwen2LM", 3: "CosyVoice3LM"},
+}
 
 
 @dataclass
@@ -30,7 +34,7 @@ class _Work:
 
     trained: list[str] = field(default_factory=list)
     batches: int = 0
-    padded_frames: int = 0
+    padded_tokens: int = 0
     model_seconds: float = 0.0
     seconds: float = 0.0
 
@@ -48,7 +52,7 @@ class _Work:
             if model.training:
                 self.trained += batch["utts"]
                 self.batches += 1
-                self.padded_frames += batch["speech_feat"].shape[:2].numel()
+                self.padded_tokens += batch["speech_token"].numel()
             return forward(model, batch, device)
 
         return self.timed(call)
@@ -64,27 +68,29 @@ def _ours(work: Workload, flags: list[str], folder: Path) -> None:
 
 
 def _theirs(work: Workload, flags: list[str], folder: Path) -> None:
-    """With the workers and the prefetch of its run.sh."""
+    """With the flags of its run.sh. Without a GPU, torch ignores the last two."""
     folder.mkdir(exist_ok=True)
     with patch("torch.distributed.init_process_group"):  # The team has done that.
-        run_script("theirs", work.checkout, [*flags, "--num_workers=2", "--prefetch=100"])
+        run_script(
+            "theirs",
+            work.checkout,
+            [*flags, "--num_workers=2", "--prefetch=100", "--pin_memory", "--use_amp"],
+        )
 
 
-def _job(side: Callable[..., None], work: Workload, version: int, folder: Path) -> _Work:
+def _job(side: Callable[..., None], work: Workload, part: str, version: int, folder: Path) -> _Work:
     log = os.open(folder.with_suffix(".log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(log, stream)
     os.close(log)
     os.environ.pop("onnx_path", None)  # Its train.py sets this, and its imports act on it.
-    from cosyvoice.flow import flow
-
-    done, kind = _Work(), getattr(flow, _FLOWS[version])
+    done, kind = _Work(), getattr(import_module(f"cosyvoice.{part}.{part}"), _CLASSES[part][version])
     with (
-        patch.object(kind, "forward", done.watched(kind.forward)),
+        patch.object(kind, "__call__", done.watched(kind.__call__)),
         patch.object(torch.Tensor, "backward", done.timed(torch.Tensor.backward)),
     ):
         started = _cpu_seconds()
-        side(work, work.flags(folder), folder)
+        side(work, work.flags(folder, part), folder)
         done.seconds = _cpu_seconds() - started
     return done
 
@@ -97,11 +103,13 @@ def _summary(rounds: list[list[_Work]]) -> dict[str, float]:
         "cpu_seconds": total("seconds"),
         "model_share_of_cpu_time": total("model_seconds") / total("seconds"),
         "batches": total("batches"),
-        "padded_frames": total("padded_frames"),
+        "padded_tokens": total("padded_tokens"),
     }
 
 
-def measure(data: Path, minutes: float, scratch: Path, rounds: int, version: int) -> dict[str, Any]:
+def measure(
+    data: Path, minutes: float, scratch: Path, rounds: int, part: str, version: int
+) -> dict[str, Any]:
     """From the flags to the last save, with empty caches. A short job beforehand does the imports."""
     work = Workload.write(data, minutes, scratch, version, max_epoch=EPOCHS)
     short = Workload(work.checkout, work.config.with_name("short.yaml"), work.cv, work.cv)
@@ -110,7 +118,7 @@ def measure(data: Path, minutes: float, scratch: Path, rounds: int, version: int
         sides = {ours: _ours, theirs: _theirs}
 
         def job(side: Any, load: Workload, name: object) -> Callable[[], _Work]:
-            return partial(_job, side, load, version, scratch / f"{name}{side.__name__}")
+            return partial(_job, side, load, part, version, scratch / f"{name}{side.__name__}")
 
         for team, side in sides.items():
             team.run(job(side, short, "short"))

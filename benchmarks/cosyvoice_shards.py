@@ -24,6 +24,10 @@ CV_SHARE = 0.1
 _MIN_SECONDS, _MAX_SECONDS, _MAX_TEXT_BYTES = 1.1, 30, 150  # Within these, its `filter` drops nothing.
 
 
+def find_checkout() -> Path:
+    return Path(cast(Any, importlib.util.find_spec("cosyvoice")).origin).parent.parent
+
+
 @dataclass
 class Workload:
     checkout: Path
@@ -34,8 +38,7 @@ class Workload:
     @classmethod
     def write(cls, data: Path, minutes: float, folder: Path, version: int, **values: Any) -> "Workload":
         """`values` go into the shrunken YAML."""
-        origin = cast(Any, importlib.util.find_spec("cosyvoice")).origin
-        checkout = Path(origin).parent.parent
+        checkout = find_checkout()
         config = small_cosyvoice.write_pretrained(folder / "pretrained", checkout, version, **values)
         train = write_shards(data / "train", minutes * 60, folder / "train", version)
         cv = write_shards(data / "cv", minutes * 60 * CV_SHARE, folder / "cv", version)
@@ -45,9 +48,9 @@ class Workload:
     def text_model(self) -> Path:
         return self.config.parent / "CosyVoice-BlankEN"
 
-    def flags(self, model_dir: Path) -> list[str]:
+    def flags(self, model_dir: Path, part: str = "flow") -> list[str]:
         """Those that its train.py and ours have in common."""
-        flags = {"model": "flow", "config": self.config, "qwen_pretrain_path": self.text_model}
+        flags = {"model": part, "config": self.config, "qwen_pretrain_path": self.text_model}
         flags |= {"train_data": self.train, "cv_data": self.cv}
         flags |= {"model_dir": model_dir, "tensorboard_dir": model_dir / "tensorboard"}
         return [word for name, value in flags.items() for word in (f"--{name}", str(value))]

@@ -1,4 +1,4 @@
-"""Model FLOP utilisation of a flow recipe on one device, fed by the real loader. It needs no download."""
+"""Speed and peak memory of the large models on one device, fed by the real loader. It needs no download."""
 
 import json
 import multiprocessing
@@ -12,21 +12,55 @@ import soundfile
 import torch
 
 from lockstep.executor.distributed.ranks import Ranks
-from lockstep.tools.core.recipe import layered
-from lockstep.tools.core.stored_recipe import Asked
-from lockstep.tools.training.assembly import Launch, assemble
+from lockstep.tools import train
 
 from .team import spread
 
-#: A recipe and its overrides, by the name of the run.
-RUNS = {
-    f"{recipe}_{mode}": (recipe, [f"train_conf.compile={mode == 'compiled'}"])
-    for recipe in ("flow_large", "flow_base")
-    for mode in ("eager", "compiled")
-}
 HOURS, EPOCHS, RATE = 5.0, 3, 24_000
 _RECORDING_SECONDS, _LETTERS_PER_SECOND = 120, 15
 _TAGS = ("mfu", "audio_seconds_per_second", "steps_per_second", "data_wait_share", "peak_memory_gib")
+
+
+#: The sizes of SmolLM2-135M.
+_LM = "{model_type: llama, hidden_size: 576, intermediate_size: 1536, num_hidden_layers: 30, "
+_LM += "num_attention_heads: 9, num_key_value_heads: 3, tie_word_embeddings: true}"
+
+
+class RandomCodec:
+    """Has Mimi's shape, and costs nothing."""
+
+    sample_rate, frame_rate, codebook_size = RATE, 12.5, 2048
+
+    def __init__(self, codebooks: int) -> None:
+        self._codebooks = codebooks
+
+    def encode(self, samples: torch.Tensor) -> torch.Tensor:
+        frames, draw = len(samples) // 1920 + 1, torch.Generator().manual_seed(len(samples))
+        return torch.randint(self.codebook_size, (frames, self._codebooks), generator=draw)
+
+    def decode(self, codes: torch.Tensor) -> torch.Tensor:
+        return torch.zeros(1920 * len(codes))
+
+
+def runs(corpus: Path, with_cosyvoice: bool) -> dict[str, list[str]]:
+    """The words of `lockstep train`, by the name of the run. Those that compile come last."""
+    data, found = [f"--train_data={corpus}", f"data.cache_dir={json.dumps(str(corpus.parent / 'cache'))}"], {}
+    if with_cosyvoice:
+        from . import full_size
+
+        full_size.write(folder := corpus.parent / "cosyvoice", batches=20)
+        quiet = ["--use_amp", "train_conf.monitor=loss", "listening.utterances=0"]
+        found = {f"cosyvoice_{part}": [*full_size.flags(folder, part), *quiet] for part in ("llm", "flow")}
+        found["cosyvoice_llm_lora"] = [*found["cosyvoice_llm"], "train_conf.lora.rank=16"]
+    codec = f"codec={{name: {__name__}.RandomCodec, codebooks: 8}}"
+    found["codec_lm"] = ["--config=codec_lm", *data, "model.pretrained=null", f"model.config={_LM}", codec]
+    found["codec_lm"] += ["train_conf.steps_per_epoch=5"]
+    plain = [*data, "speaker_encoder.weights=untrained", "text.kind=characters"]
+    return found | {
+        f"{recipe}_{mode}": [f"--config={recipe}", *plain, f"train_conf.compile={mode == 'compiled'}"]
+        for mode in ("eager", "compiled")
+        for recipe in ("flow_large", "flow_base")
+    }
 
 
 def write_corpus(folder: Path, hours: float = HOURS, longest: float = 30.0) -> Path:
@@ -47,22 +81,16 @@ def write_corpus(folder: Path, hours: float = HOURS, longest: float = 30.0) -> P
     return folder / "clips.jsonl"
 
 
-def measure(device: str, corpus: Path, folder: Path, recipe: str, overrides: Sequence[str]) -> dict[str, Any]:
+def measure(device: str, folder: Path, words: Sequence[str]) -> dict[str, Any]:
     """What `lockstep train` logs for each epoch but the first, which fills the caches and compiles."""
     settings = [f"max_epoch={EPOCHS}", "log_interval=1000000", "keep_states=0", "save_per_epoch=0"]
-    overrides = [
-        "speaker_encoder.weights=untrained",
-        f"data.cache_dir={json.dumps(str(corpus.parent / 'cache'))}",
-        *(f"train_conf.{setting}" for setting in (*settings, "loggers=[jsonl]")),
-        "text.kind=characters",
-        *overrides,
-    ]
-    launch = Launch([str(corpus)], None, options={"model_dir": folder, "device": device})
+    overrides = [f"train_conf.{setting}" for setting in (*settings, "loggers=[jsonl]")]
     started, ranks = time.monotonic(), Ranks(device)
-    assemble(launch, Asked.of(layered(recipe, overrides, None), overrides), ranks).fit()
+    train.main([f"--model_dir={folder}", f"--device={device}", *overrides, *words])
     for weights in folder.glob("*.pt"):
         weights.unlink()
-    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()[1:]]
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    rows = [row for row in rows if "TRAIN/loss" in row][1:]
     name = torch.cuda.get_device_name(ranks.device) if ranks.device.type == "cuda" else "cpu"
     tags = [tag for tag in _TAGS if f"TRAIN/{tag}" in rows[0]]
     figures = {tag: spread([row[f"TRAIN/{tag}"] for row in rows]) for tag in tags}

@@ -69,7 +69,7 @@ def write_pretrained(folder: Path, checkout: Path, version: int, **values: Any) 
     return path
 
 
-def write_text_model(folder: Path, **sizes: Any) -> None:
+def write_text_model(folder: Path, dtype: Any = None, **sizes: Any) -> None:
     """A Qwen2 with random weights, and a tokenizer with a token for each byte."""
     import torch
     from tokenizers.pre_tokenizers import ByteLevel
@@ -78,7 +78,7 @@ def write_text_model(folder: Path, **sizes: Any) -> None:
     small = {"vocab_size": 640, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = Qwen2Config(**{**small, "num_key_value_heads": 1, "tie_word_embeddings": True, **sizes})
     torch.manual_seed(0)
-    Qwen2ForCausalLM(config).save_pretrained(folder)
+    Qwen2ForCausalLM(config).to(dtype).save_pretrained(folder)
     symbols = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
     (folder / "vocab.json").write_text(json.dumps({symbol: number for number, symbol in enumerate(symbols)}))
     (folder / "merges.txt").write_text("#version: 0.2\n")

@@ -23,7 +23,7 @@ from . import PARTS, cv, feed, gpu, loops, saving, speaker
 from .team import Team
 
 FORMAT_VERSION = 1
-ROUNDS = {"loop": 20, "feed": 7, "job": 1, "campplus": 15, "cv": 5, "save": 5, "loader": 7}
+ROUNDS = {"loop": 20, "feed": 7, "campplus": 15, "cv": 5, "save": 5, "loader": 7}
 #: The packages that a ratio needs.
 PEERS = {
     "loop_vs_accelerate": ("accelerate",),
@@ -31,7 +31,7 @@ PEERS = {
     **dict.fromkeys(PARTS["campplus"], ("onnx", "onnxruntime")),
 }
 NEED_WEIGHTS = {"campplus", "cv", "loader"}
-NEED_CHECKOUT = {"feed", "job"}
+NEED_CHECKOUT = {"feed", "flow_job", "llm_job", "step"}
 CHECKOUT_VARIABLE = "LOCKSTEP_TEST_COSYVOICE"
 
 Results = dict[str, Any]
@@ -60,12 +60,33 @@ def _feed(part: _Part) -> Results:
     return {"feed_vs_cosyvoice": cosyvoice_feed.measure(args.data, args.minutes, part.scratch, part.rounds)}
 
 
-def _job(part: _Part) -> Results:
+def _job(part: _Part, model: str) -> Results:
     from . import cosyvoice_job
 
     args = part.args
-    result = cosyvoice_job.measure(args.data, args.minutes, part.scratch, part.rounds, args.flow_version)
-    return {"job_vs_cosyvoice": result}
+    result = cosyvoice_job.measure(
+        args.data, args.minutes, part.scratch, part.rounds, model, args.flow_version
+    )
+    return {f"{model}_job_vs_cosyvoice": result}
+
+
+def _flow_job(part: _Part) -> Results:
+    return _job(part, "flow")
+
+
+def _llm_job(part: _Part) -> Results:
+    return _job(part, "llm")
+
+
+def _step(part: _Part) -> Results:
+    from . import full_size
+
+    with Team(1) as single:
+        single.run(full_size.write, part.scratch)
+        models = {ratio: ratio.partition("_")[0] for ratio in part.ratios}
+        return {
+            ratio: single.run(full_size.step, part.scratch, models[ratio], part.rounds) for ratio in models
+        }
 
 
 def _campplus(part: _Part) -> Results:
@@ -90,15 +111,14 @@ def _loader(part: _Part) -> Results:
 
 
 def _gpu(part: _Part) -> Results:
-    corpus, results = gpu.write_corpus(part.scratch / "corpus"), {}
-    for name, (recipe, overrides) in gpu.RUNS.items():
-        results[name] = gpu.measure_apart("cuda", corpus, part.scratch / name, recipe, overrides)
-    return {"gpu": results}
+    corpus, has_checkout = gpu.write_corpus(part.scratch / "corpus"), "step" not in beyond_this_machine()
+    runs = gpu.runs(corpus, has_checkout).items()
+    return {"gpu": {name: gpu.measure_apart("cuda", part.scratch / name, words) for name, words in runs}}
 
 
 _MEASURE: dict[str, Callable[[_Part], Results]] = {
     each.__name__.removeprefix("_"): each
-    for each in (_loop, _feed, _job, _campplus, _cv, _save, _loader, _gpu)
+    for each in (_loop, _feed, _flow_job, _llm_job, _step, _campplus, _cv, _save, _loader, _gpu)
 }
 
 
@@ -113,7 +133,7 @@ def describe_machine() -> dict[str, Any]:
     return {"processor": processor, "cores": os.cpu_count(), "python": platform.python_version(), **versions}
 
 
-def _beyond_this_machine() -> dict[str, str]:
+def beyond_this_machine() -> dict[str, str]:
     """Why a part cannot run here. Such a part is left out, unless it is asked for."""
     sys.path += filter(None, os.environ.get(CHECKOUT_VARIABLE, "").split(os.pathsep))
     reasons = {} if torch.cuda.is_available() else {"gpu": "needs a GPU, and torch sees none"}
@@ -136,7 +156,7 @@ def chosen_parts(args: Any, machine: dict[str, Any], beyond: dict[str, str]) -> 
     if missing := sorted(set(peers) - machine.keys()):
         raise UsageError(f'The peers {", ".join(missing)} are not installed. Run: pip install ".[bench]"')
     has_data = args.data is not None and all((args.data / name).exists() for name in ("train", "cv"))
-    if (NEED_WEIGHTS | NEED_CHECKOUT) & parts.keys() and not has_data:
+    if (NEED_WEIGHTS | NEED_CHECKOUT - {"step"}) & parts.keys() and not has_data:
         raise UsageError(
             "Give --data a folder that holds the corpora train/ and cv/, or choose parts with --only."
         )
@@ -146,7 +166,7 @@ def chosen_parts(args: Any, machine: dict[str, Any], beyond: dict[str, str]) -> 
 
 
 def run_benchmarks(args: Any) -> None:
-    started, machine, beyond = time.monotonic(), describe_machine(), _beyond_this_machine()
+    started, machine, beyond = time.monotonic(), describe_machine(), beyond_this_machine()
     parts = chosen_parts(args, machine, beyond)
     report: Results = {"format_version": FORMAT_VERSION, "machine": machine, "ratios": {}, "details": {}}
     report["left_out"] = {} if args.only else beyond
@@ -162,7 +182,7 @@ def run_benchmarks(args: Any) -> None:
     for name, ratios in parts.items():
         # Beside the output, since the system's temporary folder may be in memory, where a sync is free.
         with tempfile.TemporaryDirectory(prefix="benchmark-", dir=args.out.parent) as folder:
-            part = _Part(args, ratios, args.rounds or ROUNDS.get(name, 1), Path(folder).resolve())
+            part = _Part(args, ratios, args.rounds or ROUNDS.get(name, 3), Path(folder).resolve())
             os.environ["LOCKSTEP_CACHE"] = str(part.scratch / "cache")
             results = _MEASURE[name](part)
         for key, result in results.items():

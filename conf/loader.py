@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 #: Any other file in this folder is the user's own.
 BUNDLED = (
     *("demo", "digits", "finetune", "flow_base", "flow_large", "gpt_char"),
-    *("mel_regression", "sentences", "speech_lm", "vocoder"),
+    *("mel_regression", "sentences", "speech_lm", "vocoder", "vocos"),
     *("codec_lm", "codec_lm_orpheus", "codec_lm_small", "grpo"),
 )
 MAX_BYTES = 1 << 20
@@ -128,18 +128,20 @@ def find_recipe(name: str | Path, beside: Path = Path()) -> Path:
     )
 
 
-def read_recipe(name: str | Path) -> Settings:
-    return _read(find_recipe(name), ())
+def read_recipe(name: str | Path, instead: str | None = None) -> Settings:
+    """`instead` names the bundled recipe to read in place of the one that `name` is or extends."""
+    return _read(find_recipe(name), (), instead)
 
 
-def _read(path: Path, children: tuple[Path, ...]) -> Settings:
-    own = _parse(path)
+def _read(path: Path, children: tuple[Path, ...], instead: str | None) -> Settings:
+    is_bundled = path.resolve().parent == FOLDER and path.stem in BUNDLED
+    own = _parse(path.with_stem(instead) if instead and is_bundled else path)
     version = own.values.pop("format_version", FORMAT_VERSION)
     if str(version) != str(FORMAT_VERSION):
         place = own.place_of(("format_version",))
         raise RecipeError(f"{place}: this Lockstep reads format_version {FORMAT_VERSION}, not {version!r}.")
     name = own.values.pop("extends", None)
-    if path.resolve().parent == FOLDER and path.stem in BUNDLED:
+    if is_bundled:
         own.bundled = path.stem
     else:
         own.own = leaves(own.values)
@@ -152,7 +154,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> Settings:
         raise RecipeError(f"{place}: {error}") from None
     if parent.resolve() in (*children, path.resolve()):
         raise RecipeError(f"{place}: `extends` leads back to {parent}. Name another recipe.")
-    return _read(parent, (*children, path.resolve())).overlaid(own)
+    return _read(parent, (*children, path.resolve()), instead).overlaid(own)
 
 
 def text_of(path: Path) -> str:

@@ -81,13 +81,22 @@ def name_utterances(utts: list[str], most: int = 100) -> str:
     return ", ".join(map(str, utts[:most])) + more
 
 
+def size_of(batch: Any) -> int:
+    """The elements of its largest tensor."""
+    return max((tensor.numel() for _, tensor in tensors_in(batch)), default=0)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
 @contextmanager
 def explaining_memory(batch: Any, advice: str) -> Iterator[None]:
     """Turn running out of memory on `batch` into a message that says what to change."""
     try:
         yield
     except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         tensors = sorted(tensors_in(batch), key=lambda item: -item[1].numel())[:3]
         shapes = ", ".join(f"{name} {tuple(tensor.shape)}".strip() for name, tensor in tensors)

@@ -14,9 +14,12 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     StrictInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
+
+from lockstep.storage import is_address, working_folder
 
 from .metrics.loggers import LOGGERS
 
@@ -91,6 +94,8 @@ class LoopSettings(BaseModel):
 
     max_nonfinite: PositiveInt = 10
     timeout: PositiveFloat | None = 1800.0
+    #: What a rank may use. By default what its GPU has free.
+    memory_gib: PositiveFloat | None = None
     probe_memory: bool | None = None
 
     def score(self, losses: Mapping[str, float]) -> float:
@@ -153,9 +158,11 @@ class ExecutorConfig(LoopSettings):
 
     @field_validator("model_dir", "tensorboard_dir", "checkpoint", "init_from", mode="before")
     @classmethod
-    def _refuse_urls(cls, path: Any) -> Any:
+    def _localise(cls, path: Any, info: ValidationInfo) -> Any:
+        if info.field_name == "model_dir" and is_address(path):
+            return working_folder(path)
         if re.match(r"[A-Za-z][\w+.-]+:/", str(path)):  # Path has made one slash of the two.
-            raise ValueError("it is a URL, and only local paths are supported; mount the storage as a folder")
+            raise ValueError("it is a URL, which only model_dir takes, and only as a str; give a local path")
         return path
 
     @field_validator("metadata")

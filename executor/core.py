@@ -28,6 +28,7 @@ from .hooks import EarlyStopping, Hook, Judge, named_hooks, warn_of_unknown_even
 from .join import Join
 from .loader_workers import shield_workers
 from .loaders import LoaderCursor
+from .memory.fitting import fit_memory
 from .metrics.accumulator import MetricAccumulator
 from .metrics.profiler import StepProfiler
 from .metrics.progress import ProgressReporter
@@ -438,7 +439,10 @@ class Executor:
             preflight.compare_work(self.model, train_loader, has_cv, self.step, self.epoch, ranks)
             preflight.warn_of_idle_ranks(self._stepping, ranks)
             set_train_mode(self.model)
-            preflight.probe_memory(self._runner, self.phases, train_loader)
+            rehearsals = [partial(hook.rehearse, self) for hook in self._hooks if hasattr(hook, "rehearse")]
+            means = fit_memory(self._runner, self.phases, self._ema, train_loader, rehearsals)
+            if self._checkpoints.writer is not None:
+                self._checkpoints.writer.copies = not means.saves_wait
             ranks.barrier()
             with ranks.watchdog.watching(self.config.timeout):
                 strategy.prepare({phase.name: parameters_of(phase, self.model) for phase in self.phases})
@@ -478,6 +482,7 @@ class Executor:
         with self.patient():
             self.logger.flush()
             self.logger.end(state)
+        self._checkpoints.finish_uploads()
         self._ranks.barrier()
 
     def _fail(self, cause: str, diverged: bool = False) -> None:

@@ -36,3 +36,14 @@ class Diverged(ExecutorError):
 
 class CvInterrupted(Exception):
     """Raised on every rank when a stop signal cuts a scheduled validation short."""
+
+
+class TooLittleMemory(ExecutorError):
+    """In bytes. Of what is `needed`, a run without validation by speech would save `speech`."""
+
+    def __init__(self, needed: float, limit: float, speech: float, batch: float, advice: str) -> None:
+        self.needed, self.limit, self.speech = needed, limit, speech
+        super().__init__(
+            f"The run needs {needed / 2**30:.2f} GiB at the least, and a rank has {limit / 2**30:.2f}. "
+            + (advice if needed - batch < limit and not speech else "Smaller batches would not help.")
+        )

@@ -29,6 +29,10 @@ HEARTBEAT_SECONDS = 30.0
 _claimed: dict[Path, tuple[int, threading.Event]] = {}
 
 
+class FolderTaken(ExecutorError):
+    pass
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn a failure to write `path` into a message."""
@@ -156,7 +160,7 @@ def claim(model_dir: Path) -> str:
         if error.errno in (errno.EACCES, errno.EAGAIN):
             owner = os.read(descriptor, 200).decode(errors="replace")
             os.close(descriptor)
-            raise ExecutorError(
+            raise FolderTaken(
                 f"Another job is training in {model_dir} ({owner}). Stop it, or use another model_dir."
             ) from None
         log.warning(

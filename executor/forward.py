@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .batches import Scalar, Uploader, count_examples, read_result, tensors_in
+from .batches import Scalar, Uploader, count_examples, read_result, size_of
 from .config import ExecutorConfig
 from .distributed.strategy import Strategy
 from .errors import ExecutorError
@@ -39,6 +39,8 @@ class ForwardRunner:
         self._frontend = frontend
         self._frontend_takes_device = frontend is not None and _takes_device(frontend)
         self._sizes: list[tuple[int, float]] | None = [] if strategy.ranks.rank == 0 else None
+        #: Where memory is short: the most elements that a piece's largest tensor has, if it has several rows.
+        self.piece_size: int | None = None
 
     def prepare(self, batch: Any) -> Any:
         if batch is None:
@@ -51,6 +53,15 @@ class ForwardRunner:
                 self._frontend(batch, self.device) if self._frontend_takes_device else self._frontend(batch)
             )
         return batch if result is None else result
+
+    def pieces(self, batch: Any) -> list[Any]:
+        """What a training batch goes through the model as, one after the other."""
+        if self.piece_size is None or batch is None or size_of(batch) <= self.piece_size:
+            return [batch]
+        model: Any = self.strategy.model
+        count = count_examples(batch)
+        rows = max(1, self.piece_size * count // size_of(batch))
+        return [model.rows_of(batch, slice(first, first + rows)) for first in range(0, count, rows)]
 
     def autocast(self, enabled: bool = True) -> AbstractContextManager[Any]:
         return autocast(self.device, self.config.precision, enabled)
@@ -65,7 +76,7 @@ class ForwardRunner:
     def _compare_sizes(self, sizes: list[tuple[int, float]], batch: Any) -> None:
         """Under a frame budget, few long examples and many short ones are the same amount of data."""
         count = max(count_examples(batch), 1)
-        sizes.append((count, max((tensor.numel() for _, tensor in tensors_in(batch)), default=0) / count))
+        sizes.append((count, size_of(batch) / count))
         (fewest, long), (most, short) = min(sizes), max(sizes)
         if most >= 2 * fewest and long >= 2 * short > 0:
             log.warning(

@@ -21,6 +21,7 @@ class Hook:
     """Override what you need. All but `on_batch_end` run on every rank, also on one that has no data left.
 
     At a boundary the scheduled CV comes first, then the hooks in their order, then the save.
+    A hook that needs much memory can do its largest work in a method `rehearse(executor)`, which then counts.
     """
 
     #: The name under which `state_dict` is stored. By default that of the class, so set it before a renaming.

@@ -7,17 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from .batches import explaining_memory
 from .config import ExecutorConfig, LoopSettings
 from .distributed.consistency import require_same
-from .distributed.dtensor import local_part
 from .distributed.ranks import Ranks
 from .errors import ExecutorError
-from .forward import ForwardRunner, with_turn
 from .optim.state import OptimizerState
-from .phase import Phase, parameters_of
-from .protocols import HasLargestBatch, HasPlan, Loader, supports
-from .seeding import kept_random_state
+from .protocols import HasPlan, Loader, supports
 
 log = logging.getLogger("lockstep.executor")
 
@@ -74,37 +69,3 @@ def warn_of_idle_ranks(config: ExecutorConfig, ranks: Ranks) -> None:
             "ranks.",
             *(size, ranks.world_size - size, ranks.world_size, ranks.world_size),
         )
-
-
-def probe_memory(runner: ForwardRunner, phases: list[Phase], loader: Loader) -> None:
-    """Try the largest batch now rather than hours into the run. It leaves no trace. All ranks take part."""
-    config, model = runner.config, runner.strategy.model
-    wanted = runner.device.type == "cuda" if config.probe_memory is None else config.probe_memory
-    if not wanted or not supports(loader, HasLargestBatch):
-        return
-    if (batch := runner.strategy.ranks.on_rank_zero(loader.largest_batch)) is None:
-        return
-    trained = [
-        p for phase in phases for p in parameters_of(phase, model).values() if not nn.parameter.is_lazy(p)
-    ]
-    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    with kept_random_state(runner.device), explaining_memory(batch, config.memory_advice):
-        # Room for what does not exist yet: Adam's moments, and the gradients of earlier batches of a step.
-        copies = 1 if getattr(phases[0].optimizers[0], "state", None) else 3
-        ballast = [torch.empty_like(local_part(p.detach())) for p in trained for _ in range(copies)]
-        batch = runner.prepare(batch)
-        for phase in phases:
-            with runner.autocast():
-                loss = runner.strategy.call(with_turn(batch, phase.name))["loss"]
-            if loss.requires_grad:
-                loss.backward()
-        del ballast
-    model.zero_grad()
-    with torch.no_grad():
-        for name, buffer in model.named_buffers():
-            if (
-                name in buffers
-                and buffer.shape == buffers[name].shape
-                and not torch.equal(buffer, buffers[name])
-            ):
-                buffer.copy_(buffers[name])

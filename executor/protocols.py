@@ -48,6 +48,14 @@ class CountsBatches(Protocol):
         """
 
 
+class SplitsBatches(Protocol):
+    def rows_of(self, batch: Any, rows: slice) -> Any:
+        """Some rows as a batch of their own, for where memory is short.
+
+        Run in order, such pieces must give the whole's weighted loss, with the same random numbers.
+        """
+
+
 class HasGrowingKeys(Protocol):
     #: Tensors besides embedding tables that have a row per symbol, and may have gained rows in `init_from`.
     growing_keys: Sequence[str]
@@ -101,7 +109,7 @@ class SharesOut(Protocol):
 
 class HasLargestBatch(Protocol):
     def largest_batch(self) -> Any:
-        """The batch that needs the most memory. On a GPU it is tried before the first step."""
+        """The batch that needs the most memory. The run is fitted to it before the first step."""
 
 
 class Stateful(Protocol):

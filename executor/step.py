@@ -61,20 +61,26 @@ class Step:
         updater.clear_gradients()  # The program may have left some, from a trial backward or in a hook.
         totals = self._totals(turn)
         for number, (index, batch) in enumerate(self._passes):
-            last = number == len(self._passes) - 1
             strategy.buffers.rewind_power_iterations()
-            with explaining_memory(batch, runner.config.memory_advice), reducer.syncing(last):
+            with explaining_memory(batch, runner.config.memory_advice):
                 batch = self._seeded_batch(number, turn, keep=len(strategy.reducers) > 1)
                 batch = {**batch, "step_totals": totals} if totals and batch is not None else batch
-                with runner.autocast():
-                    result = reducer.forward(batch, real=index is not None)
-                weight, scalars = runner.read(result, batch)
-                weight = 0.0 if index is None else weight
-                own_weight += weight
-                factor = updater.loss_factor(weight, index, sum(self._counts))
-                with reducer.hooks.dividing_by(factor):
-                    loss = _weighted(result["loss"], factor)
-                    reduced = reducer.last_backward(loss, own_weight) if last else reducer.backward(loss)
+                pieces, results = runner.pieces(batch), []
+                for left, piece in zip(range(len(pieces), 0, -1), pieces, strict=True):
+                    last = number == len(self._passes) - 1 and left == 1
+                    with reducer.syncing(last):
+                        with runner.autocast():
+                            result = reducer.forward(piece, real=index is not None)
+                        weight, scalars = runner.read(result, piece)
+                        results.append((weight := 0.0 if index is None else weight, scalars))
+                        own_weight += weight
+                        factor = updater.loss_factor(weight, index, sum(self._counts))
+                        with reducer.hooks.dividing_by(factor):
+                            loss = _weighted(result["loss"], factor)
+                            reduced = (
+                                reducer.last_backward(loss, own_weight) if last else reducer.backward(loss)
+                            )
+            weight, scalars = _joined(results)
             strategy.ranks.watchdog.tick()
             if index is not None:
                 records.append(BatchRecord(index, utterances_in(batch), weight, scalars))
@@ -122,3 +128,11 @@ class Step:
 
 def _weighted(loss: torch.Tensor, factor: Scalar) -> torch.Tensor:
     return loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32)) * factor
+
+
+def _joined(pieces: list[tuple[Scalar, dict[str, Scalar]]]) -> tuple[Scalar, dict[str, Scalar]]:
+    """A batch's weight and scalars, from those of its pieces."""
+    if len(pieces) == 1:
+        return pieces[0]
+    total = sum(weight for weight, _ in pieces)
+    return total, {name: sum(weight * own[name] for weight, own in pieces) / total for name in pieces[0][1]}

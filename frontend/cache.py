@@ -14,6 +14,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from lockstep.storage import cache_home
+
 from .errors import DataError
 
 logger = logging.getLogger("lockstep.frontend")
@@ -28,8 +30,7 @@ _leases: OrderedDict[Path, "Lease"] = OrderedDict()
 
 def cache_root(root: str | None = None) -> Path:
     """`root`, else $LOCKSTEP_CACHE, else the user's cache folder."""
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "lockstep"
-    given = str(root or os.environ.get("LOCKSTEP_CACHE") or user_cache)
+    given = str(root or cache_home())
     if re.match(r"[\w+.-]+://", given):
         scheme = given.partition(":")[0]  # The rest may hold a password.
         raise DataError(

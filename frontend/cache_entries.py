@@ -15,7 +15,7 @@ from .cache import MARKER
 _DIGEST = "[0-9a-f]{24}"
 _REMOVED = ".removed-"
 #: Kinds with a folder per entry.
-_NESTED = ("features", "embeddings", "corpora", "onnx", "text-tokens", "codes")
+_NESTED = ("features", "embeddings", "corpora", "onnx", "text-tokens", "codes", "copies")
 #: Kinds that are one entry, and the names of their files. The cache may share a folder with a user's files.
 _FLAT = {"durations": r"[0-9a-f]{16}\.(places|records)", "tokens": _DIGEST + r"\.bin(\..*)?"}
 KINDS = (*_NESTED, *_FLAT)
@@ -114,7 +114,8 @@ def _listing(folder: Path) -> list[os.DirEntry[str]]:
 
 def _files(kind: str, folder: Path) -> list[os.DirEntry[str]]:
     names = re.compile(_FLAT.get(kind, ".*"))
-    return [each for each in _listing(folder) if each.name != MARKER and names.fullmatch(each.name)]
+    own = [each for each in _listing(folder) if each.name != MARKER and names.fullmatch(each.name)]
+    return [file for each in own for file in (_files(kind, Path(each)) if each.is_dir() else [each])]
 
 
 def _facts(paths: Iterable[os.PathLike[str]]) -> list[os.stat_result]:

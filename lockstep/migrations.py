@@ -39,6 +39,20 @@ def recipe(values: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]:
     return {**values, "text": text | {"edges": source["text"].get("edges") if "text" in source else allowed}}
 
 
+def bundled_recipe(name: str | None, keys: Iterable[tuple[str, ...]], source: dict[str, Any]) -> str | None:
+    """The present name of a recipe, if that is another. `keys` are those that the user has set over it.
+
+    Up to 0.2, `vocoder` was the GAN that is now `vocos`. The GAN's keys, or its weights, show which is meant.
+    """
+    starts = ("pretrained", "period", "spectrum_", "judged_", "mel_", "feature_", "adversarial_")
+    model = source.get("model", {})
+    is_gan = (model.get("name"), model.get("kind", "vocos")) == ("vocoder", "vocos") or any(
+        key[:2] == ("train_conf", "phases") or (key[0] == "model" and key[-1].startswith(starts))
+        for key in keys
+    )
+    return "vocos" if name == "vocoder" and is_gan else None
+
+
 def _without_dropped_keys(values: dict[str, Any]) -> dict[str, Any]:
     """`train_conf.cudnn_attention` allowed a kernel that gives NaN with some masks."""
     if not isinstance(conf := values.get("train_conf"), dict):

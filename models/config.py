@@ -70,9 +70,10 @@ class MelRegressionConfig(AcousticConfig):
 
 
 class VocoderConfig(_Settings):
-    """Settings of `VocosGAN`. The default sizes are those of the published Vocos."""
+    """The keys from `pretrained` on are for `VocosGAN`. The default sizes are the published Vocos's."""
 
     name: Literal["vocoder"] = "vocoder"
+    kind: Literal["vocos", "griffin_lim"] = "vocos"
     width: int = Field(default=512, ge=1)
     hidden: int = Field(default=1536, ge=1, description="Inner width of a block.")
     layers: int = Field(default=8, ge=1)
@@ -84,6 +85,14 @@ class VocoderConfig(_Settings):
     mel_weight: float = Field(default=45.0, gt=0)
     feature_weight: float = Field(default=1.0, ge=0)
     adversarial_weight: float = Field(default=1.0, ge=0)
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> "VocoderConfig":
+        fields = list(type(self).model_fields.items())
+        for key, field in fields[[key for key, _ in fields].index("pretrained") :]:
+            if self.kind != "vocos" and getattr(self, key) != field.default:
+                raise ValueError(f"{key} is for the kind vocos; leave it out, or use the recipe vocos")
+        return self
 
 
 class CausalConfig(StackConfig):

@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 import torch
 
 from benchmarks import gpu
-from benchmarks.suite import describe_machine
+from benchmarks.suite import beyond_this_machine, describe_machine
 from lockstep.executor.files import write_atomically
 from tests.launch import Job
 
@@ -26,8 +26,14 @@ CHECKS = {
     "kill_and_resume": "test_a_kill_and_resume",
     "gan_step": "test_a_gan_step",
 }
-SMALL = [f"model.{part}={{width: 16, layers: 1, heads: 2}}" for part in ("encoder", "decoder")]
-SMALL += ["data.max_frames=400", "train_conf.batches_per_step=2", "train_conf.precision=fp32"]
+
+
+def small_for(name):
+    """What makes a run small enough for a CPU."""
+    sizes = [f"model.{part}={{width: 16, layers: 1, heads: 2}}" for part in ("encoder", "decoder")]
+    if name == "codec_lm":
+        sizes = ["model.config={hidden_size: 18, intermediate_size: 16, num_hidden_layers: 1}"]
+    return [*sizes, "data.max_frames=400", "train_conf.batches_per_step=2", "train_conf.precision=fp32"]
 
 
 def outcomes_in(junit):
@@ -73,9 +79,10 @@ def check(device, out, scratch):
     for name, test in CHECKS.items():
         report[name] = report["tests"].get(f"tests.test_one_gpu::{test}[{device}]", "not run")
     corpus = gpu.write_corpus(scratch / "corpus", *((0.004, 2.0) if rehearsal else ()))
-    for name, (recipe, overrides) in gpu.RUNS.items():
+    report["cosyvoice_left_out"] = "it is a rehearsal" if rehearsal else beyond_this_machine().get("step")
+    for name, words in gpu.runs(corpus, not report["cosyvoice_left_out"]).items():
         write()
-        arguments = device, corpus, scratch / name, recipe, overrides + SMALL * rehearsal
+        arguments = device, scratch / name, words + small_for(name) * rehearsal
         try:
             result = gpu.measure_apart(*arguments, deadline=max(started + SECONDS - time.monotonic(), 0))
         except (RuntimeError, TimeoutError) as error:

@@ -58,15 +58,20 @@ KINDS = [SAME, Kind("GAN", tuple(GAN), (2,), 0), Kind("resized flow", tuple(FLOW
 class Forked:
     """Ranks without a launcher, with the members of `Job` that are used here."""
 
-    def __init__(self, words, folder, world_size):
+    def __init__(self, words, folder, world_size, address=None):
+        """The run goes to `address`, if that is given."""
         self._logs = Path(tempfile.mkdtemp(dir=folder.parent))
-        self._ranks = start_ranks(runs.fit, world_size, (words, folder), self._logs)
+        self._ranks = start_ranks(runs.fit, world_size, (words, address or folder), self._logs)
         self._end = time.monotonic() + DEADLINE
         self.victims = [[rank.pid] for rank in self._ranks] + [[rank.pid for rank in self._ranks]]
 
     @property
     def log(self):
         return "".join(path.read_text() for path in self._logs.glob("*.log"))
+
+    @property
+    def codes(self):
+        return [rank.exitcode for rank in self._ranks]
 
     def wait_until(self, condition):
         while not condition():

@@ -69,12 +69,17 @@ def test_an_error_in_a_timed_loop_reaches_the_caller():
         loops.Clock(lambda _: 1 / 0).turn()
 
 
-def test_the_gpu_part_runs_on_a_cpu_at_a_small_size(tmp_path):
+@pytest.mark.parametrize("name", ["flow_base_eager", "codec_lm"])
+def test_the_gpu_part_runs_on_a_cpu_at_a_small_size(tmp_path, name):
     corpus = gpu.write_corpus(tmp_path / "corpus", hours=0.002, longest=1.0)
-    result = launch(gpu.measure, 1, "cpu", corpus, tmp_path / "run", "flow_base", gpu_check.SMALL).results[0]
+    words = gpu.runs(corpus, with_cosyvoice=False)[name] + gpu_check.small_for(name)
+    result = launch(gpu.measure, 1, "cpu", tmp_path / "run", words).results[0]
+    assert result["peak_memory_gib"]["max"] > 0
     assert result["audio_seconds_per_second"]["min"] > 0 and 0 < result["data_wait_share"]["max"] < 1
     assert len((tmp_path / "run/metrics.jsonl").read_text().splitlines()) == gpu.EPOCHS
-    assert list((tmp_path / "corpus/cache/features").glob("*/*.records"))
+    assert list(
+        (tmp_path / "corpus/cache").glob("codes/*/*" if name == "codec_lm" else "features/*/*.records")
+    )
 
 
 def test_the_gpu_check_counts_a_failure_a_skipped_check_and_a_missing_figure(tmp_path):

@@ -50,7 +50,7 @@ def test_a_kill_and_resume(device, tmp_path):
 
 def test_a_gan_step(device, tmp_path):
     """Its losses are those of two CPU ranks."""
-    words = ["--config=vocoder", f"--train_data={runs.kaldi_subset(tmp_path / 'train', 30)}", "mel.preset=8k"]
+    words = ["--config=vocos", f"--train_data={runs.kaldi_subset(tmp_path / 'train', 30)}", "mel.preset=8k"]
     words += ["model={width: 16, hidden: 16, layers: 1, periods: [2], spectrum_channels: 2}"]
     words += ["dataset.crop_frames=8", "data.max_frames=32"]
     words += [f"train_conf.{each}" for each in ("max_steps=2", "log_interval=1", "tf32=false")]

@@ -33,7 +33,7 @@ TOOLS = {
 }
 
 #: Errors whose message is all that a user needs. Known by name, since importing a package may be what failed.
-USER_ERRORS = {"UsageError", "RecipeError", "ExecutorError", "DataError", "ModelError"}
+USER_ERRORS = {"UsageError", "RecipeError", "ExecutorError", "DataError", "ModelError", "StorageError"}
 
 #: How long other ranks hold back an error, so that rank 0 reports it and the user reads it once.
 HOLD_BACK_SECONDS = 8
@@ -75,7 +75,8 @@ class _Formatter(logging.Formatter):
 
 def _safe(message: str) -> str:
     """Only a tool that has loaded the executor has read a recipe. For the others, torch stays unloaded."""
-    secrets = sys.modules.get("lockstep.executor.secrets")
+    secrets, copies = map(sys.modules.get, ("lockstep.executor.secrets", "lockstep.frontend.copies"))
+    message = copies.with_addresses(message) if copies else message
     return secrets.safe_message(message) if secrets else message
 
 

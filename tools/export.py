@@ -39,9 +39,11 @@ def parse(argv: Sequence[str]) -> Any:
 def main(argv: Sequence[str]) -> None:
     args = parse(argv)
     logging.getLogger("lockstep.tools").info("Loading PyTorch and %s.", args.checkpoint[0])
+    from lockstep.tools.core.addresses import publishing
     from lockstep.tools.core.source import source_of
 
-    source_of(args).export()
+    with publishing(args.out):
+        source_of(args).export()
 
 
 if __name__ == "__main__":

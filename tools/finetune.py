@@ -59,9 +59,11 @@ def main(argv: Sequence[str]) -> None:
         if not (os.path.exists(path) or os.path.exists(path.rpartition(":")[0])):  # As in DATA:SPLIT.
             raise UsageError(f"The data {path} does not exist. Check the path.")
     logging.getLogger("lockstep.tools").info("Loading PyTorch and %s.", args.pretrained)
+    from lockstep.tools.core.addresses import publishing
     from lockstep.tools.tuning.command import finetune
 
-    finetune(args)
+    with publishing(args.out):
+        finetune(args)
 
 
 if __name__ == "__main__":

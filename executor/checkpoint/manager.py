@@ -2,12 +2,16 @@
 
 import json
 import math
+import time
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from torch import nn
+
+from lockstep.storage import address_of
 
 from .. import files
 from ..config import ExecutorConfig
@@ -17,7 +21,7 @@ from ..errors import ExecutorError
 from ..optim.ema import Ema
 from ..progress import Progress
 from ..protocols import ConvertsWeights, Stateful, supports
-from . import nested, state_files
+from . import mirror, nested, state_files
 from .origin import Origin
 from .parts import ModelState, describe_run, identity_of
 from .resume import Resume
@@ -32,12 +36,39 @@ def claim_model_dir(config: ExecutorConfig, ranks: Ranks) -> None:
     if (folder := config.model_dir) is None:
         return
     owner = ranks.on_rank_zero(lambda: files.claim(folder))
+    if ranks.broadcast_object(address_of(folder)) is not None:
+        return _claim_in_store(folder, ranks)
     seen = ranks.all_gather(ranks.rank == 0 or not config.keep_states or files.sees_claim(folder, owner))
     if not all(seen):
         raise ExecutorError(
             f"Rank {seen.index(False)} does not see rank 0's {folder}, so the run could not be resumed. Put "
-            "model_dir on storage that all nodes share, or set keep_states=0 to do without resuming."
+            "model_dir on storage that all nodes share, such as s3://, or set keep_states=0 to do without "
+            "resuming."
         )
+
+
+def _claim_in_store(folder: Path, ranks: Ranks) -> None:
+    """Of the ranks on a node with a disk of its own, the one that gets the lock fetches the states."""
+    if len({*ranks.all_gather(folder)}) > 1:
+        raise ExecutorError(
+            "The nodes' caches have different paths. Set LOCKSTEP_CACHE alike on all of them."
+        )
+    launch, fault = ranks.on_rank_zero(lambda: mirror.open_mirror(folder)), None
+    if mirror.launch_in(folder) != launch:
+        with ranks.watchdog.patient(), suppress(files.FolderTaken):
+            files.claim(folder)
+            try:
+                mirror.follow(folder, launch)
+            except ExecutorError as error:
+                fault = error
+            files.release(folder)
+    if fault := next(filter(None, ranks.all_gather(fault)), None):
+        raise fault
+    deadline = time.monotonic() + files.SHARED_FOLDER_SECONDS
+    while mirror.launch_in(folder) != launch and time.monotonic() < deadline:
+        time.sleep(0.2)
+    if not all(seen := ranks.all_gather(mirror.launch_in(folder) == launch)):
+        raise ExecutorError(f"Another job holds {folder} on the node of rank {seen.index(False)}. Stop it.")
 
 
 class CheckpointManager:
@@ -72,8 +103,18 @@ class CheckpointManager:
         claim_model_dir(self._config, self._ranks)
 
     def release(self) -> None:
-        if self._config.model_dir is not None and self._ranks.rank == 0:
-            files.release(self._config.model_dir)
+        """A mirror that is still open keeps the folder, so that a loop over epochs waits for no upload."""
+        if (
+            (folder := self._config.model_dir) is not None
+            and self._ranks.rank == 0
+            and not mirror.mirror_of(folder)
+        ):
+            files.release(folder)
+
+    def finish_uploads(self) -> None:
+        """Return when a store has all of the run."""
+        if (folder := self._config.model_dir) is not None and address_of(folder):
+            self._ranks.on_rank_zero(lambda: mirror.close_mirror(folder, self._config.timeout))
 
     def load(self, start: StartPoint | None = None) -> None:
         """Load whatever the run starts from. Nothing in `model_dir` changes unless all ranks succeed."""
@@ -102,10 +143,12 @@ class CheckpointManager:
             ranks.on_rank_zero(lambda: state_files.discard_newer(folder, own))
             self._stored = None if own is None else progress.state_dict()
         self._weights = weights = RunWeights(folder, progress.run_id, config, self._contest)
+        if address_of(folder) and (config.keep_last or config.keep_best or start.kind != "own_state"):
+            ranks.on_rank_zero(lambda: (own := mirror.mirror_of(folder)) and own.fetch_weights())
         ranks.on_rank_zero(weights.repair)
         if start.kind in ("fresh", "init") and not config.resumes_itself:
             ranks.on_rank_zero(weights.set_aside_others)
-        self.writer = BackgroundWriter(folder, weights, config.keep_states, ranks, self._model.parameter_keys)
+        self.writer = BackgroundWriter(folder, weights, config.keep_states, ranks, self._model)
 
     def verdict(self) -> str | None:
         """On rank 0, after `finish`: a sentence on the best file, if there is one."""
@@ -183,6 +226,8 @@ class CheckpointManager:
             if diverged and self._ranks.rank == 0:
                 with suppress(OSError):
                     state_files.set_aside_diverged(self._config.model_dir, self._progress.last_good_step)
+            with suppress(ExecutorError):
+                mirror.close_mirror(self._config.model_dir, patience=60)
 
     def _capture(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The outline of each part, and all their tensors by key."""

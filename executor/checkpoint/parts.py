@@ -21,9 +21,9 @@ class ModelState:
     def __init__(self, model: nn.Module, ranks: Ranks) -> None:
         self.model, self._ranks = model, ranks
         own = model.state_dict(keep_vars=True)
-        self._unstored, self.unshipped = unstored(model, own), unshipped(model, own)
+        self.unstored, self.unshipped = unstored(model, own), unshipped(model, own)
         self.parameter_keys = {key for key, value in own.items() if isinstance(value, nn.Parameter)}
-        if lost := sorted(key for key in self._unstored & self.parameter_keys if own[key].requires_grad):
+        if lost := sorted(key for key in self.unstored & self.parameter_keys if own[key].requires_grad):
             raise ExecutorError(
                 f"{lost[0]} is trained, but the model lists it in unstored_keys, so a resume would lose it. "
                 "Freeze it, or store it."
@@ -31,19 +31,19 @@ class ModelState:
         self._sharded = {key: value for key, value in own.items() if is_sharded(value)}
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in self.model.state_dict().items() if key not in self._unstored}
+        return {key: value for key, value in self.model.state_dict().items() if key not in self.unstored}
 
     def place(self, key: str, whole: torch.Tensor) -> torch.Tensor:
         like = self._sharded.get(key)
         return cut_like(whole, like) if like is not None and like.shape == whole.shape else whole
 
     def load(self, state: dict[str, Any], source: Any) -> None:
-        load_weights(self.model, state, source, optional=self._unstored)
+        load_weights(self.model, state, source, optional=self.unstored)
 
     def unstored_norm(self) -> float:
         """Tells whether a later launch has rebuilt the same unstored parameters. All ranks take part."""
-        own = self.model.state_dict() if self._unstored else {}
-        tensors = [own[key] for key in sorted(self._unstored & self.parameter_keys)]
+        own = self.model.state_dict() if self.unstored else {}
+        tensors = [own[key] for key in sorted(self.unstored & self.parameter_keys)]
         total = sum(float(local_part(tensor).abs().sum(dtype=torch.float64)) for tensor in tensors)
         return math.fsum(self._ranks.all_gather(total)) if self._sharded else total
 

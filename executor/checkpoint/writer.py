@@ -13,10 +13,14 @@ from typing import Any
 
 import torch
 
+from lockstep.storage import address_of
+
 from ..distributed.dtensor import is_sharded, local_part
 from ..distributed.ranks import Ranks
 from ..errors import Diverged, ExecutorError
 from . import state_files
+from .mirror import mirror_of
+from .parts import ModelState
 from .retention import RunWeights
 
 log = logging.getLogger("lockstep.executor")
@@ -76,11 +80,14 @@ class _HostCopies:
 
 class BackgroundWriter:
     def __init__(
-        self, folder: Path, files: RunWeights, keep_states: int, ranks: Ranks, trained: set[str]
+        self, folder: Path, files: RunWeights, keep_states: int, ranks: Ranks, model: ModelState
     ) -> None:
-        """`trained` holds the keys of the parameters. All ranks take part."""
+        """All ranks take part."""
         self._folder, self._files, self._keep_states = folder, files, keep_states
-        self._ranks, self._trained = ranks, trained
+        self._ranks, self._trained = ranks, model.parameter_keys
+        self._constant = model.unstored & model.parameter_keys
+        #: Without copies, which only a CPU can do without, a save is written before training goes on.
+        self.copies = True
         self._copies = _HostCopies()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._running: Future[None] | None = None
@@ -96,21 +103,31 @@ class BackgroundWriter:
             self._copies.begin()
             files = [replace(each, weights=self._whole(each.weights)) for each in checkpoint.files]
             copy = replace(checkpoint, files=files if ranks.rank == 0 else [], tensors=None)
-            if checkpoint.tensors is not None:
-                self._serial += 1
+            self._serial += checkpoint.tensors is not None
+            if checkpoint.tensors is not None and address_of(self._folder):  # Rank 0 alone uploads.
+                tensors = self._whole(checkpoint.tensors)
+                copy.tensors = tensors if ranks.rank == 0 else None
+            elif checkpoint.tensors is not None:
                 sharded = {key: value for key, value in checkpoint.tensors.items() if is_sharded(value)}
                 own = checkpoint.tensors if ranks.rank == 0 else sharded
                 parts = ranks.world_size if sharded else 1
                 if ranks.rank < parts:
-                    copy.tensors = {key: self._copies.take(local_part(value)) for key, value in own.items()}
+                    copy.tensors = {key: self._held(local_part(value)) for key, value in own.items()}
                     copy.outlines = checkpoint.outlines if ranks.rank == 0 else {}
             if ranks.device.type == "cuda":
                 torch.cuda.current_stream(ranks.device).synchronize()
         if copy.files or copy.tensors is not None:
-            self._running = self._thread.submit(self._write, copy, self._serial, parts)
+            self._running = self._thread.submit(self._mirrored, self._write, copy, self._serial, parts)
+        # On a CPU, converted weights would lie beside the next step's activations.
+        if not self.copies or (
+            ranks.device.type == "cpu" and any(each.convert is not dict for each in files)
+        ):
+            self.wait()
 
     def check(self) -> None:
         """Raise the error of a write that has failed meanwhile."""
+        if (mirror := mirror_of(self._folder)) is not None:
+            mirror.check()
         if self._running is not None and self._running.done():
             self.wait()
 
@@ -134,7 +151,15 @@ class BackgroundWriter:
 
     def prune_states(self, last_good_step: float) -> "Future[None]":
         """After the write that is under way."""
-        return self._thread.submit(self._prune_states, last_good_step)
+        return self._thread.submit(self._mirrored, self._prune_states, last_good_step)
+
+    def _mirrored(self, change: Callable[..., None], *arguments: Any) -> None:
+        """A mirror sees the folder before a change or after it, and never in between."""
+        if (mirror := mirror_of(self._folder)) is None:
+            return change(*arguments)
+        with mirror.lock:
+            change(*arguments)
+        mirror.nudge()
 
     def _prune_states(self, last_good_step: float) -> None:
         if self._ranks.rank == 0 and self._keep_states:
@@ -148,8 +173,14 @@ class BackgroundWriter:
                 value = value.detach().full_tensor()
                 whole[key] = value.to("cpu", copy=True) if self._ranks.rank == 0 else None
             elif self._ranks.rank == 0:
-                whole[key] = self._copies.take(value)
+                whole[key] = value if key in self._constant and value.is_cpu else self._held(value)
         return whole
+
+    def _held(self, value: Any) -> Any:
+        if self.copies or not isinstance(value, torch.Tensor):
+            return self._copies.take(value)
+        is_whole = not value.is_sparse and value.untyped_storage().nbytes() == value.nbytes
+        return value.detach() if is_whole else value.detach().clone()  # A view would store all that it is of.
 
     def _write(self, checkpoint: Checkpoint, serial: int, parts: int) -> None:
         # Weights go first and deletions last, so that a kill loses nothing that a state counts on.

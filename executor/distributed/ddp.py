@@ -297,7 +297,7 @@ class DDPStrategy(Strategy):
     def align(self) -> None:
         if not self.reducers:  # From then on, all ranks take the same steps.
             for name, parameter in self.model.named_parameters():
-                if name not in self._ignored:
+                if name not in self._ignored and parameter.device == self.ranks.device:  # Else a reference's.
                     self.ranks.broadcast([parameter])
         super().align()
 

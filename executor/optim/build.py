@@ -24,6 +24,7 @@ from ..model_parts import matching
 from .muon import Muon
 
 OPTIMIZERS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+EIGHT_BIT = {"adam8bit": "Adam8bit", "adamw8bit": "AdamW8bit"}
 SCHEDULES = ("warmuplr", "constantlr", "cosine")
 
 #: Calls the class that a recipe names: with its first argument, `args`, and what it takes of `offered`.
@@ -41,7 +42,7 @@ def _built_in_or_path(choices: Iterable[str]) -> AfterValidator:
 
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
-OptimizerName = Annotated[str, _built_in_or_path([*OPTIMIZERS, "muon"])]
+OptimizerName = Annotated[str, _built_in_or_path([*OPTIMIZERS, *EIGHT_BIT, "muon"])]
 
 
 class _Strict(BaseModel):
@@ -126,6 +127,7 @@ def _groups(
     parameters: list[nn.Parameter], name: str, conf: OptimConf, changes: dict[str, Any]
 ) -> list[dict[str, Any]]:
     """Matrices, then vectors. A class by path gets one group if both decay alike, since some take no more."""
+    name = name.removesuffix("8bit") if name in EIGHT_BIT else name
     decay = {"adam": 0.0, "adamw": 0.01}.get(name) if conf.weight_decay is None else conf.weight_decay
     options = ({} if decay is None else {"weight_decay": decay}) | changes
     if name not in OPTIMIZERS and conf.decay_vectors:
@@ -140,6 +142,8 @@ def _construct(name: str, groups: list[dict[str, Any]], conf: OptimConf, create:
         if name in OPTIMIZERS:
             return _adam(name, groups, conf)
         groups = [group for group in groups if group["params"]]
+        if name in EIGHT_BIT:
+            return _eight_bit(name)(groups, conf.lr, conf.betas, conf.eps, **conf.args)
         if name == "muon":
             return Muon(groups, conf.lr, **conf.args)
         offered = conf.model_dump(include={"lr", *({"betas", "eps", "fused"} & conf.model_fields_set)})
@@ -148,6 +152,14 @@ def _construct(name: str, groups: list[dict[str, Any]], conf: OptimConf, create:
         raise ExecutorError(
             f"The optimizer {name} cannot be built: {error}. Check its `args` and param_groups."
         ) from error
+
+
+def _eight_bit(name: str) -> Any:
+    try:
+        from . import eight_bit
+    except ImportError as error:
+        raise ExecutorError(f"The optimizer {name} needs torchao: pip install torchao ({error})") from None
+    return getattr(eight_bit, EIGHT_BIT[name])
 
 
 def _adam(name: str, groups: list[dict[str, Any]], conf: OptimConf) -> torch.optim.Optimizer:

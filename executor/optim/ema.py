@@ -16,6 +16,7 @@ class Ema:
         self._model, self._decay = model, decay
         self._live: dict[str, nn.Parameter] = {}
         self.averages: dict[str, torch.Tensor] = {}
+        self._on_host = False
         self._update = torch.optim.swa_utils.get_ema_multi_avg_fn
 
     def start(self) -> None:
@@ -24,7 +25,12 @@ class Ema:
             trained = {name: p for name, p in self._model.named_parameters() if p.requires_grad}
             left_out = unshipped(self._model, trained)
             self._live = {name: parameter for name, parameter in trained.items() if name not in left_out}
-            self.averages = {name: parameter.detach().clone() for name, parameter in self._live.items()}
+            device = "cpu" if self._on_host else None
+            self.averages = {name: each.detach().to(device, copy=True) for name, each in self._live.items()}
+
+    def keep_on_host(self) -> None:
+        """It saves a GPU's memory, and costs a copy of the weights in each step."""
+        self._on_host, self.averages = True, {name: each.cpu() for name, each in self.averages.items()}
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self.averages)
@@ -42,6 +48,10 @@ class Ema:
     def update(self, step: int) -> None:
         # A young average forgets faster, so that it does not cling to the initial weights.
         average = self._update(min(self._decay, (1 + step) / (10 + step)))
+        if self._on_host:
+            for name, parameter in self._live.items():
+                average([self.averages[name]], [parameter.cpu()], None)
+            return
         average([*map(local_part, self.averages.values())], [*map(local_part, self._live.values())], None)
 
     def weights(self) -> dict[str, torch.Tensor]:

@@ -81,6 +81,10 @@ class Watch:
         self._add(paths, found)
         return found
 
+    def expire(self) -> None:
+        """The index will hold for this launch alone, since no stamp tells of a change in a store."""
+        self._single[""] = 1
+
     def table(self) -> pa.Table:
         self._flush()
         return pa.concat_tables(self._tables)

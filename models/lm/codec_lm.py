@@ -1,6 +1,7 @@
 """A causal language model of transformers that writes the codes of a neural codec."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -55,6 +56,20 @@ def batch_of(lines: Sequence[Line]) -> dict[str, Tensor]:
     return {"input_ids": ids, "targets": ids.flatten()[places], "places": places, "counts": predicted.sum(1)}
 
 
+def rows_of(batch: Batch, rows: slice) -> dict[str, Any]:
+    """Some neighbouring rows of what `batch_of` gives."""
+    ids, counts = batch["input_ids"], batch["counts"]
+    first = int(counts[: rows.start].sum())
+    own = slice(first, first + int(counts[rows].sum()))
+    places = batch["places"][own] - rows.start * ids.shape[1]
+    return {
+        "input_ids": ids[rows],
+        "targets": batch["targets"][own],
+        "places": places,
+        "counts": counts[rows],
+    }
+
+
 class CodecLM(nn.Module):
     """Runs the head of `lm` itself, on a few positions at a time and only where there is a target.
 
@@ -67,6 +82,10 @@ class CodecLM(nn.Module):
         #: The tables that have rows which no training has touched yet. LoRA trains them in full.
         self.untrained_keys: list[str] = []
         self._scale_and_cap: tuple[float, float] | None = None
+        # Dropout draws by the shape of a batch, and experts may take only so many tokens of one.
+        drawn = (value for key, value in lm.config.to_dict().items() if re.search("drop|expert|jitter", key))
+        if not any(drawn) and not any(isinstance(each, nn.Dropout) and each.p for each in lm.modules()):
+            self.rows_of = rows_of
 
     def forward(self, batch: Batch, device: torch.device | str) -> dict[str, Tensor]:
         """Loss and accuracy per speech token, the end marks included."""

@@ -52,7 +52,7 @@ class VocosGAN(nn.Module):
         if turn not in ("discriminator", "generator", "cv"):
             raise ModelError(
                 "a vocoder trains in the phases discriminator and generator; take train_conf.phases from "
-                "conf/vocoder.yaml"
+                "conf/vocos.yaml"
             )
         mel, real = (batch[key].to(device, non_blocking=True) for key in ("mel", "wav"))
         weight, judged = mel.new_full((), len(mel)), math.ceil(self.config.judged_share * len(mel))

@@ -46,6 +46,7 @@ class VocoderGraph(nn.Module):
     def __init__(self, vocoder: Vocos | GriffinLim) -> None:
         super().__init__()
         self.vocoder, self.fourier = vocoder, _Fourier(vocoder.n_fft, vocoder.hop_length)
+        self.correction = getattr(vocoder, "correction", None)  # The exporter must find its weights.
 
     def forward(self, mel: Tensor) -> Tensor:
         vocoder, coverage = self.vocoder, self.fourier.coverage(mel)

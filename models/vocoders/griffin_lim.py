@@ -1,10 +1,11 @@
 """A vocoder with no weights: undo the mel filters, then search for a phase that fits."""
 
+import copy
 import math
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import ModelError
 
@@ -38,10 +39,18 @@ class GriffinLim:
         self.n_fft = n_fft
         self.hop_length = hop_length
         self.center = center
+        self.padding = (n_fft if center else n_fft - hop_length) // 2
+        self.correction: nn.Module | None = None
         self.iterations = iterations
         self.momentum = momentum
         generator = torch.Generator().manual_seed(0)
         self._phases = 2 * math.pi * torch.rand(_PHASE_FRAMES, filters.shape[1], generator=generator)
+
+    def corrected(self, correction: nn.Module) -> "GriffinLim":
+        """A copy that multiplies its magnitudes by what `correction` makes of log-mels (B, T, n_mels)."""
+        other = copy.copy(self)
+        other.correction = correction
+        return other
 
     @torch.no_grad()
     def __call__(self, mel: Tensor) -> Tensor:
@@ -65,9 +74,8 @@ class GriffinLim:
             rebuilt = torch.fft.rfft(waveform(estimate).unfold(0, self.n_fft, self.hop_length) * window)
             estimate, previous = rebuilt + self.momentum * (rebuilt - previous), rebuilt
 
-        start = self.n_fft // 2 if self.center else (self.n_fft - self.hop_length) // 2
         samples = len(mel) * self.hop_length - (self.hop_length // 2 if self.center else 0)
-        return waveform(estimate)[start : start + samples]
+        return waveform(estimate)[self.padding : self.padding + samples]
 
     def first_phase(self, frames: int) -> Tensor:
         """(frames, bins) scattered angles. They come from a table, so an exported graph has the same."""
@@ -75,12 +83,12 @@ class GriffinLim:
 
     def magnitude(self, mel: Tensor) -> Tensor:
         """A non-negative spectrum (T, bins) with this log-mel, by Richardson-Lucy steps from a flat one."""
-        mel, filters = mel.float().clamp(max=_LOUDEST_LOG_MEL).exp(), self.filters.to(mel.device)
-        shares = filters / filters.sum(0).clamp(min=1e-12)
+        mel, filters = mel.float().clamp(max=_LOUDEST_LOG_MEL), self.filters.to(mel.device)
+        shares, bands = filters / filters.sum(0).clamp(min=1e-12), mel.exp()
         magnitude = mel.new_ones(mel.shape[0], filters.shape[1])
         for _ in range(_INVERSION_STEPS):
-            magnitude = magnitude * ((mel / (magnitude @ filters.T).clamp(min=1e-12)) @ shares)
-        return magnitude
+            magnitude = magnitude * ((bands / (magnitude @ filters.T).clamp(min=1e-12)) @ shares)
+        return magnitude if self.correction is None else magnitude * self.correction(mel[None])[0]
 
     def _overlap_add(self, frames: Tensor) -> Tensor:
         """(T, n_fft) -> ((T - 1) * hop_length + n_fft,)."""

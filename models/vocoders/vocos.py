@@ -11,9 +11,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import yaml
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..errors import ModelError
+from .convnext import ConvNeXt, sizes_in
 
 PUBLISHED = "charactr/vocos-mel-24khz"
 _FILES = ("config.yaml", "pytorch_model.bin")
@@ -32,52 +33,20 @@ _FEATURE_DEFAULTS = {
 _LARGEST_MAGNITUDE = 100.0
 
 
-class _Block(nn.Module):
-    def __init__(self, width: int, hidden: int, scale: float) -> None:
-        super().__init__()
-        self.dwconv = nn.Conv1d(width, width, 7, padding=3, groups=width)
-        self.norm = nn.LayerNorm(width, eps=1e-6)
-        self.pwconv1 = nn.Linear(width, hidden)
-        self.pwconv2 = nn.Linear(hidden, width)
-        self.gamma = nn.Parameter(torch.empty(width))
-        self.scale = scale
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        nn.init.constant_(self.gamma, self.scale)
-
-    def forward(self, x: Tensor) -> Tensor:
-        """(B, T, width) -> the same."""
-        # Seen as (B, width, 1, T) the input is already channels-last, which is several times quicker.
-        weight, image = self.dwconv.weight.view(-1, 1, 1, 7), x.mT[:, :, None]
-        mixed = F.conv2d(image, weight, self.dwconv.bias, padding=(0, 3), groups=len(weight))[:, :, 0].mT
-        return x + self.gamma * self.pwconv2(F.gelu(self.pwconv1(self.norm(mixed))))
-
-
-class Vocos(nn.Module):
-    """Its parts carry the names that they have in the published weights."""
-
+class Vocos(ConvNeXt):
     def __init__(
         self, n_mels: int, width: int, hidden: int, layers: int, n_fft: int, hop_length: int, center: bool
     ) -> None:
-        super().__init__()
+        super().__init__(n_mels, width, hidden, layers, 2 * (n_fft // 2 + 1))
         if not 0 < hop_length < n_fft:
             raise ModelError(f"frames must overlap, but hop_length is {hop_length} and n_fft {n_fft}")
         self.n_fft, self.hop_length, self.center = n_fft, hop_length, center
-        self.sizes = {"width": width, "hidden": hidden, "layers": layers}
-        self.embed = nn.Conv1d(n_mels, width, 7, padding=3)
-        self.norm = nn.LayerNorm(width, eps=1e-6)
-        self.convnext = nn.Sequential(*(_Block(width, hidden, 1 / layers) for _ in range(layers)))
-        self.final_layer_norm = nn.LayerNorm(width, eps=1e-6)
-        self.out = nn.Linear(width, 2 * (n_fft // 2 + 1))
 
     @classmethod
     def with_weights(cls, weights: Mapping[str, Tensor], mel: Mapping[str, Any]) -> "Vocos":
         """In eval mode, with the sizes that `weights` have. Bad ones raise KeyError or RuntimeError."""
-        hidden, width = weights["convnext.0.pwconv1.weight"].shape
-        layers = sum(name.endswith(".gamma") for name in weights)
         with torch.device("meta"):
-            model = cls(mel["n_mels"], width, hidden, layers, mel["n_fft"], mel["hop_length"], mel["center"])
+            model = cls(mel["n_mels"], *sizes_in(weights), mel["n_fft"], mel["hop_length"], mel["center"])
         model.load_state_dict({name: value.float() for name, value in weights.items()}, assign=True)
         return model.eval()
 
@@ -118,11 +87,9 @@ class Vocos(nn.Module):
 
     def spectrum(self, mel: Tensor) -> tuple[Tensor, Tensor]:
         """Log-mels (B, T, n_mels) -> the real and imaginary parts (B, T, n_fft // 2 + 1), in fp32."""
-        x = self.final_layer_norm(self.convnext(self.norm(self.embed(mel.mT).mT)))
-        with torch.autocast("cuda" if mel.is_cuda else "cpu", enabled=False):  # A phase needs all its bits.
-            log_magnitude, phase = self.out(x.float()).chunk(2, dim=2)
-            magnitude = log_magnitude.clamp(max=math.log(_LARGEST_MAGNITUDE)).exp()
-            return magnitude * phase.cos(), magnitude * phase.sin()
+        log_magnitude, phase = self.outputs(mel).chunk(2, dim=2)
+        magnitude = log_magnitude.clamp(max=math.log(_LARGEST_MAGNITUDE)).exp()
+        return magnitude * phase.cos(), magnitude * phase.sin()
 
     def generate(self, mel: Tensor) -> Tensor:
         """Log-mels (B, T, n_mels) -> waveforms (B, N), with gradients."""

@@ -36,7 +36,7 @@ def vocoder_run(tmp_path_factory):
     """A tiny vocoder for the mels of `speech_run`."""
     root = tmp_path_factory.mktemp("vocoder_run")
     train, cv = runs.kaldi_subset(root / "train", 11), runs.kaldi_subset(root / "cv", 60, 3)
-    words = ["--config", "vocoder", "--device=cpu", "--train_data", str(train), "--cv_data", str(cv)]
+    words = ["--config", "vocos", "--device=cpu", "--train_data", str(train), "--cv_data", str(cv)]
     words += ["model={width: 16, hidden: 16, layers: 1, periods: [2], spectrum_channels: 2}", "mel.preset=8k"]
     words += ["dataset.crop_frames=8", "data.max_frames=32", "listening.utterances=1"]
     words += [f"train_conf.{s}" for s in ("max_steps=6", "save_per_step=3", "scheduler_conf.warmup_steps=1")]

@@ -161,20 +161,16 @@ def test_a_full_disk_leaves_the_earlier_file(speech_run, tmp_path):
 @pytest.mark.parametrize(
     "line",
     [
-        "train --config demo --train_data d --model_dir s3://bucket/run",
-        "train --config demo --train_data d gs://bucket/data --model_dir m",
         "train --config demo --train_data d --model_dir m data.cache_dir=s3://bucket/cache",
         "train --config demo --train_data d --model_dir m data={cache_dir:\t's3://bucket/cache'}",
-        "export --checkpoint c --out=s3://bucket/voice",
         "synthesize --checkpoint c --requests r --out-dir s3://bucket/wavs",
         "score --checkpoint c --cv_data d --html https://user:secret@host/page",
         "average --src_path r --num 1 --dst_model s3://bucket/mean.pt",
         "pack_shards d --out_dir s3://bucket/shards",
-        "status s3://bucket/run",
         "demo --model_dir s3://bucket/run",
     ],
 )
-def test_a_url_is_no_path(line):
+def test_a_flag_that_takes_no_url_says_so(line):
     tool, *words = line.split(" ")
     with pytest.raises(UsageError, match="is a URL.*local path") as caught:
         importlib.import_module(f"lockstep.tools.{tool}").parse(words)

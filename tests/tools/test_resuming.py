@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -154,9 +155,9 @@ class Report(toy.Hook):
         assert (url, api_key) == ("https://ann:hunter2@host/x", "hunter2")
 
 
-def test_a_url_is_no_model_dir():
+def test_a_url_that_has_become_a_path_is_no_model_dir():
     with pytest.raises(ValueError, match="URL"):
-        ExecutorConfig(model_dir="s3://bucket/run")
+        ExecutorConfig(model_dir=Path("s3://bucket/run"))
 
 
 def test_the_cv_utterances_are_not_trained_on(tmp_path):

@@ -118,7 +118,7 @@ def trained(root, tmp_path_factory):
         "files": guessing(root),
         "streamed": [*guessing(root, file="data.list"), "data.shard_buffer_mb=0.03"],
         "crops": [
-            "--config=vocoder",
+            "--config=vocos",
             *data(root),
             "mel.preset=8k",
             "dataset.crop_frames=8",

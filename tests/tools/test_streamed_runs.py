@@ -44,7 +44,7 @@ def words_of(root, shop):
     )
     words = {
         "flow": ["--config", "demo", *speech, *runs.TINY_ACOUSTIC, "data.max_frames=70"],
-        "crops": ["--config", "vocoder", *speech, "dataset.crop_frames=8", "data.max_frames=16"],
+        "crops": ["--config", "vocos", *speech, "dataset.crop_frames=8", "data.max_frames=16"],
         "tokens": [
             "--config",
             "speech_lm",

@@ -1,4 +1,4 @@
-"""conf/vocoder.yaml: its crops, its training, and its checkpoints as a vocoder."""
+"""The recipes vocoder and vocos: their crops, their training, and their checkpoints as a vocoder."""
 
 import numpy as np
 import pytest
@@ -13,10 +13,14 @@ from lockstep.frontend.loading.crops import CropLoader
 from lockstep.frontend.mel import MelConfig, MelSpectrogram
 from lockstep.models import ModelError
 from lockstep.models.config import VocoderConfig
+from lockstep.models.vocoders.correction import CorrectedGriffinLim
 from lockstep.models.vocoders.gan import VocosGAN
 from lockstep.models.vocoders.vocos import Vocos
+from lockstep.tools import export
 from lockstep.tools.core.errors import UsageError
-from tests.executor.toy import assert_identical
+from lockstep.tools.core.recipe import load_recipe
+from lockstep.tools.core.vocoders import griffin_lim
+from tests.executor.toy import assert_identical, metrics
 from tests.launch import launch
 from tests.models.test_vocos import save_vocos
 from tests.tools import runs
@@ -140,3 +144,65 @@ def test_it_starts_from_published_weights(vocoder_run, speech_run, tmp_path):
     assert 0 < moved < 1e-5
     with pytest.raises(ModelError, match="sample_rate 24000, not 8000"):
         lockstep.Voice.load(speech_run.folder, vocoder=tmp_path / "run")
+
+
+def correcting(vocoder_run, *more):
+    data = vocoder_run.words[vocoder_run.words.index("--train_data") :][:4]
+    sizes = ["model={width: 16, hidden: 16, layers: 1}", "mel.preset=8k", "dataset.crop_frames=16"]
+    settings = ["max_steps=20", "save_per_step=10", "scheduler_conf.warmup_steps=1"]
+    quiet = ["--device=cpu", "--num_workers=0", "listening={utterances: 0, requests: 2, rounds: 1}"]
+    return ["--config=vocoder", *data, *sizes, *quiet, *(f"train_conf.{each}" for each in settings), *more]
+
+
+def test_the_correction_starts_as_griffin_lim_learns_and_is_exported(vocoder_run, speech_run, tmp_path):
+    runs.fit(correcting(vocoder_run, "train_conf.monitor=loss"), tmp_path / "run")
+    losses = dict(metrics(tmp_path / "run", "CV/loss"))
+    assert losses[20] < losses[10] < losses[0]
+    export.main(
+        ["--checkpoint", str(speech_run.folder), f"--vocoder={tmp_path / 'run'}", f"--out={tmp_path / 'out'}"]
+    )
+    plain, trained, shipped = (
+        lockstep.Voice.load(folder, vocoder=vocoder).speak("good", speaker="alto").samples
+        for folder, vocoder in (
+            (speech_run.folder, None),
+            (speech_run.folder, tmp_path / "run"),
+            (tmp_path / "out", None),
+        )
+    )
+    assert np.array_equal(trained, shipped) and not np.allclose(trained, plain, atol=1e-4)
+
+
+def test_a_voice_keeps_griffin_lim_where_training_has_made_it_worse(vocoder_run, speech_run, tmp_path):
+    runs.fit(correcting(vocoder_run, "train_conf.optim_conf.lr=3"), tmp_path)
+    assert "mos" in read_info(tmp_path / "best.pt")["loss_dict"]
+    plain, chosen = (
+        lockstep.Voice.load(speech_run.folder, vocoder=vocoder).speak("good", speaker="alto").samples
+        for vocoder in (None, tmp_path)
+    )
+    np.testing.assert_array_equal(chosen, plain)
+
+
+@pytest.mark.parametrize("mel", MELS)
+def test_the_correction_is_held_against_the_spectrum_of_its_own_frames(mel):
+    wav, spectrogram = torch.randn(2, 30 * mel.hop_length), MelSpectrogram(mel)
+    model = CorrectedGriffinLim(
+        VocoderConfig(kind="griffin_lim", width=4, hidden=4, layers=1), griffin_lim(mel)
+    )
+    frames = spectrogram.mirrored(wav).unfold(1, mel.n_fft, mel.hop_length)[:, 10:20]
+    true, mels = torch.fft.rfft(frames * spectrogram.window).abs(), spectrogram(wav)[:, 10:20]
+    guessed = model.plain.magnitude(mels.flatten(0, 1)).view_as(true)
+    model.generator.forward = lambda _: true / guessed.clamp(min=1e-9)
+    batch = {"mel": mels, "wav": wav[:, 10 * mel.hop_length : 20 * mel.hop_length]}
+    unreachable = ((true + 1e-5) ** 0.3 * (guessed == 0)).mean()  # No mel filter covers the outermost bins.
+    assert model(batch, "cpu")["loss"] < 1.2 * unreachable + 1e-4
+
+
+def test_what_was_written_for_the_gan_under_its_earlier_name_still_means_it(tmp_path):
+    (tmp_path / "own.yaml").write_text("extends: vocoder\nmodel: {pretrained: vocos}\n")
+    gan = load_recipe("vocos").train_conf
+    assert (
+        load_recipe(tmp_path / "own.yaml").train_conf
+        == gan
+        == load_recipe("vocoder", ["model.periods=[2]"]).train_conf
+    )
+    assert load_recipe("vocoder", ["model.width=8"]).model.kind == "griffin_lim"

@@ -3,10 +3,11 @@
 import argparse
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from lockstep.conf.loader import nearest, parse_overrides
+from lockstep.storage import is_address
 from lockstep.tools.core.errors import UsageError
 
 OVERRIDE = re.compile(r"[A-Za-z_]\w*(\.\w+)*=")
@@ -41,7 +42,7 @@ class Parser(argparse.ArgumentParser):
             "formatter_class": argparse.RawDescriptionHelpFormatter,
         }
         super().__init__(prog=f"lockstep {tool}", description=description, epilog=epilog, **options)
-        self._overrides = overrides
+        self._tool, self._overrides = tool, overrides
 
     def add_device(self) -> None:
         self.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
@@ -51,7 +52,8 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(flag, action="extend", nargs="+", required=required, metavar="DATA", help=help_text)
 
     def parse(self, argv: Sequence[str]) -> Any:
-        """The flags, and the words like `section.key=value` as `overrides`."""
+        """The flags, and the words like `section.key=value` as `overrides`. Addresses are fetched."""
+        fetches: list[Callable[[], None]] = []
         actions = {flag: action for action in self._actions for flag in action.option_strings}
         words, overrides, value_due, flag = [], [], False, ""
         for word in argv:
@@ -70,22 +72,38 @@ class Parser(argparse.ArgumentParser):
                     self.error(f"unknown flag --{name}" + (f"; did you mean {guess}?" if guess else ""))
                 word, value_due = flag + equals + value, not equals and actions[flag].nargs != 0
                 owner = flag
-            self._refuse_url(owner, value)
+            # A flag with several values goes on until the next one.
+            owner = owner or (flag if flag and actions[flag].nargs == "+" else "")
+            if value.startswith("file://") and not _NO_PATH.match(owner):
+                word = word.replace("file://", "", 1)
+            elif is_address(value) and (local := _local_for(self._tool, owner, value)):
+                word = word.removesuffix(value) + str(local[0])
+                fetches.append(local[1])
+            else:
+                self._refuse_url(owner, value)
             words.append(word)
         arguments = self.parse_intermixed_args(words)
         arguments.overrides = overrides
+        for fetch in fetches:
+            fetch()
         return arguments
 
     def _refuse_url(self, name: str, value: str) -> None:
         """As a path, s3://bucket would be a local folder named `s3:`, which is lost with its machine."""
         if not _NO_PATH.match(name) and (found := _URL.search(value)):
             raise UsageError(
-                f"{name or 'An argument'} is a URL ({found[1]}://...), which is not supported. Give a local "
-                "path: mount the storage, or copy the files."
+                f"{name or 'An argument'} is a URL ({found[1]}://...), which it does not take. Give a local "
+                "path. docs/storage.md lists the flags that take one."
             )
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}\nSee `{self.prog} --help`.")
+
+
+def _local_for(tool: str, flag: str, address: str) -> Any:
+    from .addresses import local_for  # Most commands need none of what it imports.
+
+    return local_for(tool, flag, address)
 
 
 def flag(name: str, *values: object) -> list[str]:

@@ -64,6 +64,9 @@ class Family:
         """For a run that starts from no checkpoint: load any published weights, and say whether it did."""
         return False
 
+    def speed_up(self, model: nn.Module, loader: Any) -> None:
+        """For a family with its own `load`: a last look at the whole model and its data before training."""
+
     def load_export(self, model: nn.Module, folder: Path) -> None:
         """Put the weights that `export` has written into the model."""
         self.load(model, exported.read_tensors(folder / exported.MODEL), folder)
@@ -99,6 +102,9 @@ class Family:
         """Take names out of `speakers`, for an export."""
         if voices := self.data.learnt.get("voices"):
             self.data.learnt["voices"] = {name: voices[name] for name in voices if name not in names}
+
+    def leave_device(self) -> None:
+        """After speaking in mid-run: give the device's memory back to training."""
 
     def mel(self, model: Any, request: Request) -> Tensor | None:
         """The (T, n_mels) log-mel of `speak`, if it can be had without the samples."""

@@ -250,8 +250,11 @@ def load_recipe(config: str | Path, overrides: Sequence[str] = (), base: Setting
 
 
 def layered(config: str | Path | None, overrides: Sequence[str], base: Settings | None) -> Settings:
-    files = Settings() if config is None else read_recipe(config)
-    settings = (base or Settings()).overlaid(files).overlaid(parse_overrides(overrides))
+    files, given = Settings() if config is None else read_recipe(config), parse_overrides(overrides)
+    keys = [*files.own, *leaves(given.values)]
+    if config and (instead := migrations.bundled_recipe(files.bundled, keys, base.values if base else {})):
+        files = read_recipe(config, instead)
+    settings = (base or Settings()).overlaid(files).overlaid(given)
     migrated = migrations.recipe(settings.values, base.values if base else {})
     if migrated != settings.values:  # The user has not chosen these values, so a resumed run keeps its own.
         written, settings.values = leaves(settings.values), migrated

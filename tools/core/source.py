@@ -12,7 +12,7 @@ from lockstep.executor import ExecutorConfig
 from lockstep.executor.checkpoint.start import find_start
 from lockstep.executor.checkpoint.state_files import list_states
 from lockstep.executor.checkpoint.weights_files import read_info
-from lockstep.executor.optim.build import OPTIMIZERS, OptimConf
+from lockstep.executor.optim.build import OptimConf
 
 from . import grpo
 from .errors import UsageError
@@ -109,7 +109,7 @@ class Source:
         share, theirs = asked.recipe.train_conf.source_lr_share, info.get("recipe", {}).get("train_conf", {})
         key = ("train_conf", "optim_conf", "lr")
         own = grpo.own_keys(settings.own) if asked.recipe.train_conf.grpo else settings.own
-        if not share or key in {*own, *asked.overridden} or theirs.get("optim") not in (*OPTIMIZERS, "muon"):
+        if not share or key in {*own, *asked.overridden} or names_code(theirs.get("optim", ":")):
             return asked
         # The source's own share is taken out, or each fine-tune would learn less than the last.
         rate = theirs["optim_conf"].get("lr", OptimConf().lr) * share / (theirs.get("source_lr_share") or 1)

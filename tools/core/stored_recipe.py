@@ -21,6 +21,7 @@ ASKED_KEY = "asked"
 PER_LAUNCH = (
     *(("loader",), ("hooks",), ("data", "cache_dir"), ("data", "index_workers")),
     *(("train_conf", key) for key in ("max_hours", "allow_changed", "timeout", "threads", "loggers")),
+    ("train_conf", "memory_gib"),
 )
 _ENDS = (("train_conf", "max_steps"), ("train_conf", "max_epoch"))
 _MONITOR, _MODE = ("train_conf", "monitor"), ("train_conf", "monitor_mode")

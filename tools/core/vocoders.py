@@ -8,6 +8,7 @@ import torch
 from lockstep.executor.checkpoint.weights_files import read_info, read_weights
 from lockstep.frontend.mel import MelConfig, MelSpectrogram
 from lockstep.models import GriffinLim
+from lockstep.models.vocoders.correction import Correction
 from lockstep.models.vocoders.vocos import Vocos, check_mel
 
 from . import exported
@@ -15,10 +16,14 @@ from .errors import UsageError
 from .runs import resolved
 
 
+def griffin_lim(mel: MelConfig) -> GriffinLim:
+    return GriffinLim(MelSpectrogram(mel).filters, mel.n_fft, mel.hop_length, mel.center)
+
+
 def load_vocoder(name: str, mel: MelConfig, device: torch.device) -> GriffinLim | Vocos:
     """What turns a log-mel (T, n_mels) on `device` into samples (N,). It must have been made for `mel`."""
     if name == "griffin_lim":
-        return GriffinLim(MelSpectrogram(mel).filters, mel.n_fft, mel.hop_length, mel.center)
+        return griffin_lim(mel)
     path, wanted = Path(name).expanduser(), mel.model_dump(exclude={"preset"})
     if path.name == exported.VOCODER or exported.is_export(path):
         folder = path if path.is_dir() else path.parent
@@ -32,6 +37,8 @@ def load_vocoder(name: str, mel: MelConfig, device: torch.device) -> GriffinLim 
         return Vocos.load(name, wanted).to(device)
     check_mel(name, {key: own.get(key) for key in wanted}, wanted)
     try:
+        if len(weights["out.bias"]) == mel.n_fft // 2 + 1:  # Vocos has a phase too.
+            return griffin_lim(mel).corrected(Correction.with_weights(weights, wanted).to(device))
         return Vocos.with_weights(weights, wanted).to(device)
     except (KeyError, RuntimeError):
         raise UsageError(
@@ -40,7 +47,7 @@ def load_vocoder(name: str, mel: MelConfig, device: torch.device) -> GriffinLim 
 
 
 def _trained(path: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    """The mel settings and the generator's weights of a checkpoint of conf/vocoder.yaml."""
+    """The mel settings and the generator's weights of a vocoder's checkpoint."""
     stored, recipe = read_weights(path)[0], read_info(path).get("recipe", {})
     weights = {key.partition(".")[2]: value for key, value in stored.items() if key.startswith("generator.")}
     if not weights or not recipe:

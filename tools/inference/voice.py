@@ -10,7 +10,9 @@ import numpy as np
 import torch
 
 from lockstep.executor.distributed.ranks import choose_device
+from lockstep.storage import is_address
 
+from ..core.addresses import fetch_weights
 from ..core.source import source_of
 from ..core.speech import AnyPath, Speech
 from ..core.trained import Trained
@@ -46,15 +48,16 @@ class Voice:
         `overrides` are `section.key=value`, as on the command line. A model of your own needs its `config`.
         `stored_embeddings` is a training shard, to try the speaker encoder on if training used none.
         """
+        paths = [
+            Path(_local(each)).expanduser()
+            for each in ([path] if isinstance(path, str | os.PathLike) else path)
+        ]
         if vocoder is not None:
-            quoted = os.fspath(vocoder).replace("'", "''")
+            quoted = os.fspath(_local(vocoder)).replace("'", "''")
             overrides = [*overrides, f"synthesis.vocoder='{quoted}'"]
         recipe = None if config is None else os.fspath(config)
         shard = None if stored_embeddings is None else Path(stored_embeddings).expanduser()
-        paths = [
-            Path(each).expanduser() for each in ([path] if isinstance(path, str | os.PathLike) else path)
-        ]
-        flags = SimpleNamespace(pretrained=pretrained, config=recipe, stored_embeddings=shard)
+        flags = SimpleNamespace(pretrained=_local(pretrained), config=recipe, stored_embeddings=shard)
         return cls(source_of(flags, overrides).open(paths, choose_device(str(device))))
 
     @property
@@ -80,3 +83,7 @@ class Voice:
     def mel(self, text: str, **options: Any) -> np.ndarray:
         """The (T, n_mels) log-mel of `speak`, without running the vocoder."""
         return self._writer.write(text, **options).mel()
+
+
+def _local(path: Any) -> Any:
+    return fetch_weights(path) if is_address(path) else path

@@ -130,6 +130,11 @@ class SpeechBench:
 
         return self._shared("Synthesising", measured, list(self._items.values()))
 
+    def rehearse(self, model: nn.Module) -> None:
+        """Speak and measure the longest request on this rank alone, to show the memory that takes."""
+        item = max(self._items.values(), key=lambda each: len(each.request.text))
+        self._values(item, *self._speak(model, item, "The trial"), item.seconds)
+
     @cached_property
     def ceiling(self) -> dict[str, float]:
         def measured(item: _Item) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from lockstep.executor.distributed.ranks import Ranks
 from lockstep.executor.files import writing
 from lockstep.frontend.cache import digest
 
+from ..core.addresses import refresh, upload_scores
 from ..core.errors import UsageError
 from ..core.run_state import run_state
 from ..core.runs import newest_run, read_any_info, run_of
@@ -40,6 +41,7 @@ class Watcher:
         self._unreadable: dict[Path, str | None] = {}
         self._infos: dict[Path, tuple[str | None, dict[str, Any]]] = {}
         self._writer: Any = None
+        self._uploaded: dict[str, int] = {}
         #: The score of the run's source, if it has one, by the run's id.
         self._baselines: dict[str | None, list[Score]] = {}
 
@@ -51,6 +53,7 @@ class Watcher:
                 stack.enter_context(self._opened(poll))
             while (path := ranks.on_rank_zero(lambda: self._wait(poll, grace))) is not None:
                 if self._take(path):
+                    ranks.on_rank_zero(lambda: upload_scores(self._run, self._uploaded))
                     report(self._scores())
         if not ranks.broadcast_object(bool(self._ledger.entries)):
             raise UsageError(f"The run in {self._run} ended without a checkpoint that could be scored.")
@@ -82,6 +85,7 @@ class Watcher:
             log.info("Waiting for a run to start in %s.", self._run)
         while not self._run.is_dir():
             time.sleep(poll)
+            refresh(self._run)
         folder = self._ledger.folder
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
@@ -104,6 +108,7 @@ class Watcher:
         """The oldest file that is new, or None once the run is over and none is left."""
         alive = time.monotonic()
         while True:
+            refresh(self._run)
             state = run_state(self._run).name  # Before the files, or the last one could slip in between.
             if (path := self._oldest_new()) is not None:
                 return path

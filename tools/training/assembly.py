@@ -16,6 +16,7 @@ from lockstep.executor.config import LoopSettings
 from lockstep.executor.differences import differences
 from lockstep.executor.distributed.consistency import require_same
 from lockstep.executor.distributed.ranks import Ranks
+from lockstep.executor.errors import TooLittleMemory
 from lockstep.executor.loaders import indices_of
 from lockstep.executor.secrets import without_secrets
 from lockstep.frontend.cache import file_hash
@@ -37,13 +38,14 @@ from .grpo.data import GrpoData
 from .grpo.rollouts import Rollouts
 from .judging import CannotJudge, SpeechJudge
 from .listening import listening_hooks
+from .memory_advice import with_ways_out
 from .networks import build_for_training
 from .phases import build_phases
 
 log = logging.getLogger("lockstep.tools")
 
 #: Settings of any family that change how a result is computed, but not the result.
-_NO_PART_OF_A_MODEL = {"activation_checkpointing", "meta_init", "run_all_stages"}
+_NO_PART_OF_A_MODEL = {"activation_checkpointing", "fast_forward", "meta_init", "run_all_stages"}
 ESTIMATE_BATCHES = 20  # Of training data, where there is no CV data to take the count from.
 _BATCHES_COUNTED = 5000  # For the length of a run whose epochs differ.
 
@@ -70,6 +72,8 @@ class Run:
     def fit(self) -> None:
         try:
             self.executor.fit(*self.loaders, cv_parts=self.cv_parts)
+        except TooLittleMemory as error:
+            raise with_ways_out(error, self.executor, self.family) from None
         finally:
             for loader in self.loaders:
                 if hasattr(loader, "close"):
@@ -148,7 +152,9 @@ def assemble(launch: Launch, asked: Asked, ranks: Ranks) -> Run:
             partial(finetuning.find_sources, family, start.point, start.stored, launch.options)
         )
         sources.trained = None if start.state is None else start.state["keys"]
-        adapt = partial(finetuning.adapt, family=family, sources=sources)
+        adapt = partial(
+            finetuning.adapt, family=family, sources=sources, loader=None if rollouts else loaders[0]
+        )
         metadata[finetuning.FROZEN_KEY], start.point = sources.frozen, replace(start.point, loaded=True)
     model = build_for_training(family, ranks, adapt)
     pretrained = start.point.kind == "fresh" and adapt is None and family.load_pretrained(model)

@@ -3,15 +3,21 @@
 import json
 import logging
 import os
+from contextlib import suppress
 from typing import Any
 
 import torch
 import yaml
 
+from lockstep.executor import ExecutorConfig, ExecutorError
+from lockstep.executor.checkpoint.manager import claim_model_dir
+from lockstep.executor.checkpoint.mirror import close_mirror
 from lockstep.executor.distributed.ranks import Ranks
 from lockstep.executor.metrics.text_log import keeping_text_log
 from lockstep.executor.secrets import without_secrets
+from lockstep.storage import address_of
 
+from ..core.addresses import fetch_weights, with_states
 from ..core.errors import UsageError
 from ..core.source import source_of
 from ..core.stored_recipe import Asked
@@ -71,6 +77,23 @@ def launch_of(args: Any) -> tuple[Launch, Asked]:
 
 
 def train(args: Any) -> None:
+    if args.model_dir is None or (address := address_of(args.model_dir)) is None:
+        return _train(args)
+    if args.print_config or args.debug:  # These change nothing in the run's folder.
+        args.model_dir = fetch_weights(address, with_states)
+        return _train(args)
+    # What the run has stored decides how the flags are read, so it is fetched first.
+    ranks = Ranks(args.device, args.dist_backend)
+    try:
+        with ranks.watchdog.watching(None):
+            claim_model_dir(ExecutorConfig(model_dir=args.model_dir), ranks)
+        _train(args)
+    finally:
+        with suppress(ExecutorError):  # After a run that ended well, it is closed already.
+            close_mirror(args.model_dir, patience=60)
+
+
+def _train(args: Any) -> None:
     launch, asked = launch_of(args)
     recipe = asked.recipe
     if args.print_config:

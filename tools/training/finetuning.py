@@ -115,7 +115,7 @@ def _found_again(role: str, known: dict[str, str], places: Sequence[Path | None]
     )
 
 
-def adapt(model: nn.Module, family: Family, sources: Sources) -> None:
+def adapt(model: nn.Module, family: Family, sources: Sources, loader: Any) -> None:
     """Load the starting weights into a whole model on the CPU, then add what the recipe asks for."""
     conf, in_full = family.recipe.train_conf, []
     if sources.start is not None:
@@ -129,6 +129,8 @@ def adapt(model: nn.Module, family: Family, sources: Sources) -> None:
         has_weights = loaded or names_code(family.recipe.model.name)
         if getattr(model, "untrained_keys", ()) or not has_weights:
             raise ExecutorError("GRPO needs a model that speaks already. Give its weights as --init_from.")
+    if loader is not None:
+        family.speed_up(model, loader)
     if sources.trained is not None:
         in_full = [key.replace(".base_layer.", ".") for key in sources.trained]
     reference = _reference(model, family, Path(sources.frozen["reference"]["path"])) if conf.dpo else None
@@ -138,6 +140,8 @@ def adapt(model: nn.Module, family: Family, sources: Sources) -> None:
     if conf.lora:
         seed_all(torch.device("cpu"), conf.seed, "lora")
         add_lora(model, conf.lora, also_trained=in_full)
+    if conf.dpo or conf.grpo:  # Their losses are not those of single rows.
+        vars(model).pop("rows_of", None)
     if conf.dpo and reference is not None:
         add_preference(model, reference, family.token_scoring(), conf.dpo)
     if conf.grpo:

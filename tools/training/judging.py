@@ -4,8 +4,8 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from lockstep.conf.loader import RecipeError
@@ -82,14 +82,25 @@ class SpeechJudge(Judge):
     def on_fit_start(self, executor: Executor) -> None:
         self._started, self._spent = time.monotonic(), 0.0
 
-    def samples(self, executor: Executor, interrupted: Callable[[], bool]) -> list[float]:
-        began = time.monotonic()
+    def rehearse(self, executor: Executor) -> None:
+        with self._speaking(executor) as model:
+            if model is not None:
+                self._bench.rehearse(model)
+
+    @contextmanager
+    def _speaking(self, executor: Executor) -> Iterator[Any]:
         with executor.patient(), kept_random_state(executor.device), full_precision():
             model = whole_model(self._family, executor, wanted=executor.rank < len(self._bench))
             self._listeners.to(executor.device)
             with nullcontext() if model is None else evaluating(model):
-                examples = self._bench.measure(model, f"Step {executor.step}", interrupted)
+                yield model
             self._listeners.to(CPU)  # Training has the device's memory to itself.
+            self._family.leave_device()
+
+    def samples(self, executor: Executor, interrupted: Callable[[], bool]) -> list[float]:
+        began = time.monotonic()
+        with self._speaking(executor) as model:
+            examples = self._bench.measure(model, f"Step {executor.step}", interrupted)
         self._spent += time.monotonic() - began
         self.figures = part_means(examples, self._members, [self._measure])
         return samples_of([each[self._measure] for each in examples.values() if self._measure in each]) or [

@@ -54,6 +54,15 @@ class Listen(Hook):
             for tag, request in self._requests.items() if model is not None else ():
                 with evaluating(model), _forgiving(executor.step):
                     self._log(model, executor, tag, request)
+            self._family.leave_device()
+
+    def rehearse(self, executor: Executor) -> None:
+        with executor.patient(), _forgiving(executor.step):
+            if (model := whole_model(self._family, executor, wanted=bool(executor.logger))) is not None:
+                with evaluating(model):
+                    longest = max(self._requests.values(), key=lambda request: len(request.text))
+                    Script.of(self._family, model, longest).speech()
+            self._family.leave_device()
 
     @cached_property
     def _requests(self) -> dict[str, Request]:

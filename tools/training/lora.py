@@ -73,7 +73,11 @@ def _forward(scale: float, layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> 
         torch.is_autocast_enabled(x.device.type) or next(layer.base_layer.parameters()).element_size() < 4
     )
     if layer.training or torch.is_grad_enabled() or not narrow:
-        return type(layer).forward(layer, x, *args, **kwargs)
+        # The base goes last, so that activation checkpointing ends before it computes that again.
+        down, up = layer.lora_A["default"], layer.lora_B["default"]
+        change = up(down(x if torch.is_autocast_enabled(x.device.type) else x.to(down.weight.dtype)))
+        result = layer.base_layer(x, *args, **kwargs)
+        return result.add(change.to(result.dtype), alpha=scale)
     with torch.autocast(x.device.type, enabled=False):
         plain = merged(["_"], scale, dict(layer.named_parameters("_")))
     weights = {key.removeprefix("_."): value for key, value in plain.items()}

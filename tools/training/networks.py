@@ -1,7 +1,6 @@
 """Making a family's model ready for training: adapted, frozen, sharded as it is made, and compiled."""
 
 import logging
-import os
 from collections.abc import Callable
 
 import torch
@@ -41,7 +40,13 @@ def build_for_training(
         type(model).__name__ = name  # FSDP has made a class of its own, and CosyVoice's llm checks the name.
     else:
         initialise(model, model, conf.seed)
-        model.to(ranks.device)
+        try:
+            model.to(ranks.device)
+        except torch.OutOfMemoryError:
+            raise RecipeError(
+                f"The weights alone do not fit into {ranks.device}. Set train_conf.parallel=fsdp on several "
+                "ranks, or use a smaller model."
+            ) from None
     if adapt is None:
         _set_statistics(model, family)
     for block in blocks_of(model) if conf.compile else ():
@@ -90,16 +95,3 @@ def _announce(model: nn.Module, conf: TrainConf, ranks: Ranks, sharded: bool) ->
         sum(parts.values()),
         ", ".join(f"{name} {size:.2f}" for name, size in parts.items()),
     )
-    available = _memory_per_rank(ranks.device) / 2**30
-    if sum(parts.values()) > available and ranks.rank == 0:
-        advice = "Use more ranks" if sharded else "Set train_conf.parallel=fsdp on several ranks"
-        log.warning(
-            "That cannot fit into the %.1f GiB that a rank has. %s, or a smaller model.", available, advice
-        )
-
-
-def _memory_per_rank(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return machine / int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -12,8 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lockstep.storage import StorageError
+
 from ...audio import AUDIO_SUFFIXES, MAX_SECONDS, SNDFILE_SUFFIXES, decode
-from ...errors import BadClip
+from ...copies import IN_A_LIST, copy_of, fetch_files
+from ...errors import BadClip, DataError
 from ...text.vocabulary import normalize
 from ..stamps import CHUNK
 from .rows import with_columns, with_values
@@ -34,8 +37,22 @@ def spellings(name: str) -> list[str]:
     return list(dict.fromkeys([name, plain, *forms]))
 
 
+def fetched(names: list[str], source: Source) -> list[str]:
+    """With the path of a local copy for each address in an object store."""
+    if addresses := set(filter(IN_A_LIST.match, names)):
+        source.watch.expire()
+        try:
+            fetch_files(addresses)
+        except StorageError as error:
+            raise DataError(f"{source.path}: {error}") from None
+    return [str(copy_of(name)) if name in addresses else name for name in names]
+
+
 def resolve(table: pa.Table, source: Source) -> pa.Table:
     """Make `path` absolute and add `stamp`, which is 0 for a file that is nowhere to be found."""
+    if pc.any(in_store := pc.match_substring_regex(table["path"], f"^{IN_A_LIST.pattern}")).as_py():
+        rows = np.flatnonzero(pc.fill_null(in_store, False))
+        table = with_values(table, rows, path=fetched(table["path"].take(rows).to_pylist(), source))
     finder, prefix = Finder(source), os.path.join(source.folder, "")
     trial = np.unique(np.linspace(0, len(table) - 1, _TRIAL).astype(int)).tolist()
     paths_hold = any(finder.find(name) for row in trial if (name := table["path"][row].as_py()))

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from ...errors import DataError
 from .parquet import has_audio_data, is_parquet, read_parquet, read_parquet_group
-from .paths import spellings
+from .paths import fetched, spellings
 from .rows import concatenate, table_of, with_columns
 from .source import Source
 from .splits import files_of_split
@@ -87,21 +87,20 @@ def read_below(source: Source, suffixes: Sequence[str]) -> pa.Table:
 
 def _listed(source: Source) -> Iterator[str]:
     folder, watch = source.folder, source.watch
-    for number, line in source.lines():
-        if line.lstrip().startswith("#"):
-            continue
-        names = spellings(line.strip())
+    lines = {number: line.strip() for number, line in source.lines() if not line.lstrip().startswith("#")}
+    for (number, line), local in zip(lines.items(), fetched(list(lines.values()), source), strict=True):
+        names = spellings(local)
         # CosyVoice lists absolute paths, which break when the folder moves, so look beside the list last.
         for base, name in [
             *((base, name) for base in (folder, os.getcwd()) for name in names),
-            (folder, os.path.basename(names[-1].replace("\\", "/"))),
+            *[(folder, os.path.basename(names[-1].replace("\\", "/")))] * (local == line),
         ]:
             watch.used_working_directory |= base != folder and not os.path.isabs(name)
             if watch.stamp(shard := os.path.join(base, name)):
                 yield shard
                 break
         else:
-            raise DataError(f"{source.path}:{number}: the shard {line.strip():.200} does not exist")
+            raise DataError(f"{source.path}:{number}: the shard {line:.200} does not exist")
 
 
 def _read_all(source: Source, paths: list[str]) -> pa.Table:

@@ -196,6 +196,10 @@ class Engine:
         with _speaking():
             return vocoder.inference(speech_feat=mel.to(device))[0][0].cpu().clone()
 
+    def leave_device(self) -> None:
+        for network in self._networks.values():
+            network.cpu()
+
     @property
     def _tokenizer_file(self) -> str:
         return f"speech_tokenizer_v{self.folder.version}.onnx"

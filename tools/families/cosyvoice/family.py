@@ -19,6 +19,7 @@ from .checkpoints import by_part
 from .config import CosyVoiceConfig
 from .data import CosyVoiceData
 from .engine import Engine
+from .fast.choice import choose_forward, has_fast_forward
 from .folder import Folder
 from .speaking import Speaking
 from .voices import Speaker, speakers_in
@@ -72,6 +73,14 @@ class CosyVoice(Speaking):
     def load(self, model: nn.Module, weights: Mapping[str, Any], path: Path, start: bool = False) -> None:
         weights = parts.fitted(weights, model.state_dict())
         (parts.load_leniently if start else super().load)(model, weights, path)
+
+    def speed_up(self, model: nn.Module, loader: Any) -> None:
+        if self.settings.fast_forward and has_fast_forward(model) and (batch := loader.largest_batch()):
+            choose_forward(model, batch)
+
+    def leave_device(self) -> None:
+        for engine in self._engines.values():
+            engine.leave_device()
 
     @property
     def speaks(self) -> bool:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import MethodType
 from typing import Any
@@ -83,11 +84,16 @@ def _hifigan(model: Any, batch: Batch, device: Any) -> dict[str, Any]:
 
 def _llm(model: Any, batch: Batch, device: Any) -> dict[str, Any]:
     if model.training:
-        return with_targets(model, batch, device)[0]
-    result, sums, counts = score(model, batch, device)
+        return getattr(model, "scored", partial(with_targets, model))(batch, device)[0]
+    result, sums, counts = _scored(model, batch, device)
     weights = counts if model.criterion_ce.normalize_length else torch.ones_like(counts)
     smoothed = getattr(model.criterion_ce, "smoothing", 0)  # Then the loss is not made of these sums.
     return result | ({} if smoothed else {"per_example": -sums / weights, "per_example_weight": weights})
+
+
+def _scored(model: Any, batch: Batch, device: Any) -> Any:
+    """A model with the fast forward has a method for it."""
+    return getattr(model, "scored", partial(score, model))(batch, device)
 
 
 def _weight_of(model: Any, batch: Batch) -> float:
@@ -100,7 +106,7 @@ def _weight_of(model: Any, batch: Batch) -> float:
     return float(denominator(model, model.prepare_lm_input_target(mark, *text, mark, *speech)[0]))
 
 
-TOKEN_SCORING = TokenScoring(score, _weight_of)
+TOKEN_SCORING = TokenScoring(_scored, _weight_of)
 
 
 def with_present_names(weights: Mapping[str, Any]) -> dict[str, Any]:

@@ -49,6 +49,8 @@ class PartSection(Section):
     holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.0
     #: Run each stage of the YAML on each row in every epoch, also where the result is known or unused.
     run_all_stages: bool = False
+    #: Train by Lockstep's own forward, where that gives the loss and the gradients of the checkout's.
+    fast_forward: bool = True
 
 
 def speaking_recipe(family: Any, overrides: Sequence[str], version: int, instruct: str | None) -> Recipe:

@@ -10,7 +10,6 @@ from safetensors.torch import save
 import lockstep
 from lockstep.frontend.errors import DataError
 from lockstep.frontend.speaker.weights import DEFAULT_WEIGHTS, PUBLISHED, locate, read_state
-from lockstep.models.vocoders.vocos import Vocos
 from lockstep.tools.core import exported
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.outputs import check_folder, listing_of, replace_files, scratch_for
@@ -31,8 +30,8 @@ def export(family: MelFamily, model: Any, step: int | None, args: Any) -> None:
 
         require_onnx()
     parts = {exported.MODEL: model.state_dict()}
-    if isinstance(family.vocoder, Vocos):
-        parts[exported.VOCODER] = family.vocoder.state_dict()
+    if (network := getattr(family.vocoder, "correction", family.vocoder)) is not None:
+        parts[exported.VOCODER] = network.state_dict()
     encoder = None if args.no_speaker_encoder else _speaker_encoder(family)
     graphs = {exported.SPEAKER_GRAPH: encoder} if encoder and encoder.suffix.lower() == ".onnx" else {}
     if encoder and not graphs:

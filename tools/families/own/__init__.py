@@ -1,15 +1,15 @@
 """A `torch.nn.Module` that a user's recipe names. It speaks if it has a method `synthesize`."""
 
 from contextlib import nullcontext
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from lockstep.conf.loader import RecipeError
 from lockstep.executor.distributed.fsdp import blocks_of
+from lockstep.executor.memory.blocks import recompute
 from lockstep.tools.core import plugins
 from lockstep.tools.core.recipe import Plugin
 from lockstep.tools.core.speech import Request
@@ -48,7 +48,7 @@ class OwnModel(MelFamily):
                 f"{settings.name} has tied weights, which model.meta_init would untie. Turn it off."
             )
         for block in blocks_of(model) if settings.activation_checkpointing else ():
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+            recompute(block)
         return model
 
     @property

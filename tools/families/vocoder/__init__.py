@@ -1,4 +1,4 @@
-"""`vocoder`: Vocos, trained as a GAN. It is heard and measured by what it makes of a recording's own mel."""
+"""`vocoder`: a corrected Griffin-Lim, or Vocos. It is measured on what it makes of a recording's own mel."""
 
 import logging
 from collections.abc import Sequence
@@ -9,11 +9,13 @@ from torch import Tensor, nn
 
 from lockstep.executor.checkpoint.weights_files import load_weights
 from lockstep.models.config import VocoderConfig
+from lockstep.models.vocoders.correction import CorrectedGriffinLim
 from lockstep.models.vocoders.gan import VocosGAN
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.family import Family
 from lockstep.tools.core.networks import on_meta
 from lockstep.tools.core.speech import Request
+from lockstep.tools.core.vocoders import griffin_lim
 
 log = logging.getLogger("lockstep.tools")
 
@@ -24,6 +26,8 @@ class Vocoder(Family):
     batch_keys = ()
 
     def build(self) -> nn.Module:
+        if self.settings.kind == "griffin_lim":
+            return CorrectedGriffinLim(self.settings, griffin_lim(self.recipe.mel))
         return on_meta(VocosGAN, self)
 
     def load_pretrained(self, model: Any) -> bool:
@@ -40,7 +44,8 @@ class Vocoder(Family):
     def speak(self, model: Any, request: Request) -> Tensor:
         assert request.recording is not None
         mel = self.spectrogram(request.recording.samples(self.sample_rate))
-        return model.generator(mel.to(model.generator.out.weight.device))
+        vocode = model.vocode if isinstance(model, CorrectedGriffinLim) else model.generator
+        return vocode(mel.to(model.generator.out.weight.device))
 
     def resynthesize(self, samples: Tensor) -> Tensor:
         """By `synthesis.vocoder`, which is the one to beat."""

@@ -4,17 +4,17 @@ Each sample serves for one step, under the very weights that drew it. So there i
 to clip, and the gradient is the plain one of the expected reward.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from lockstep.conf.loader import RecipeError
 from lockstep.executor.distributed.fsdp import blocks_of
+from lockstep.executor.memory.blocks import recompute
 
 from ...core.family import Family
 from ...core.recipe import Recipe
@@ -52,7 +52,7 @@ def add_grpo(model: Any, reference: nn.Module | None, family: Family) -> None:
     model.derived_metrics = lambda means: {}  # This loss has no perplexity.
     for block in blocks_of(model):
         if getattr(block, "gradient_checkpointing", False):  # transformers heeds that in training mode alone.
-            block.forward = partial(_recomputed, block.forward)
+            recompute(block)
     model.train()
 
 
@@ -61,12 +61,6 @@ def _train(model: nn.Module, mode: bool = True) -> nn.Module:
     for module in model.modules():
         module.training = mode and (module is model or is_adapter(module))
     return model
-
-
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
 def _forward(model: Any, family: Family, batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:

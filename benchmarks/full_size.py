@@ -1,0 +1,123 @@
+"""CosyVoice 2 at its published size, with random weights: a step alone, and the memory of a whole run.
+
+    python -m benchmarks.full_size DIR
+
+That writes a pretrained folder and shards into DIR, and prints their flags for `lockstep train`.
+"""
+
+import io
+import random
+import sys
+import time
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import soundfile
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lockstep.executor.memory.blocks import counting_activations
+from lockstep.tools import train
+from lockstep.tools.training.command import launch_of
+
+from . import small_cosyvoice
+from .cosyvoice_shards import EMBEDDING, RATE, TOKEN_RATE, find_checkout
+from .team import compare, in_turns
+
+#: A batch has 7 such clips under the YAML's own limit of 2,000 frames.
+TOKENS, CLIPS = 140, 7
+_QWEN = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "vocab_size": 151_936}
+_QWEN |= {"num_attention_heads": 14, "num_key_value_heads": 2}
+_HOST_READS = ("_local_scalar_dense", "nonzero", "masked_select", "is_nonzero")
+
+
+def write(folder: Path, batches: int = 4) -> None:
+    from hyperpyyaml import load_hyperpyyaml
+
+    (pretrained := folder / "pretrained").mkdir(parents=True)
+    small_cosyvoice.write_onnx_files(pretrained, 2)
+    small_cosyvoice.write_text_model(pretrained / "CosyVoice-BlankEN", torch.bfloat16, **_QWEN)
+    text = small_cosyvoice.recipe_path(find_checkout(), 2).read_text()
+    (pretrained / "cosyvoice2.yaml").write_text(text)
+    built = load_hyperpyyaml(
+        text, {"qwen_pretrain_path": str(pretrained / "CosyVoice-BlankEN"), "hifigan": None}
+    )
+    for name in ("llm", "flow", "hift"):
+        torch.save(built[name].state_dict(), pretrained / f"{name}.pt")
+    draw = np.random.default_rng(0)
+    for name, count in (("train", batches * CLIPS), ("cv", 2)):
+        rows = [_row(f"{name}{number}", draw) for number in range(count)]
+        pq.write_table(pa.Table.from_pylist(rows), folder / f"{name}.parquet")
+
+
+def _row(utt: str, draw: np.random.Generator) -> dict[str, Any]:
+    """The stand-in tokenizer makes a token of each letter, and a clip of 5.6 s has about 18."""
+    audio, tokens = io.BytesIO(), TOKENS - int(draw.integers(3))
+    soundfile.write(audio, draw.normal(0, 0.1, tokens * RATE // TOKEN_RATE), RATE, format="WAV")
+    return {
+        "utt": utt,
+        "audio_data": audio.getvalue(),
+        "text": "".join(draw.choice(list("abcdefgh"), draw.integers(15, 22))),
+        "spk": "one",
+        **dict.fromkeys(("utt_embedding", "spk_embedding"), draw.normal(size=EMBEDDING).tolist()),
+        "speech_token": draw.integers(6561, size=tokens).tolist(),
+    }
+
+
+def flags(folder: Path, part: str) -> list[str]:
+    data = [f"--{name}_data={folder / name}.parquet" for name in ("train", "cv")]
+    return [f"--model={part}", f"--pretrained={folder / 'pretrained'}", *data]
+
+
+class _Counting(TorchDispatchMode):
+    """Views are no work for a device, and do not count."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: Counter[str] = Counter()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.counts["operators"] += not func.is_view
+        self.counts["host_reads"] += func.overloadpacket.__name__ in _HOST_READS
+        return func(*args, **kwargs or {})
+
+
+def step(folder: Path, part: str, rounds: int) -> dict[str, Any]:
+    """A forward and a backward on a CPU: ours against the class's own. The pass that counts warms up."""
+    cpu, recipe = (
+        torch.device("cpu"),
+        launch_of(train.parse([*flags(folder, part), "--model_dir=unused"]))[1].recipe,
+    )
+    family = recipe.family(recipe, cpu, {})
+    loader = family.data.loader(family.data.read([str(folder / "train.parquet")], train=True), train=True)
+    family.speed_up(model := family.build(), loader)
+    batch, forwards = loader.largest_batch(), {"ours": model, "peer": partial(type(model).forward, model)}
+    loader.close()
+
+    def once(forward: Any, seed: int) -> float:
+        model.zero_grad()
+        random.seed(seed)
+        started = time.perf_counter()
+        forward(batch, cpu)["loss"].backward()
+        return time.perf_counter() - started
+
+    figures: dict[str, Any] = {}
+    for name, forward in forwards.items():
+        with _Counting() as counting:
+            once(forward, seed=1)  # A streaming batch, or one with bistream rows.
+        with counting_activations(()) as kept:
+            forward(batch, cpu)
+        figures[name] = {**counting.counts, "kept_gib": kept[None] / 2**30}
+    seeds = {name: iter(range(rounds)) for name in forwards}
+    turns = {name: lambda name=name: once(forwards[name], next(seeds[name])) for name in forwards}
+    return compare(*in_turns(turns, rounds).values()) | figures  # type: ignore[arg-type]
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]))
+    print(*flags(Path(sys.argv[1]), "llm"))

@@ -1,0 +1,1 @@
+"""Fitting a run into a rank's memory before its first step, by means that do not change the run."""

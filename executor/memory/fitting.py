@@ -1,0 +1,278 @@
+"""Choosing the cheapest means by which the largest batch fits, and trying that batch with them."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..batches import count_examples, explaining_memory, is_out_of_memory, size_of
+from ..distributed.ddp import sparse_parameters
+from ..distributed.fsdp import blocks_of
+from ..errors import ExecutorError, TooLittleMemory
+from ..forward import ForwardRunner, with_turn
+from ..model_parts import unshipped, unstored
+from ..optim.ema import Ema
+from ..phase import Phase, parameters_of
+from ..protocols import ConvertsWeights, HasLargestBatch, Loader, SplitsBatches, supports
+from ..seeding import kept_random_state
+from .blocks import counting_activations, keep_on_host, recompute
+from .meter import GIB, Meter
+from .sizes import bytes_of, state_bytes
+
+log = logging.getLogger("lockstep.executor")
+
+#: Of what a batch takes, for the allocator's gaps and for batches of other shapes.
+_MARGIN = 0.15
+
+
+@dataclass(frozen=True)
+class Means:
+    #: On a CPU a save's copies count too. Without them, training waits for the disk.
+    saves_wait: bool = False
+    #: How many blocks are computed again in the backward.
+    recomputed: int = 0
+    #: On a GPU: whether the weights' average and a frozen reference lie on the host.
+    on_host: bool = False
+    #: How many pieces the largest batch is split into.
+    pieces: int = 1
+
+
+def fit_memory(
+    runner: ForwardRunner,
+    phases: list[Phase],
+    ema: Ema | None,
+    loader: Loader,
+    rehearsals: Sequence[Callable[[], None]],
+) -> Means:
+    """Put the means into force, or refuse the run. The trials leave no trace. All ranks take part."""
+    config, ranks = runner.config, runner.strategy.ranks
+    wanted = runner.device.type == "cuda" if config.probe_memory is None else config.probe_memory
+    if not (wanted or config.memory_gib):
+        return Means()
+    if not supports(loader, HasLargestBatch):
+        if config.memory_gib:
+            raise ExecutorError(
+                "memory_gib needs a loader with a method `largest_batch`. Add it, or leave that out."
+            )
+        return Means()
+    if (batch := ranks.on_rank_zero(loader.largest_batch)) is None:
+        return Means()
+    with kept_random_state(runner.device), explaining_memory(batch, config.memory_advice):
+        return _Fitting(runner, phases, ema).run(batch, rehearsals)
+
+
+class _Fitting:
+    def __init__(self, runner: ForwardRunner, phases: list[Phase], ema: Ema | None) -> None:
+        self._runner, self._phases, self._ema = runner, phases, ema
+        self._strategy, self._model = runner.strategy, runner.strategy.model
+        self._meter, self._on_gpu = (
+            Meter(runner.device, runner.config.memory_gib),
+            runner.device.type == "cuda",
+        )
+        trained = (parameters_of(phase, self._model).values() for phase in phases)
+        self._trained = [each for own in trained for each in own if not nn.parameter.is_lazy(each)]
+        self._blocks: list[nn.Module] = []
+        self._kept: Counter[nn.Module | None] = Counter()
+        names = dict(self._model.named_parameters())
+        constant = {names[name] for name in unstored(self._model, names)}
+        self._changing = [each for each in names.values() if each not in constant]
+        reference = constant & {names[name] for name in unshipped(self._model, names)}
+        self._reference = [block for block in blocks_of(self._model) if {*block.parameters()} <= reference]
+        self._means = Means()
+
+    def run(self, batch: Any, rehearsals: Sequence[Callable[[], None]]) -> Means:
+        def prepare() -> None:
+            self._batch = self._runner.prepare(batch)
+
+        # What these load stays, so they go first.
+        speaking = self._meter.peak_of(lambda: [rehearse() for rehearse in rehearsals] and None)
+        preparing = self._meter.peak_of(prepare)
+        self._besides = max(speaking, preparing) - self._meter.used()
+        # FSDP does not survive a failed trial, and a CPU would go over its limit with no error.
+        if self._on_gpu and not self._strategy.sharded and self._fits(needed := self._tried(Means())):
+            return self._chosen(needed)
+        self._count()
+        ladder = self._ladder()
+        while ladder:
+            means = ladder.pop(0)
+            is_last, needed = not ladder, self._estimated(means)
+            if self._fits(self._at_rest(means) + bytes_of(self._trained) if is_last else needed):
+                try:
+                    needed = self._tried(means, may_fail=not is_last)
+                except RuntimeError as error:
+                    if not means.recomputed or self._strategy.sharded or is_out_of_memory(error):
+                        raise
+                    log.info("This model's blocks cannot be computed twice: %.200s", error)
+                    self._apply(replace(means, recomputed=0))
+                    self._blocks = []
+                    ladder = self._ladder()
+                    continue
+                if self._fits(needed):
+                    return self._chosen(needed)
+        raise self._refusal(means, needed, speaking >= preparing and bool(rehearsals))
+
+    def _count(self) -> None:
+        """A block that changes a buffer, as batch norm does, must run only once."""
+        blocks = blocks_of(self._model)
+        with self._keeping_buffers() as changed, counting_activations(blocks) as self._kept:
+            for phase in self._phases:
+                with self._runner.autocast():
+                    self._strategy.call(with_turn(self._batch, phase.name))
+            self._strategy.after_evaluation()
+        able = [bool(self._kept[block]) and changed.isdisjoint(block.modules()) for block in blocks]
+        agreed = map(all, zip(*self._strategy.ranks.all_gather(able), strict=True))
+        self._blocks = [block for block, is_able in zip(blocks, agreed, strict=True) if is_able]
+
+    def _ladder(self) -> list[Means]:
+        """From no means to all, in the order of the time that they cost."""
+        config, whole = self._runner.config, not self._strategy.sharded
+        ladder = [
+            self._means,
+            replace(self._means, saves_wait=not self._on_gpu and config.model_dir is not None),
+        ]
+        ladder += [
+            replace(ladder[-1], recomputed=-(-len(self._blocks) * share // 4)) for share in (1, 2, 3, 4)
+        ]
+        if self._on_gpu and whole and (self._ema or self._reference):
+            ladder.append(replace(ladder[-1], on_host=True))
+        # The first scale of an fp16 loss goes by a whole batch.
+        splits = whole and config.loss_weight == "auto" and config.precision != "fp16"
+        while (
+            splits
+            and supports(self._model, SplitsBatches)
+            and ladder[-1].pieces < count_examples(self._batch)
+        ):
+            ladder.append(replace(ladder[-1], pieces=min(2 * ladder[-1].pieces, count_examples(self._batch))))
+        return list(dict.fromkeys(ladder))
+
+    def _to_come(self, means: Means) -> int:
+        """What training will hold that does not exist yet, but for the gradients."""
+        gradients, (states, missing) = bytes_of(self._trained), state_bytes(self._phases)
+        buckets = gradients * (self._strategy.ranks.world_size > 1 and not self._strategy.sharded)
+        average = 0 if self._ema is None else gradients
+        copies = 0
+        if not (self._on_gpu or means.saves_wait or self._runner.config.model_dir is None):
+            copies = bytes_of(self._changing) + states + average
+        return (
+            missing
+            + buckets
+            + copies
+            + (0 if means.on_host or getattr(self._ema, "averages", 0) else average)
+        )
+
+    def _at_rest(self, means: Means) -> int:
+        leaving = [parameter for block in self._reference for parameter in block.parameters()]
+        leaving += getattr(self._ema, "averages", {}).values()
+        freed = bytes_of(leaving) if means.on_host and not self._means.on_host else 0
+        return self._meter.used() + self._to_come(means) - freed
+
+    def _between_steps(self) -> int:
+        """What validation, the frontend or a save takes on top."""
+        if (
+            self._on_gpu
+            or not supports(self._model, ConvertsWeights)
+            or self._runner.config.model_dir is None
+        ):
+            return self._besides
+        converted = (
+            p for block in blocks_of(self._model) if block not in self._reference for p in block.parameters()
+        )
+        return max(self._besides, bytes_of(converted))
+
+    def _estimated(self, means: Means) -> int:
+        kept = sum(self._kept.values()) - sum(self._kept[block] for block in self._blocks[: means.recomputed])
+        working = 2 * max((self._kept[block] for block in self._blocks), default=0)
+        batch = max((kept + working) / means.pieces, max(bytes_of([each]) for each in self._trained))
+        step = bytes_of(self._trained) + round((1 + _MARGIN) * batch)
+        return self._at_rest(means) + max(step, self._between_steps())
+
+    def _tried(self, means: Means, may_fail: bool = True) -> float:
+        """As a step's second batch, which finds the gradients of the first."""
+        self._apply(means)
+        runner, sparse, before = self._runner, sparse_parameters(self._model), self._meter.used()
+
+        def step() -> None:
+            for parameter in self._trained:
+                parameter.grad = None if parameter in sparse else torch.zeros_like(parameter)
+            for phase in self._phases:
+                with runner.autocast():
+                    loss = self._strategy.call(with_turn(runner.pieces(self._batch)[0], phase.name))["loss"]
+                if loss.requires_grad:
+                    loss.backward()
+
+        try:
+            with self._keeping_buffers():
+                taken = self._meter.peak_of(step) - before
+        except RuntimeError as error:
+            if not (may_fail and is_out_of_memory(error)) or self._strategy.sharded:
+                raise
+            return float("inf")
+        finally:
+            self._model.zero_grad()
+        taken += round(_MARGIN * max(0, taken - bytes_of(self._trained)))
+        return before + self._to_come(means) + max(taken, self._between_steps())
+
+    def _apply(self, means: Means) -> None:
+        for number, block in enumerate(self._blocks):
+            recompute(block, number < means.recomputed)
+        if means.on_host and not self._means.on_host:
+            for block in self._reference:
+                keep_on_host(block)
+            if self._ema is not None:
+                self._ema.keep_on_host()
+        self._runner.piece_size = None
+        if means.pieces > 1:
+            rows = count_examples(self._batch)
+            self._runner.piece_size = size_of(self._batch) // rows * -(-rows // means.pieces)
+        self._means = means
+
+    def _fits(self, needed: float) -> bool:
+        return all(self._strategy.ranks.all_gather(needed <= self._meter.limit))
+
+    @contextmanager
+    def _keeping_buffers(self) -> Iterator[set[nn.Module]]:
+        """Afterwards, the set holds the modules whose buffers had changed."""
+        changed: set[nn.Module] = set()
+        buffers = [
+            (each, *own) for each in self._model.modules() for own in each.named_buffers(recurse=False)
+        ]
+        copies = [buffer.clone() for *_, buffer in buffers]
+        try:
+            yield changed
+        finally:
+            for (module, name, _), copy in zip(buffers, copies, strict=True):
+                if (buffer := getattr(module, name)).shape == copy.shape and not torch.equal(buffer, copy):
+                    buffer.detach().copy_(copy)
+                    changed.add(module)
+
+    def _chosen(self, needed: float) -> Means:
+        means = self._means
+        words = {
+            "training waits for each save": means.saves_wait,
+            f"activation checkpointing in {means.recomputed} of {len(self._blocks)} blocks": means.recomputed,
+            "the average and any reference on the host": means.on_host,
+            f"the largest batch in {means.pieces} pieces": means.pieces > 1,
+        }
+        chosen = "; ".join(text for text, is_used in words.items() if is_used)
+        log.info(
+            "Memory: the run needs %.2f of the %.2f GiB that a rank has%s.",
+            *(needed / GIB, self._meter.limit / GIB, chosen and f", by these means: {chosen}"),
+        )
+        return means
+
+    def _refusal(self, means: Means, needed: float, speaks: bool) -> TooLittleMemory:
+        """With the figures of the rank that lacks most."""
+        step = needed - self._at_rest(means)
+        if speaks and self._besides >= step:
+            self._besides = 0
+            speech = needed - self._estimated(means)
+        else:
+            speech = 0
+        own = needed - self._meter.limit, needed, self._meter.limit, speech, step - bytes_of(self._trained)
+        _, *figures = max(self._strategy.ranks.all_gather(own))
+        return TooLittleMemory(*figures, self._runner.config.memory_advice)

@@ -1,0 +1,61 @@
+"""How much memory a rank has and takes: on a GPU that of the device, and on a CPU its resident size."""
+
+import ctypes
+import os
+import platform
+import threading
+from collections.abc import Callable
+
+import psutil
+import torch
+
+GIB = 2**30
+#: What CUDA and its libraries take beside torch's tensors. No call tells it for one process.
+_CUDA_CONTEXT = GIB // 2
+_M_MMAP_THRESHOLD = -3
+
+
+class Meter:
+    def __init__(self, device: torch.device, memory_gib: float | None) -> None:
+        """From now on, the allocator helps to keep within a `memory_gib` that is given."""
+        self._device, self._process = device, psutil.Process()
+        asked = round((memory_gib or 0) * GIB)
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+            free, total = torch.cuda.mem_get_info(device)
+            free += torch.cuda.memory_reserved(device) + _CUDA_CONTEXT
+            self.limit = min(asked or free, free)
+            if asked:
+                torch.cuda.set_per_process_memory_fraction(max(self.limit - _CUDA_CONTEXT, 0) / total, device)
+        else:
+            share = psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            self.limit = asked or share + self.used()
+            if asked and platform.libc_ver()[0] == "glibc":  # Its heap keeps what large tensors have freed.
+                ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+                ctypes.CDLL(None).malloc_trim(0)
+
+    def used(self) -> int:
+        if self._device.type == "cuda":
+            return torch.cuda.memory_allocated(self._device) + _CUDA_CONTEXT
+        return self._process.memory_info().rss
+
+    def peak_of(self, work: Callable[[], object]) -> int:
+        """The most that is used while `work` runs."""
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._device)
+            work()
+            return torch.cuda.max_memory_allocated(self._device) + _CUDA_CONTEXT
+        peak, done = self.used(), threading.Event()
+
+        def watch() -> None:
+            nonlocal peak
+            while not done.wait(0.002):
+                peak = max(peak, self.used())
+
+        (thread := threading.Thread(target=watch, name="memory", daemon=True)).start()
+        try:
+            work()
+        finally:
+            done.set()
+            thread.join()
+        return max(peak, self.used())

@@ -1,0 +1,32 @@
+"""The memory that goes by a model's size, and not by its batches."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..distributed.dtensor import local_part
+from ..phase import Phase
+
+#: An optimizer's state as a multiple of its parameters. Any other is taken to be Adam's.
+STATE_SHARES = {"Adam8bit": 0.51, "AdamW8bit": 0.51, "Muon": 1.0, "SGD": 1.0, "Adafactor": 0.01}
+
+
+def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
+    """On this rank."""
+    return sum(local_part(each.detach()).nbytes for each in tensors if not nn.parameter.is_lazy(each))
+
+
+def state_bytes(phases: Sequence[Phase]) -> tuple[int, int]:
+    """What the optimizers will hold, and how much of that they do not hold yet."""
+    whole = missing = 0.0
+    optimizers: list[Any] = [optimizer for phase in phases for optimizer in phase.optimizers]
+    for optimizer in optimizers:
+        share, states = STATE_SHARES.get(type(optimizer).__name__, 2.0), getattr(optimizer, "state", {})
+        for group in optimizer.param_groups:
+            trained = [parameter for parameter in group["params"] if parameter.requires_grad]
+            own = share * (1.5 if group.get("amsgrad") else 1)
+            whole += own * bytes_of(trained)
+            missing += own * bytes_of(parameter for parameter in trained if parameter not in states)
+    return round(whole), round(missing)

@@ -1,0 +1,240 @@
+"""Object storage, and whatever else fsspec has an address for. Commands work on local copies of it."""
+
+import logging
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+log = logging.getLogger("lockstep.storage")
+
+#: In a run's folder. Weights that replace others go here first, and their YAML after them. While that YAML
+#: is here, the two count in place of the files of their names.
+STAGED = ".staged"
+_PAIRED = (".pt", ".yaml", ".yml")
+_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
+
+
+class StorageError(Exception):
+    """A store cannot be used. The message says why, and what to do."""
+
+
+class Entry(NamedTuple):
+    """A file in a store."""
+
+    key: str
+    size: int
+    #: The time of its last change in nanoseconds, with a hash of its version as the fraction of the second.
+    #: A local copy gets this time, and so tells whether it is current.
+    time: int
+
+
+def is_address(text: object) -> bool:
+    return isinstance(text, str) and bool(re.match(r"(?!file:)[A-Za-z][A-Za-z0-9+.:-]+://", text))
+
+
+def split(address: str) -> tuple[str, str, str]:
+    """The scheme, the bucket and the key. What would be unsafe in a log or in a path is refused."""
+    scheme, _, rest = address.partition("://")
+    if "::" in address or "?" in rest or re.match(r"[^/@]*:[^@]*@", rest):
+        raise StorageError(
+            f"A {scheme.partition(':')[0]}:// address may hold no password, query or chain, since it goes "
+            "into logs. Give credentials by the store's environment variables, or by fsspec's configuration."
+        )
+    bucket, _, key = rest.rstrip("/").partition("/")
+    if {"", ".", ".."} & {bucket, *(key.split("/") if key else ())}:
+        raise StorageError(
+            f"{address} has an empty part or one of dots. Write it as {scheme}://bucket/folder."
+        )
+    return scheme, bucket, key
+
+
+def cache_home() -> str:
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "lockstep"
+    return os.environ.get("LOCKSTEP_CACHE") or str(user_cache)
+
+
+def working_folder(address: str) -> Path:
+    """Where this machine writes what is then uploaded to `address`."""
+    return _working_root().joinpath(*split(address))
+
+
+def address_of(folder: Path) -> str | None:
+    """The reverse of `working_folder`. None for an ordinary folder."""
+    if not folder.is_relative_to(_working_root()):
+        return None
+    scheme, *rest = folder.relative_to(_working_root()).parts
+    return f"{scheme}://{'/'.join(rest)}"
+
+
+def _working_root() -> Path:
+    return Path(cache_home()).expanduser().absolute() / "uploads"
+
+
+class Store:
+    """The files below one address, by their names relative to it."""
+
+    def __init__(self, address: str) -> None:
+        import fsspec
+
+        self.address, scheme = address.rstrip("/"), split(address)[0]
+        try:
+            self.fs, root = fsspec.core.url_to_fs(self.address, use_listings_cache=False)
+        except ImportError as error:
+            advice = f"pip install {_PACKAGES[scheme]}" if scheme in _PACKAGES else str(error)
+            raise StorageError(f"{scheme}:// addresses need a further package: {advice}") from None
+        except ValueError as error:
+            raise StorageError(
+                f"Cannot use {address}: {error}. Give an address such as s3://bucket/run."
+            ) from None
+        self._root = root.rstrip("/")
+
+    def key(self, name: str) -> str:
+        return f"{self._root}/{name}" if name else self._root
+
+    @contextmanager
+    def explaining(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except StorageError:
+            raise
+        except Exception as error:  # Each store's client has errors of its own.
+            raise StorageError(
+                f"Cannot {verb} {self.address} ({type(error).__name__}: {error}). Check the address, the "
+                "credentials and the network."
+            ) from error
+
+    def file(self, name: str = "") -> Entry | None:
+        try:
+            info = self.fs.info(self.key(name))
+        except FileNotFoundError:
+            return None
+        return _entry(self.key(name), info) if info["type"] == "file" else None
+
+    def listing(self, depth: int | None = None) -> dict[str, Entry]:
+        """Empty if there is nothing."""
+        try:
+            if depth == 1:
+                infos = {info["name"]: info for info in self.fs.ls(self._root, detail=True)}
+            else:
+                infos = self.fs.find(self._root, detail=True)
+        except FileNotFoundError:
+            return {}
+        found = {
+            name: _entry(key, info)
+            for key, info in infos.items()
+            if info["type"] == "file" and key.startswith(self._root + "/")
+            if not {"", ".", ".."} & {*(name := key[len(self._root) + 1 :]).split("/")}
+        }
+        staged = {
+            name.partition("/")[2]: found.pop(name) for name in list(found) if name.startswith(f"{STAGED}/")
+        }
+        whole = {Path(name).stem for name in staged if not name.endswith(".pt")}
+        return found | {name: entry for name, entry in staged.items() if Path(name).stem in whole}
+
+    def pull(
+        self,
+        folder: Path,
+        choose: Callable[[Mapping[str, Entry]], Collection[str]] = list,
+        own: tuple[str, ...] = (),
+    ) -> dict[str, Entry]:
+        """Bring the chosen files into `folder`, and delete there what the store no longer holds in that form.
+
+        Local files whose names start with one of `own` stay. Returns the listing.
+        """
+        listing = self.listing()
+        while True:
+            wanted = {name: listing[name] for name in choose(listing)}
+            todo = {name: entry for name, entry in wanted.items() if not is_current(folder / name, entry)}
+            todo = {
+                name: todo[name] for name in todo if not (name.startswith(own) and (folder / name).exists())
+            }
+            scratch = self.download({folder / name: entry for name, entry in todo.items()})
+            # A run may have replaced weights meanwhile, and they must stay with their YAML.
+            later = (
+                self.listing()
+                if any(name.endswith(_PAIRED) for name in todo) or None in scratch.values()
+                else listing
+            )
+            changed = (name for name in wanted if name.endswith(_PAIRED) and later.get(name) != listing[name])
+            outdated = {os.path.splitext(name)[0] for name in changed}
+            for name in sorted(todo, key=lambda name: name.endswith((".pt", ".json"))):
+                if (partial := scratch[folder / name]) is not None:
+                    partial.unlink() if os.path.splitext(name)[0] in outdated else partial.replace(
+                        folder / name
+                    )
+            if not outdated & {os.path.splitext(name)[0] for name in todo}:
+                break
+            listing = later
+        for name in files_below(folder):
+            if not name.startswith(own) and not (
+                name in listing and is_current(folder / name, listing[name])
+            ):
+                (folder / name).unlink()
+        return listing
+
+    def download(self, files: Mapping[Path, Entry]) -> dict[Path, Path | None]:
+        """Each goes to a scratch name beside its place, or is None if the store has lost it meanwhile."""
+        if not files:
+            return {}
+        for folder in {path.parent for path in files}:
+            folder.mkdir(parents=True, exist_ok=True)
+        size, free = sum(entry.size for entry in files.values()), shutil.disk_usage(folder).free
+        if size > free:
+            raise StorageError(
+                f"{self.address} has {size / 1e9:.1f} GB to download, and the disk of {folder} has "
+                f"{free / 1e9:.1f} GB free. Set LOCKSTEP_CACHE to a folder on a larger disk."
+            )
+        if size > 1e7:
+            log.info("Downloading %d files, %.2f GB, from %s.", len(files), size / 1e9, self.address)
+
+        def get(path: Path, entry: Entry) -> Path | None:
+            partial = path.with_name(f".{path.name}.download")
+            try:
+                self.fs.get_file(entry.key, str(partial))
+            except FileNotFoundError:
+                return None
+            os.utime(partial, ns=(entry.time, entry.time))
+            return partial
+
+        with ThreadPoolExecutor(8) as pool:
+            return dict(zip(files, pool.map(get, files, files.values()), strict=True))
+
+    def put(self, path: Path, name: str) -> None:
+        self.make_folder_of(name)
+        self.fs.put_file(str(path), self.key(name))
+
+    def make_folder_of(self, name: str) -> None:
+        """An object store has no folders, and there this call would make a mistyped bucket."""
+        if not self.fs.async_impl:
+            self.fs.makedirs(self.key(name).rpartition("/")[0], exist_ok=True)
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self.fs.rm_file(self.key(name))
+
+
+def files_below(folder: Path) -> list[str]:
+    return [
+        Path(parent, name).relative_to(folder).as_posix()
+        for parent, _, names in os.walk(folder)
+        for name in names
+    ]
+
+
+def is_current(path: Path, entry: Entry) -> bool:
+    return path.is_file() and path.stat().st_mtime_ns == entry.time
+
+
+def _entry(key: str, info: Mapping[str, Any]) -> Entry:
+    when = next(filter(None, map(info.get, ("LastModified", "last_modified", "mtime", "created"))), 0)
+    when = when.timestamp() if isinstance(when, datetime) else when if isinstance(when, int | float) else 0
+    tag = next(filter(None, map(info.get, ("ETag", "etag", "md5Hash"))), when)
+    version = zlib.crc32(f"{info['size']} {str(tag).strip(chr(34))}".encode()) % 10**9
+    return Entry(key, info["size"] or 0, int(when) * 10**9 + version)

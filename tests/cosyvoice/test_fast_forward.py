@@ -1,0 +1,139 @@
+"""The fast forwards against the checkout's own, and what happens where they differ."""
+
+import itertools
+import random
+import re
+
+import pytest
+import torch
+
+from lockstep.tools import train
+from lockstep.tools.families.cosyvoice.fast import choice, llm
+from tests.cosyvoice import workshop
+from tests.tools import runs
+
+CPU = torch.device("cpu")
+
+
+def made_up_batch(tokens, texts):
+    draw, count = torch.Generator().manual_seed(0), len(tokens)
+    batch = {"utts": list(map(str, tokens)), "embedding": torch.randn(count, 192, generator=draw)}
+    for key, lengths in (("speech_token", tokens), ("text_token", texts), ("instruct_token", texts[::-1])):
+        batch[key] = torch.randint(64, (count, max(lengths)), generator=draw)
+        batch[f"{key}_len"] = torch.tensor(lengths, dtype=torch.int32)
+    mel = torch.randn(count, 2 * max(tokens), 80, generator=draw)
+    return batch | {"speech_feat": mel, "speech_feat_len": 2 * batch["speech_token_len"]}
+
+
+#: Rows with and without padding, shorter than a chunk, and long enough for attention in several runs.
+BATCHES = [([61, 33, 50, 9], [10, 4, 30, 2]), ([30, 30], [5, 9]), ([12], [3]), ([215, 170], [20, 14])]
+
+
+def outcome(model, forward, batch, seed):
+    model.zero_grad()
+    torch.manual_seed(seed)
+    random.seed(seed)
+    result = forward(batch, CPU)
+    result["loss"].backward()
+    gradients = torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None])
+    return (
+        {key: float(result[key]) for key in result.keys() & {"loss", "acc", "weight"}},
+        gradients,
+        random.random(),
+    )
+
+
+def worst_differences(shop, part):
+    family = workshop.family_of(shop.words(part))
+    slow, fast = family.build(), family.build()
+    for parameter in slow.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    fast.load_state_dict(slow.state_dict())
+    choice.choose_forward(fast, made_up_batch(*BATCHES[0]))
+    llm._MOST_LOGITS, worst = 20_000, 0
+    for (tokens, texts), seed in itertools.product(BATCHES, (0, 1)):
+        for model in (slow, fast):  # A single run of attention draws its dropout as the original does.
+            model.train(max(tokens) < 200)
+        theirs, ours = (outcome(model, model, made_up_batch(tokens, texts), seed) for model in (slow, fast))
+        assert ours[0] == pytest.approx(theirs[0], rel=1e-5) and ours[2] == theirs[2]
+        worst = max(worst, float((ours[1] - theirs[1]).norm() / theirs[1].norm()))
+    with torch.autocast("cpu", torch.bfloat16):
+        narrow = [outcome(model, model, made_up_batch(*BATCHES[2]), 1)[0] for model in (slow, fast)]
+    assert narrow[0]["loss"] == pytest.approx(narrow[1]["loss"], rel=0.05)
+    return worst
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("part", ["llm", "flow"])
+def test_they_give_the_originals_loss_and_gradients(shop_of, version, part):
+    launched = shop_of(version).launch(worst_differences, 1, part)
+    print(f"{version} {part}: the gradients differ by {launched.results[0]:.2g} of their norm")
+    assert 0 < launched.results[0] < 1e-4 and "own forward" not in launched.log
+
+
+def fit_changed(shop, words, root):
+    """The checkout's llm scales its embedded speech, which moves the loss only a little."""
+    from cosyvoice.llm.llm import Qwen2LM
+
+    known = Qwen2LM.prepare_lm_input_target
+    Qwen2LM.prepare_lm_input_target = lambda self, *given: known(
+        self, *given[:6], 1.01 * given[6], *given[7:]
+    )
+    runs.fit(words, root / "asked")
+    runs.fit(words, root / "plain", "model.fast_forward=false")
+
+
+def test_a_changed_checkout_keeps_its_own_forward(shop_of, tmp_path):
+    shop = shop_of(2)
+    log = shop.launch(fit_changed, 1, shop.words("llm", "train_conf.max_epoch=1"), tmp_path).log
+    assert log.count("the checkout's own forward") == 1
+    torch.testing.assert_close(
+        *(runs.weights(tmp_path / name) for name in ("asked", "plain")), rtol=0, atol=0
+    )
+
+
+def in_pieces(shop):
+    model, batch = workshop.family_of(shop.words("llm")).build(), made_up_batch(*BATCHES[0])
+    choice.choose_forward(model, batch)
+
+    def pieces(batch, device):
+        results = [model(model.rows_of(batch, rows), device) for rows in (slice(0, 3), slice(3, 6))]
+        weight = sum(each["weight"] for each in results)
+        return {key: sum(each[key] * each["weight"] for each in results) / weight for key in ("loss", "acc")}
+
+    return [outcome(model, forward, batch, 1)[1] for forward in (model, pieces)]
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_the_llms_batch_can_be_split(shop_of, version):
+    torch.testing.assert_close(*shop_of(version).launch(in_pieces, 1).results[0], rtol=1e-4, atol=1e-6)
+
+
+def refusal(shop, words):
+    return workshop.refusal(train.main, words)
+
+
+def test_other_code_falls_back_and_too_little_memory_names_the_ways_out(stand_in, tmp_path):
+    words = stand_in.words("llm", "--model_dir", tmp_path, "train_conf.memory_gib=0.01")
+    launched = stand_in.launch(refusal, 1, words)
+    assert "the checkout's own forward" in launched.log and not list(tmp_path.glob("*.pt"))
+    ways = re.findall(r"train_conf\.(\S+): about [\d.]+ GiB, which is too much alone", launched.results[0])
+    assert {"lora.rank=16", "optim=adam8bit"} < {*ways} and any(each.startswith("freeze=[") for each in ways)
+
+
+def test_each_speech_token_is_predicted_once_and_by_the_input_before_it():
+    draw = random.Random(0)
+    for _ in range(200):
+        count, turn = draw.randint(0, 17), draw.choice([None, (5, 15), (2, 3)])
+        instruction, text, speech = (
+            range(2, draw.randint(2, 5)),
+            range(10, 10 + count),
+            range(50, 51 + 4 * count),
+        )
+        inputs, targets = llm.layout(instruction, text, speech, turn)
+        assert sorted(inputs) == [llm.START, llm.TASK, *instruction, *text, *speech]
+        assert [each for each in targets if each in speech] == list(speech) and targets[-1] == llm.END
+        assert all(
+            after == target for after, target in zip(inputs[1:], targets, strict=False) if target in speech
+        )
+        assert targets.count(llm.FILL) == (count // turn[0] if turn else 0)

@@ -1,0 +1,190 @@
+"""`memory_gib`: the means that fit a run into it, which must not change the run."""
+
+import random
+import re
+
+import pytest
+import torch
+from torch import nn
+
+from lockstep.executor import ExecutorError, Hook
+from lockstep.executor.memory import fitting
+from lockstep.executor.memory.blocks import counting_activations, keep_on_host, recompute
+from lockstep.executor.memory.meter import GIB, Meter
+from tests.executor import toy
+from tests.launch import launch
+
+MIB, REPEATS = 2**20, 2048
+
+
+class Block(nn.Module):
+    """On the largest batch it keeps 3 x 16 MiB."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.linear, self.kind = nn.Linear(4, 32), kind
+        self.norm = nn.BatchNorm1d(4) if kind == "norm" else nn.Identity()
+
+    def forward(self, x):
+        x = x.mul_(0.9) if self.kind == "in place" else self.norm(x)
+        wide = (
+            (self.linear(x)[:, None] * torch.linspace(0, 1, REPEATS, device=x.device)[:, None])
+            .sin()
+            .sin()
+            .sin()
+        )
+        if self.kind == "rows":
+            return x + wide.mean(1)[:, :4]
+        return x + nn.functional.dropout(wide.mean(1)[:, :4], 0.2, self.training) * random.random()
+
+
+class Wide(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.first, self.blocks = (
+            nn.Linear(4, 4),
+            nn.ModuleList(Block(kind if n == 0 or kind == "rows" else "") for n in range(8)),
+        )
+        if kind == "rows":
+            self.rows_of = lambda batch, rows: {key: value[rows] for key, value in batch.items()}
+
+    def forward(self, batch, device):
+        x = self.first(batch["x"].to(device))
+        for block in self.blocks:
+            x = block(x=x)
+        return {"loss": (x[:, 0] - batch["y"].to(device)).square().mean()}
+
+
+class Large(toy.Dealt):
+    def __iter__(self):
+        return iter([toy.make_batch(n, 64 if n == 1 else 7) for n in range(toy.rank(), 3, toy.world_size())])
+
+
+def run(folder, kind, spare_mib, hooks=(), **options):
+    """With so much memory beyond what the process has: the result or the refusal, and the added peak."""
+    torch.manual_seed(0)
+    meter = Meter(torch.device("cpu"), 100)
+    limit = spare_mib and (max(toy.Ranks("cpu").all_gather(meter.used())) + spare_mib * MIB) / GIB
+    options |= {
+        "memory_gib": limit,
+        "max_epoch": 1,
+        "batches_per_step": 2,
+        "ema_decay": 0.9,
+        "log_interval": 1,
+    }
+    executor, before = toy.build(folder, Wide(kind), hooks, loggers=["jsonl"], **options), meter.used()
+    try:
+        peak = meter.peak_of(lambda: executor.fit(Large(3)))
+    except ExecutorError as error:
+        return str(error), executor.step
+    return toy.snapshot(executor), (peak - before) / MIB
+
+
+def under_limits(root, kind, limits, options):
+    run(root / "warm", kind, 5000, **options)  # The first run maps the code that it needs.
+    return [run(root / str(limit), kind, limit, **options) for limit in limits]
+
+
+@pytest.mark.parametrize(
+    "kind, world_size, options", [("", 1, {}), ("norm", 1, {}), ("", 2, {}), ("", 2, {"fsdp": True})]
+)
+def test_checkpointing_keeps_the_limit_and_every_bit(tmp_path, kind, world_size, options):
+    outcome = launch(under_limits, world_size, tmp_path, kind, [None, 400, 260, 30], options)
+    (plain, peak), (some, less), (most, least), (refusal, step) = outcome.results[-1]
+    assert peak > 400 > less and least < 260
+    toy.assert_identical(some, plain)
+    toy.assert_identical(most, plain)
+    counts = re.findall(r"checkpointing in (\d) of (\d) blocks", outcome.logs[0])
+    assert counts[0] < counts[1] and {total for _, total in counts} == {"7" if kind else "8"}
+    assert step == 0 and re.search(r"needs [\d.]+ GiB at the least.*smaller batches", refusal)
+    torch.testing.assert_close(
+        *(torch.load(tmp_path / name / "epoch_0_whole_ema.pt") for name in ("260", "None"))
+    )
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_pieces_of_a_batch_give_its_step(tmp_path, world_size):
+    outcome = launch(under_limits, world_size, tmp_path, "rows", [None, 50], {})
+    (plain, _), (split, peak) = outcome.results[-1]
+    assert peak < 50 and re.search(r"the largest batch in \d+ pieces", outcome.log)
+    torch.testing.assert_close(split, plain, rtol=1e-4, atol=1e-6)
+    whole, pieces = (dict(toy.metrics(tmp_path / name, "TRAIN/loss")) for name in ("None", "50"))
+    assert pieces == pytest.approx(whole, rel=1e-5)
+
+
+def test_blocks_that_cannot_run_twice_are_left_alone(tmp_path):
+    outcome = launch(under_limits, 1, tmp_path, "in place", [260], {})
+    assert "cannot be computed twice" in outcome.log and "at the least" in outcome.results[0][0][0]
+
+
+class Speaks(Hook):
+    def rehearse(self, executor):
+        (torch.ones(700 * MIB // 4) * 2).sum()
+
+
+def test_what_a_hook_rehearses_counts(tmp_path):
+    refusal, _ = launch(run, 1, tmp_path, "", 800, [Speaks()]).results[0]
+    assert "Smaller batches would not help" in refusal
+
+
+def test_activations_are_counted_once_and_by_block():
+    model = Wide("")
+    recompute(model.blocks[7])
+    with counting_activations(model.blocks) as kept:
+        model(toy.make_batch(0, 64), "cpu")
+    assert [kept[block] // MIB for block in model.blocks] == [48] * 7 + [0] and 0 < kept[None] < MIB
+
+
+def eight_bit(folder, **options):
+    toy.train(
+        folder, model={"width": 1024}, optim="adamw8bit", save_per_step=2, **{"max_steps": 6, **options}
+    )
+    return torch.load(folder / "best.pt"), toy.metrics(folder, "TRAIN/loss")
+
+
+def broken_and_unbroken(root):
+    torch.compiler.set_stance("force_eager")  # Compiling torchao's kernel for each shape takes minutes.
+    eight_bit(root / "broken", max_steps=4)
+    return eight_bit(root / "broken"), eight_bit(root / "whole")
+
+
+def test_moments_of_eight_bits_learn_as_adam_and_resume_exactly(tmp_path):
+    broken, whole = launch(broken_and_unbroken, 1, tmp_path).results[0]
+    toy.assert_identical(broken, whole)
+    toy.train(tmp_path / "adam", model={"width": 1024}, max_steps=6)
+    assert dict(whole[1]) == pytest.approx(dict(toy.metrics(tmp_path / "adam", "TRAIN/loss")), rel=0.05)
+    stored = torch.load(max((tmp_path / "whole").glob("state/*/part_0.pt")))["tensors"]
+    assert sum(each.numel() for each in stored.values() if each.dtype == torch.uint8) >= 2 * 11 * 1024
+
+
+def on_gpu(memory_gib):
+    torch.manual_seed(0)
+    options = {"device": "cuda", "max_epoch": 1, "ema_decay": 0.9, "memory_gib": memory_gib}
+    (executor := toy.build(None, Wide(""), **options)).fit(Large(3))
+    return toy.snapshot(executor), torch.cuda.max_memory_allocated() / MIB
+
+
+@pytest.mark.gpu
+def test_a_gpu_keeps_the_limit():
+    (plain, peak), (tight, less) = (launch(on_gpu, 1, limit).results[0] for limit in (None, 0.8))
+    assert peak > 384 and less < 0.3 * 1024
+    torch.testing.assert_close(tight, plain, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.gpu
+def test_the_host_holds_an_average_and_a_reference():
+    model = Wide("rows").cuda()
+    averages = [fitting.Ema(model, 0.9) for _ in range(2)]
+    averages[1].keep_on_host()
+    for average in averages:
+        average.start()
+    model.first.weight.data += 1
+    for average in averages:
+        average.update(1)
+    assert all(each.is_cpu for each in averages[1].averages.values())
+    torch.testing.assert_close(averages[1].averages, averages[0].averages, check_device=False)
+
+    batch, expected = toy.make_batch(0), model(toy.make_batch(0), "cuda")["loss"].detach()
+    keep_on_host(model.blocks[0].requires_grad_(False))
+    with torch.no_grad():
+        assert model(batch, "cuda")["loss"] == expected and model.blocks[0].linear.weight.is_cpu

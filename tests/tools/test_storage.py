@@ -1,0 +1,288 @@
+"""Runs, corpora and exports on a real S3 server."""
+
+import json
+import os
+import shutil
+import threading
+import time
+from contextlib import suppress
+
+import numpy as np
+import pytest
+import torch
+
+import lockstep
+from lockstep.executor import ExecutorError
+from lockstep.executor.checkpoint import lease, mirror
+from lockstep.executor.checkpoint.weights_files import read_info, write_weights
+from lockstep.frontend.cache_entries import list_entries
+from lockstep.frontend.corpus.corpus import Corpus
+from lockstep.frontend.errors import DataError
+from lockstep.storage import StorageError, Store, working_folder
+from lockstep.tools import average, check_data, export, score, status, train
+from lockstep.tools.core.errors import UsageError
+from tests import s3
+from tests.executor import toy
+from tests.launch import launch, preload
+from tests.tools import runs
+
+preload("s3fs")
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS's `weed` on PATH")
+    with s3.server(tmp_path_factory.mktemp("s3")) as process:
+        yield process
+
+
+@pytest.fixture
+def address(server, tmp_path):
+    with s3.machine(tmp_path / "own disk"):
+        yield f"s3://bucket/{tmp_path.name}/run"
+
+
+@pytest.fixture(scope="module")
+def unbroken(server, tmp_path_factory):
+    """A tiny language model whose text is in the store: its words, and its run on a disk."""
+    root = tmp_path_factory.mktemp("unbroken")
+    (root / "data").mkdir()
+    words = runs.arguments("gpt_char", root / "data")
+    words[words.index("--train_data") + 1] = s3.upload(root / "data", "s3://bucket/text") + "/text.txt"
+    settings = ["max_steps=60", "save_per_step=3", "log_interval=2", "keep_last=2", "max_cv_batches=1"]
+    words += [f"train_conf.{each}" for each in (*settings, "estimate_train_loss=false", "ema_decay=0.9")]
+    launch(runs.fit, 1, words, root / "run")
+    return [*words, "hooks=[tests.tools.runs:Slow]"], root / "run"
+
+
+def test_a_run_outlives_its_machines(unbroken, address, tmp_path):
+    assert s3.kill_and_wipe(unbroken[0], address, tmp_path, kills=3, world_size=1) > 0
+    found = s3.download(address, tmp_path / "found")
+    s3.assert_same_run(found, unbroken[1])
+    for path in (*found.rglob("*"), *(tmp_path / "disk").rglob("*")):
+        assert not path.is_file() or s3.SECRET.encode() not in path.read_bytes()
+    with pytest.raises(SystemExit, match="^0$"):
+        status.main([address])
+
+
+def test_training_goes_on_while_the_store_is_down_and_its_exit_waits(server, unbroken, address, tmp_path):
+    assert s3.stop_the_server(server, unbroken[0], address, tmp_path, seconds=5, world_size=1) > 5
+    s3.assert_same_run(s3.download(address, tmp_path / "found"), unbroken[1])
+
+
+def on_own_disk(root, address, options):
+    """The caches have one path, which leads each process into a folder of its own."""
+    (disk := root / f"node{toy.rank()}").mkdir(parents=True, exist_ok=True)
+    os.chdir(disk)
+    os.environ["LOCKSTEP_CACHE"] = "/proc/self/cwd"
+    return toy.train(address, batches_per_step=2, save_per_step=2, **options)
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_nodes_need_no_shared_disk(address, tmp_path, fsdp):
+    expected = launch(on_own_disk, 2, tmp_path / "whole", None, {"fsdp": fsdp}).results[0]
+    launch(on_own_disk, 2, tmp_path / "first", address, {"fsdp": fsdp, "max_steps": 5})
+    resumed = launch(on_own_disk, 2, tmp_path / "second", address, {"fsdp": fsdp})
+    assert "step 5" in resumed.log and list((tmp_path / "second/node1").rglob("part_0.pt"))
+    for result in resumed.results:
+        toy.assert_identical(result, expected)
+
+
+@pytest.fixture
+def quick_leases(monkeypatch):
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.1)
+    monkeypatch.setattr(lease, "SILENCE_SECONDS", 1.5)
+
+
+def opened(disk, address):
+    """The mirror of a job on this machine."""
+    with s3.machine(disk):
+        (folder := working_folder(address)).mkdir(parents=True, exist_ok=True)
+        return folder, mirror.Mirror(folder)
+
+
+def save(folder, step):
+    write_weights(folder / "best.pt", {"step_of_weights": torch.tensor(step)}, {"step": step})
+
+
+def steps_of_best(address, folder):
+    path = s3.download(address, folder) / "best.pt"
+    return read_info(path)["step"], int(torch.load(path)["step_of_weights"])
+
+
+def test_two_jobs_cannot_write_one_folder(address, tmp_path, quick_leases):
+    folder, first = opened(tmp_path / "a", address)
+    with pytest.raises(ExecutorError, match="Another job is training in s3://"):
+        opened(tmp_path / "b", address)
+    save(folder, 1)
+    first.flush(10)
+    first._lease.beat = lambda **_: None  # Its machine is cut off.
+    other, second = opened(tmp_path / "b", address)
+    assert read_info(other / "best.pt")["step"] == 1
+    save(folder, 2)
+    with pytest.raises(ExecutorError, match="has taken .* over"):
+        first.close(10)
+    second.close(10)
+    assert steps_of_best(address, tmp_path / "seen") == (1, 1)
+
+    opened(tmp_path / "a", address)[1].close(10)
+    (kept,) = folder.parent.glob("run.unsent-*/best.pt")
+    assert read_info(kept)["step"] == 2 and read_info(folder / "best.pt")["step"] == 1
+
+
+def test_of_jobs_that_start_together_one_gets_the_folder(address):
+    leases, winners = [lease.Lease(Store(address)) for _ in range(6)], []
+
+    def take(number):
+        try:
+            leases[number].take(str(number))
+            winners.append(number)
+        except ExecutorError:
+            pass
+
+    threads = [threading.Thread(target=take, args=(number,)) for number in range(len(leases))]
+    for call in ("start", "join"):
+        for thread in threads:
+            getattr(thread, call)()
+    assert len(winners) == 1
+
+
+def test_replaced_weights_keep_their_yaml_wherever_the_upload_ends(address, tmp_path):
+    class Killed(ExecutorError):
+        pass
+
+    def until(function, left):
+        def call(*arguments):
+            if not left:
+                raise Killed
+            left.pop()
+            return function(*arguments)
+
+        return call
+
+    seen = []
+    for calls in range(7):
+        folder, own = opened(tmp_path / "a", f"{address}{calls}")
+        save(folder, 1)
+        own.flush(10)
+        with pytest.MonkeyPatch.context() as patch, own._uploading:
+            left, store = [None] * calls, own._store
+            for owner, name in ((store, "put"), (store, "remove"), (store.fs, "cp_file")):
+                patch.setattr(owner, name, until(getattr(owner, name), left))
+            save(folder, 2)
+            own._closed.set()
+            with suppress(Killed):
+                own._upload()
+        seen.append(steps_of_best(f"{address}{calls}", tmp_path / "seen"))
+        opened(tmp_path / "a", f"{address}{calls}")[1].close(10)  # The same disk makes up for it.
+        assert steps_of_best(f"{address}{calls}", tmp_path / "seen") == (2, 2)
+        assert not Store(f"{address}{calls}/.staged").listing()
+    assert seen == [(1, 1)] * 2 + [(2, 2)] * 5
+
+
+def test_a_wiped_folder_deletes_nothing_in_the_store(address, tmp_path):
+    folder, own = opened(tmp_path / "a", address)
+    save(folder, 1)
+    own.flush(10)
+    shutil.rmtree(folder)
+    with pytest.raises(ExecutorError, match="was deleted"):
+        own.close(10)
+    assert steps_of_best(address, tmp_path / "seen") == (1, 1)
+
+
+def test_a_watcher_follows_from_another_machine(unbroken, address, tmp_path):
+    words = [*unbroken[0], "train_conf.max_steps=9", "train_conf.keep_last=null", "train_conf.ema_decay=null"]
+
+    def training():
+        time.sleep(0.5)
+        launch(on_machine, 1, tmp_path / "trainer", words, address)
+
+    (trainer := threading.Thread(target=training)).start()
+    asked = ["--checkpoint", address, "--cv_data", "s3://bucket/text/text.txt", "--held_out", "--device=cpu"]
+    score.main([*asked, "--watch", "--poll_seconds=0.2", "--out", str(tmp_path / "scores.json")])
+    trainer.join()
+    assert {row["step"] for row in json.loads((tmp_path / "scores.json").read_text())} == {3, 6, 9}
+    assert any(name.startswith("scores/") and name.endswith("best.pt") for name in Store(address).listing())
+    average.main(["--src_path", address, "--num=2", "--dst_model", str(tmp_path / "mean.pt")])
+    assert len(read_info(tmp_path / "mean.pt")["averaged"]) == 2
+
+    (weights,) = (name for name in Store(address).listing() if name.endswith("step_9.pt"))
+    more = [f"--checkpoint={address}/{weights}", "train_conf.max_steps=10"]
+    assert "Resuming from" in launch(runs.fit, 1, words, tmp_path / "continued", *more).log
+
+
+def on_machine(disk, words, address):
+    os.environ["LOCKSTEP_CACHE"] = str(disk)
+    runs.fit(words, address)
+
+
+def test_an_export_goes_from_the_store_to_the_store(speech_run, address, tmp_path):
+    run, out = s3.upload(speech_run.folder, address), f"{address}-voice"
+    export.main(["--checkpoint", run, "--out", out])
+    assert [path.name for path in (tmp_path / "own disk/copies").rglob("*.pt")] == ["best.pt"]
+    with s3.machine(tmp_path / "other"):
+        spoken = lockstep.Voice.load(out).speak("good", speaker="alto")
+        export.main(["--checkpoint", f"{run}/best.pt", "--out", out, "--drop_speakers", "alto"])
+    expected = lockstep.Voice.load(speech_run.folder).speak("good", speaker="alto")
+    np.testing.assert_array_equal(spoken.samples, expected.samples)
+    assert "alto" not in lockstep.Voice.load(out).speakers
+    with pytest.raises(UsageError, match="is no export"):
+        export.main(["--checkpoint", run, "--out", run])
+
+
+def test_corpora_and_shards_read_as_on_a_disk(address, tmp_path):
+    def texts(source):
+        corpus = Corpus.load(check_data.parse(["--config=demo", source]).data)
+        return [(corpus.utterance(row).text, len(corpus.audio(row, 8000))) for row in range(len(corpus))]
+
+    listed = runs.token_shards(tmp_path / "shards", [3, 2])
+    s3.upload(listed.parent, address)
+    (tmp_path / "own.list").write_text(listed.read_text().replace(str(listed.parent), address))
+    expected = texts(str(listed))
+    shutil.rmtree(listed.parent)
+    for source in (address, f"{address}/data.list", f"{address}/parquet_*.tar", str(tmp_path / "own.list")):
+        assert texts(source) == expected
+    assert texts(f"{address}/parquet_000000000.tar") == expected[:3]
+
+    Store(address).put(
+        runs.token_shards(tmp_path / "new", [1]).with_name("parquet_000000000.tar"), "parquet_000000000.tar"
+    )
+    assert len(texts(str(tmp_path / "own.list"))) == 3
+    Store(address).remove("parquet_000000001.tar")
+    with pytest.raises(DataError, match="own.list:2: the shard s3://.* does not exist"):
+        texts(str(tmp_path / "own.list"))
+
+    clip = next((runs.CORPUS / "audio").iterdir())
+    Store(address).put(clip, f"audio/{clip.name}")
+    row = {"audio": f"{address}/audio/{clip.name}", "text": "good"}
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row) + "\n")
+    assert [text for text, _ in texts(str(tmp_path / "rows.jsonl"))] == ["good"]
+    (entry,) = list_entries(tmp_path / "own disk", ["copies"])
+    assert entry.about == "s3://bucket" and entry.bytes > clip.stat().st_size and entry.in_use
+
+
+def test_a_wrong_key_gets_one_message(unbroken, address, tmp_path, monkeypatch):
+    def message(*more):
+        return launch(refusal, 1, [*unbroken[0], *more]).results[0]
+
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another-secret")
+    assert (
+        "Cannot read s3://bucket" in (text := message(f"--model_dir={address}")) and "another-s" not in text
+    )
+
+
+def refusal(words):
+    with pytest.raises((ExecutorError, StorageError)) as caught:
+        train.main(words)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "given",
+    ["sftp://ann:secret@host/run", "https://host/run?sig=secret", "zip::s3://b/secret", "s3://b/../run"],
+)
+def test_an_address_holds_no_secret_and_leads_nowhere_else(given):
+    with pytest.raises(StorageError) as caught:
+        train.parse(["--config=demo", "--train_data=d", "--model_dir", given])
+    assert "secret" not in str(caught.value)

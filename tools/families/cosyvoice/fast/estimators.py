@@ -1,0 +1,79 @@
+"""The networks that predict the flow: version 2's causal U-Net and version 3's DiT.
+
+Their convolutions look only backwards, and attention has a mask. So padding never reaches a real frame,
+and need not be zeroed. Mels are (B, bins, T).
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .layers import attended, attention_bias, give_fast_forward, projected
+
+
+def prepare_unet(net: Any) -> None:
+    for resnet, blocks, *_ in (*net.down_blocks, *net.mid_blocks, *net.up_blocks):
+        give_fast_forward([resnet], _resnet)
+        give_fast_forward(blocks, _transformer)
+
+
+def unet(
+    net: Any, lengths: Tensor, chunk: int, x: Tensor, mu: Tensor, t: Tensor, voice: Tensor, known: Tensor
+) -> Tensor:
+    """For one level, as the published model has."""
+    time = F.mish(net.time_mlp(net.time_embeddings(t).to(t.dtype)))
+    bias = attention_bias(lengths, chunk, x.mT)
+
+    def stage(x: Tensor, resnet: Any, blocks: Any) -> Tensor:
+        x = resnet(x, time, fast=True).mT.contiguous()
+        for block in blocks:
+            x = block(x, bias, fast=True)
+        return x.mT
+
+    ((*down, after_down),), ((*up, after_up),) = net.down_blocks, net.up_blocks
+    skip = stage(torch.cat([x, mu, voice[..., None].expand(-1, -1, x.shape[2]), known], 1), *down)
+    x = after_down(skip)
+    for middle in net.mid_blocks:
+        x = stage(x, *middle)
+    return net.final_proj(net.final_block.block(after_up(stage(torch.cat([x, skip], 1), *up))))
+
+
+def _resnet(block: Any, x: Tensor, time: Tensor) -> Tensor:
+    return block.block2.block(block.block1.block(x) + block.mlp[1](time)[..., None]) + block.res_conv(x)
+
+
+def _transformer(block: Any, x: Tensor, bias: Tensor | None) -> Tensor:
+    attention = block.attn1
+    qkv = projected(block.norm1(x), attention.to_q, attention.to_k, attention.to_v)
+    x = x + attention.to_out[1](attention.to_out[0](attended(qkv, attention.heads, bias)))
+    return x + block.ff(block.norm3(x))
+
+
+def prepare_dit(net: Any) -> None:
+    give_fast_forward(net.transformer_blocks, _dit_block)
+
+
+def dit(
+    net: Any, lengths: Tensor, chunk: int, x: Tensor, mu: Tensor, t: Tensor, voice: Tensor, known: Tensor
+) -> Tensor:
+    time, x = net.time_embed(t.expand(len(x))), net.input_embed(x.mT, known.mT, mu.mT, voice)
+    angles = net.rotary_embed.forward_from_seq_len(x.shape[1])[0].view(x.shape[1], 1, -1, 2)
+    signs = torch.arange(-1, 2, 2, device=x.device)
+    shared = F.silu(time), angles.cos(), angles.sin() * signs, attention_bias(lengths, chunk, x)
+    for block in net.transformer_blocks:
+        x = block(x, *shared, fast=True)
+    return net.proj_out(net.norm_out(x, time)).mT
+
+
+def _dit_block(block: Any, x: Tensor, time: Tensor, cos: Tensor, sin: Tensor, bias: Tensor | None) -> Tensor:
+    attention = block.attn
+    shift, scale, gate, ff_shift, ff_scale, ff_gate = block.attn_norm.linear(time)[:, None].chunk(6, 2)
+    normed = torch.addcmul(shift, block.attn_norm.norm(x), 1 + scale)
+    qkv = projected(normed, attention.to_q, attention.to_k, attention.to_v)
+    # The original turns only the first head of the queries and of the keys.
+    pairs = qkv.unflatten(2, (3, -1, 2))[:, :, :2, : cos.shape[2]]
+    pairs.copy_(torch.addcmul(pairs.flip(4) * sin, pairs.clone(), cos))
+    x = torch.addcmul(x, gate, attention.to_out[1](attention.to_out[0](attended(qkv, attention.heads, bias))))
+    return torch.addcmul(x, ff_gate, block.ff(torch.addcmul(ff_shift, block.ff_norm(x), 1 + ff_scale)))

@@ -1,0 +1,59 @@
+"""What the fast forwards share: a second forward for a block, joined projections, and masks."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def give_fast_forward(blocks: Iterable[nn.Module], forward: Callable[..., Tensor]) -> None:
+    """`block(..., fast=True)` then runs `forward(block, ...)`. FSDP needs the call of the block itself."""
+    for block in blocks:
+        block.forward = MethodType(partial(_either, forward), block)
+
+
+def _either(forward: Callable[..., Tensor], block: Any, *args: Any, fast: bool = False, **kwargs: Any) -> Any:
+    return forward(block, *args) if fast else type(block).forward(block, *args, **kwargs)
+
+
+def projected(x: Tensor, *layers: Any) -> Tensor:
+    """The outputs of linear layers side by side, from one product unless they have adapters."""
+    if any(
+        type(layer) is not nn.Linear or (layer.bias is None) != (layers[0].bias is None) for layer in layers
+    ):
+        return torch.cat([layer(x) for layer in layers], -1)
+    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+    return F.linear(x, torch.cat([layer.weight for layer in layers]), bias)
+
+
+def attended(qkv: Tensor, heads: int, bias: Tensor | None) -> Tensor:
+    """Queries, keys and values side by side (B, T, 3 * D) -> (B, T, D)."""
+    q, k, v = (each.transpose(1, 2) for each in qkv.unflatten(2, (3, heads, -1)).unbind(2))
+    return F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2)
+
+
+def attention_bias(lengths: Tensor, chunk: int, like: Tensor) -> Tensor | None:
+    """(B, 1, T or 1, T) for `like` (B, T, ...): 0 where a key is seen, and None if all are.
+
+    `lengths` (B,) are on the host. With a `chunk`, a position sees up to the end of its own.
+    """
+    size, device = like.shape[1], like.device
+    ends = lengths[:, None]
+    if 0 < chunk < size:
+        ends = ends.minimum((torch.arange(size) // chunk + 1) * chunk)
+    elif min(lengths.tolist()) == size:
+        return None
+    hidden = torch.arange(size, device=device) >= ends.to(device, non_blocking=True)[:, None, :, None]
+    narrow = torch.is_autocast_enabled(device.type)
+    dtype = torch.get_autocast_dtype(device.type) if narrow else like.dtype
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -math.inf)
+
+
+def below(lengths: Tensor, size: int, device: torch.device) -> Tensor:
+    """(B, size, 1) true within the `lengths` (B,), which are on the host."""
+    return (torch.arange(size) < lengths[:, None])[..., None].to(device, non_blocking=True)
