@@ -8,10 +8,9 @@ train_conf:
   max_steps: null
   batches_per_step: 8
   optim: adamw
-  # The rate is a share of the one that the source was trained at, or of the YAML's for a fine-tune.
-  # optim_conf.lr is for a source that does not tell its own.
-  source_lr_share: 0.1
-  optim_conf: {lr: 1e-6, betas: [0.9, 0.98], weight_decay: 0.0}
+  # Unless you set the rate, it goes by the model's size, and this is its least.
+  source_lr_share: null
+  optim_conf: {lr: 1e-6, betas: [0.5, 0.98], weight_decay: 0.0}
   param_groups: []
   scheduler: constantlr
   scheduler_conf: {warmup_steps: 0}

@@ -19,25 +19,34 @@ from tests.tools import runs
 TEMPERATURE = 0.8
 
 
-def by_hand(scores, sample, text_tokens, size):
+def by_hand(scores, sample, text_tokens, size, window=10, repeats=1):
     """From each step's log-probabilities of all tokens, of which those from `size` on stop."""
-    found = []
-    for step, (row, token) in enumerate(zip(scores, [*sample.codes[:, 0], size], strict=False)):
-        row = row / TEMPERATURE
+    found, tokens = [], sample.codes[:, 0].tolist()
+    for step, (row, token) in enumerate(zip(scores, [*tokens, size], strict=False)):
+        row = row.double().clone()
         row[size] = -math.inf if step < 2 * text_tokens else row[size]
-        found.append(row.softmax(0)[slice(size, None) if token == size else token].sum().log())
-    return torch.stack(found)
+        chances, recent = (row / TEMPERATURE).softmax(0), tokens[max(0, step - window) : step]
+        total = chances.clone()
+        for barred in {each for each in recent if recent.count(each) >= repeats}:
+            total += chances[barred] * row.index_fill(0, torch.tensor(barred), -math.inf).softmax(0)
+            total[barred] -= chances[barred]
+        found.append(total[slice(size, None) if token == size else token].sum().log())
+    return torch.stack(found).float()
 
 
-def test_a_batch_draws_what_each_draws_alone_and_is_trained_on_those_probabilities():
+@pytest.mark.parametrize("window, share", [(10, 0.1), (4, 0.5), (0, 0)])
+def test_a_batch_draws_what_each_draws_alone_and_is_trained_on_those_probabilities(window, share):
     lm = tiny_lm("qwen2")
     llm = SimpleNamespace(llm=SimpleNamespace(model=lm), speech_token_size=30, sos=30, task_id=31)
     llm.speech_embedding, llm.llm_decoder = nn.Embedding(33, 16), nn.Linear(16, 33)
+    llm.sampling = (lambda win_size=window, tau_r=share: None) if window else lambda: None
     prompt = {"prompt_text": torch.tensor([[7, 8]]), "llm_prompt_speech_token": torch.tensor([[1, 2, 3]])}
     inputs = [{"text": torch.tensor([[3, 4, 5]]), **prompt}, {"text": torch.tensor([[9]])}] * 12
     samples = sampling.sample(llm, inputs, range(24), TEMPERATURE)
     assert {sample.ended for sample in samples} == {True, False}
     trained = sampling.log_probabilities(llm, inputs, samples, TEMPERATURE)
+    torch.cat(trained).sum().backward()
+    assert llm.llm_decoder.weight.grad.isfinite().all()
     for seed, (given, sample) in enumerate(zip(inputs, samples, strict=True)):
         assert torch.equal(sampling.sample(llm, [given], [seed], TEMPERATURE)[0].codes, sample.codes)
         said = [7, 8, 3, 4, 5] if len(given) > 1 else [9]
@@ -47,7 +56,7 @@ def test_a_batch_draws_what_each_draws_alone_and_is_trained_on_those_probabiliti
         whole = torch.cat([speech[:1], lm.model.embed_tokens(torch.tensor(said)), speech[1:]])
         states = lm.model(inputs_embeds=whole[None]).last_hidden_state[0, -len(sample.codes) - 1 :]
         scores = llm.llm_decoder(states)[: len(sample.codes) + sample.ended].detach()
-        expected = by_hand(scores, sample, given["text"].shape[1], 30)
+        expected = by_hand(scores, sample, given["text"].shape[1], 30, window, window * share)
         torch.testing.assert_close(trained[seed], expected, atol=1e-4, rtol=0)
         torch.testing.assert_close(sample.log_probabilities.float(), expected, atol=1e-4, rtol=0)
 

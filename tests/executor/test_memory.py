@@ -136,10 +136,9 @@ def test_activations_are_counted_once_and_by_block():
 
 
 def eight_bit(folder, **options):
-    toy.train(
-        folder, model={"width": 1024}, optim="adamw8bit", save_per_step=2, **{"max_steps": 6, **options}
-    )
-    return torch.load(folder / "best.pt"), toy.metrics(folder, "TRAIN/loss")
+    executor = toy.build(folder, {"width": 1024}, optim="adamw8bit", **{"max_steps": 6, **options})
+    executor.fit(toy.Dealt(11))
+    return executor.model.state_dict(), toy.metrics(folder, "TRAIN/loss")
 
 
 def broken_and_unbroken(root):

@@ -15,6 +15,7 @@ KEY = ("train_conf", "grpo")
 #: `mcd` needs a recording of the text.
 REWARDS = [name for name in MEASURES if name != "mcd"]
 _MONITOR = ("train_conf", "monitor")
+_RATE = ("train_conf", "optim_conf", "lr")
 _ENDS = {("train_conf", "max_epoch"), ("train_conf", "max_steps")}
 
 
@@ -33,6 +34,8 @@ class GrpoSection(Section):
     kl: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.002
     #: By default `synthesis.temperature`.
     temperature: PositiveFloat | None = None
+    #: Whether the first launch is still to set the learning rate by the model's size.
+    lr_by_size: bool = False
 
     @field_validator("rewards")
     @classmethod
@@ -59,6 +62,7 @@ def defaults(own: Mapping[Key, Any], given: Settings) -> Settings:
     chosen = {*leaves(given.values), *own_keys(own)}
     values = leaves(read_recipe(FOLDER / "grpo.yaml").values)
     del values[KEY]
+    values[(*KEY, "lr_by_size")] = not {_RATE, ("train_conf", "source_lr_share")} & chosen
     values |= dict.fromkeys(_ENDS) if _ENDS & chosen else {}  # The user's own end is the only one.
     chosen |= {("train_conf", "batches_per_step")} if ("train_conf", "accum_grad") in chosen else set()
     monitor = {**own, **leaves(given.values)}[_MONITOR] if _MONITOR in chosen else "loss"

@@ -35,6 +35,7 @@ from . import finetuning, mixing
 from .data_checks import compare_data, refuse_relearning, without_cv
 from .debugging import debug_options
 from .grpo.data import GrpoData
+from .grpo.objective import with_rate
 from .grpo.rollouts import Rollouts
 from .judging import CannotJudge, SpeechJudge
 from .listening import listening_hooks
@@ -140,7 +141,6 @@ def assemble(launch: Launch, asked: Asked, ranks: Ranks) -> Run:
     recipe, conf = family.recipe, family.recipe.train_conf
 
     metadata = {
-        "recipe": without_secrets(recipe.model_dump(mode="json")),
         ASKED_KEY: asked.record(start.stored if start.continues else {}),
         "run_steps": run_steps,
         **_started_from(start, ranks),
@@ -157,6 +157,11 @@ def assemble(launch: Launch, asked: Asked, ranks: Ranks) -> Run:
         )
         metadata[finetuning.FROZEN_KEY], start.point = sources.frozen, replace(start.point, loaded=True)
     model = build_for_training(family, ranks, adapt)
+    family.recipe = recipe = with_rate(recipe, model)
+    conf, metadata = (
+        recipe.train_conf,
+        {"recipe": without_secrets(recipe.model_dump(mode="json")), **metadata},
+    )
     pretrained = start.point.kind == "fresh" and adapt is None and family.load_pretrained(model)
     if conf.cv_at_start is None and (pretrained or conf.lora or conf.grpo):
         start.settings["cv_at_start"] = True

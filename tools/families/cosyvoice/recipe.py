@@ -97,16 +97,6 @@ def _defaults(config: CosyVoiceConfig, pipeline: Pipeline, given: Settings) -> d
     return {"model": model | {"use_spk_embedding": True, "holdout": 0.1}, "train_conf": conf}
 
 
-def _for_grpo(layers: Settings, given: Settings) -> Settings:
-    """The rate is a share of that for a fine-tune."""
-    defaults, theirs = grpo.defaults({}, given), layers.values["train_conf"]
-    tuning: Any = theirs if theirs.get("scheduler") == "constantlr" else _FINE_TUNING
-    share = defaults.overlaid(given).values["train_conf"]["source_lr_share"]
-    if not (isinstance(share, int | float) and isinstance(rate := tuning["optim_conf"].get("lr"), float)):
-        return defaults
-    return defaults.overlaid(parse_overrides([f"train_conf.optim_conf.lr={share * rate:.2g}"]))
-
-
 def asked_of(config: CosyVoiceConfig, overrides: Sequence[str], family: Any) -> Asked:
     given = _given(overrides, config.path)
     pipeline = Pipeline.of(config)
@@ -131,7 +121,7 @@ def asked_of(config: CosyVoiceConfig, overrides: Sequence[str], family: Any) -> 
     written = leaves(_translated(layers.values, config.part))
     layers = layers.overlaid(Settings(_defaults(config, pipeline, given)))
     if grpo.is_on(layers.overlaid(given)):
-        layers = layers.overlaid(_for_grpo(layers, given))
+        layers = layers.overlaid(grpo.defaults({}, given))
     settings = layers.overlaid(given).overlaid(Settings({"model": own}))
     plain = leaves(_translated(layers.values, config.part))
     settings.values = _translated(settings.values, config.part)

@@ -21,6 +21,9 @@ from ...core.recipe import Recipe
 from ...core.speech import Request
 from ..lora import is_adapter, without_adapters
 
+#: Over the trained parameters of its blocks, this gives CosyVoice 2 the 1e-6 of its own recipe.
+_RATE_TIMES_SIZE, _HIGHEST_RATE = 400, 3e-4
+
 
 class Rollout(NamedTuple):
     """The samples of one text."""
@@ -36,6 +39,21 @@ def temperature_of(recipe: Recipe) -> float:
     if not (temperature := grpo.temperature or recipe.synthesis.temperature):
         raise RecipeError("At temperature 0 all samples are the same. Set train_conf.grpo.temperature=0.7.")
     return temperature
+
+
+def with_rate(recipe: Recipe, model: nn.Module) -> Recipe:
+    """Adam moves each weight alike, so one rate changes a large model's speech far more than a small one's."""
+    conf = recipe.train_conf
+    if not (conf.grpo and conf.grpo.lr_by_size):
+        return recipe
+    blocks = blocks_of(model) or [model]
+    size = sum(each.numel() for block in blocks for each in block.parameters() if each.requires_grad)
+    rate = float(f"{min(max(_RATE_TIMES_SIZE / max(size, 1), conf.optim_conf.lr), _HIGHEST_RATE):.2g}")
+    changes = {
+        "optim_conf": conf.optim_conf.model_copy(update={"lr": rate}),
+        "grpo": conf.grpo.model_copy(update={"lr_by_size": False}),
+    }
+    return recipe.model_copy(update={"train_conf": conf.model_copy(update=changes)})
 
 
 def add_grpo(model: Any, reference: nn.Module | None, family: Family) -> None:
