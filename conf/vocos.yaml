@@ -1,4 +1,4 @@
-# A small Vocos, trained as a GAN on crops of a speech corpus. It trains on a CPU; docs/models.md has the
+# A small Vocos, trained as a GAN on crops of a speech corpus. docs/models.md has the
 # settings for a GPU. Give it the `mel` section of the model that it is to serve.
 format_version: 1
 

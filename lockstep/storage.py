@@ -102,9 +102,9 @@ class Store:
     def explaining(self, verb: str) -> Iterator[None]:
         try:
             yield
-        except StorageError:
-            raise
         except Exception as error:  # Each store's client has errors of its own.
+            if type(error).__module__.startswith("lockstep."):
+                raise
             raise StorageError(
                 f"Cannot {verb} {self.address} ({type(error).__name__}: {error}). Check the address, the "
                 "credentials and the network."

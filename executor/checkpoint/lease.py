@@ -9,7 +9,6 @@ import logging
 import os
 import socket
 import time
-from contextlib import suppress
 from typing import Any
 
 import psutil
@@ -53,8 +52,11 @@ class Lease:
         earlier, self._number = self._number, self._number + 1
         self._record = {"folder": folder_id, "pid": os.getpid(), **_this_machine(), "beat": 0}
         self._store.make_folder_of(f"{FOLDER}/0")
-        with suppress(FileExistsError):  # Also where a retry has met this job's own first try.
+        try:
             self._write(mode="create")
+        except OSError:  # Clients differ in the error for a file that is there, and a retry may meet its own.
+            if self._newest()[0] < self._number:
+                raise
         if (newest := self._newest()) != (self._number, self._record):
             raise self._taken(newest[1])
         self._store.remove(f"{FOLDER}/{earlier}")

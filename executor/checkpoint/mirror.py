@@ -30,9 +30,11 @@ log = logging.getLogger("lockstep.executor")
 INTERVAL_SECONDS = 30.0
 #: In the local folder: what this knows of the store, and the files of the upload that is under way.
 _RECORD, _OUTBOX = ".store.json", ".outbox"
-_LOCAL = (_RECORD, ".lock", _OUTBOX)
+#: Files by which a user asks the run for something. They go the other way.
+_REQUESTS = ("SAVE", "STOP")
+_LOCAL = (_RECORD, ".lock", _OUTBOX, *_REQUESTS)
 #: What a resume does not need, and what a watcher writes.
-_NOT_PULLED = (f"{lease.FOLDER}/", "earlier/", "scores/", "tensorboard/score/")
+_NOT_PULLED = (f"{lease.FOLDER}/", "earlier/", "scores/", "tensorboard/score/", *_REQUESTS)
 _NUMBERED = r"epoch_[^/]*\.pt"
 _MARKER = re.compile(r"state/\d+_step_\d+/part_0\.json")
 
@@ -167,6 +169,7 @@ class Mirror:
                 self._lease.beat()
             except ExecutorError as error:
                 self._fatal = error
+                return
             except Exception:  # The uploads tell of a store that is down.
                 pass
 
@@ -183,6 +186,9 @@ class Mirror:
                     if self._trouble:
                         self._settle()
                     self._upload()
+                for name in filter(self._store.file, _REQUESTS):
+                    self._store.remove(name)
+                    (self._folder / name).touch()
             except ExecutorError as error:
                 self._fatal = error
             except Exception as error:  # Each store's client has errors of its own.
@@ -271,9 +277,7 @@ def _as_executor_error() -> Iterator[None]:
     try:
         yield
     except StorageError as error:
-        raise (
-            error.__cause__ if isinstance(error.__cause__, ExecutorError) else ExecutorError(str(error))
-        ) from None
+        raise ExecutorError(str(error)) from None
 
 
 def _record_in(folder: Path) -> dict[str, Any]:

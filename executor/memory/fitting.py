@@ -28,6 +28,8 @@ log = logging.getLogger("lockstep.executor")
 
 #: Of what a batch takes, for the allocator's gaps and for batches of other shapes.
 _MARGIN = 0.15
+#: Of the whole, for what grows beside the tensors.
+_SLACK = 0.01
 
 
 @dataclass(frozen=True)
@@ -118,12 +120,22 @@ class _Fitting:
 
     def _count(self) -> None:
         """A block that changes a buffer, as batch norm does, must run only once."""
-        blocks = blocks_of(self._model)
-        with self._keeping_buffers() as changed, counting_activations(blocks) as self._kept:
-            for phase in self._phases:
-                with self._runner.autocast():
-                    self._strategy.call(with_turn(self._batch, phase.name))
+        blocks, model = blocks_of(self._model), self._model
+
+        def counted(batch: Any) -> Counter[nn.Module | None]:
+            with counting_activations(blocks) as kept, self._runner.autocast():
+                for phase in self._phases:
+                    self._strategy.call(with_turn(batch, phase.name))
             self._strategy.after_evaluation()
+            return kept
+
+        with self._keeping_buffers() as changed:
+            if supports(model, SplitsBatches) and (rows := count_examples(self._batch)) > 3:
+                # The whole may not fit even through one block.
+                one, two = (counted(model.rows_of(self._batch, slice(0, count))) for count in (1, 2))
+                self._kept = Counter({key: one[key] + (rows - 1) * (two[key] - one[key]) for key in two})
+            else:
+                self._kept = counted(self._batch)
         able = [bool(self._kept[block]) and changed.isdisjoint(block.modules()) for block in blocks]
         agreed = map(all, zip(*self._strategy.ranks.all_gather(able), strict=True))
         self._blocks = [block for block, is_able in zip(blocks, agreed, strict=True) if is_able]
@@ -189,7 +201,7 @@ class _Fitting:
         working = 2 * max((self._kept[block] for block in self._blocks), default=0)
         batch = max((kept + working) / means.pieces, max(bytes_of([each]) for each in self._trained))
         step = bytes_of(self._trained) + round((1 + _MARGIN) * batch)
-        return self._at_rest(means) + max(step, self._between_steps())
+        return round((1 + _SLACK) * (self._at_rest(means) + max(step, self._between_steps())))
 
     def _tried(self, means: Means, may_fail: bool = True) -> float:
         """As a step's second batch, which finds the gradients of the first."""
@@ -215,7 +227,7 @@ class _Fitting:
         finally:
             self._model.zero_grad()
         taken += round(_MARGIN * max(0, taken - bytes_of(self._trained)))
-        return before + self._to_come(means) + max(taken, self._between_steps())
+        return (1 + _SLACK) * (before + self._to_come(means) + max(taken, self._between_steps()))
 
     def _apply(self, means: Means) -> None:
         for number, block in enumerate(self._blocks):
@@ -267,7 +279,7 @@ class _Fitting:
 
     def _refusal(self, means: Means, needed: float, speaks: bool) -> TooLittleMemory:
         """With the figures of the rank that lacks most."""
-        step = needed - self._at_rest(means)
+        step = needed / (1 + _SLACK) - self._at_rest(means)
         if speaks and self._besides >= step:
             self._besides = 0
             speech = needed - self._estimated(means)

@@ -31,7 +31,7 @@ class Meter:
             share = psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
             self.limit = asked or share + self.used()
             if asked and platform.libc_ver()[0] == "glibc":  # Its heap keeps what large tensors have freed.
-                ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+                ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 17)
                 ctypes.CDLL(None).malloc_trim(0)
 
     def used(self) -> int:

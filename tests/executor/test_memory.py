@@ -14,11 +14,11 @@ from lockstep.executor.memory.meter import GIB, Meter
 from tests.executor import toy
 from tests.launch import launch
 
-MIB, REPEATS = 2**20, 2048
+MIB, REPEATS = 2**20, 512
 
 
 class Block(nn.Module):
-    """On the largest batch it keeps 3 x 16 MiB."""
+    """On the largest batch it keeps 3 x 4 MiB."""
 
     def __init__(self, kind):
         super().__init__()
@@ -81,7 +81,7 @@ def run(folder, kind, spare_mib, hooks=(), **options):
 
 
 def under_limits(root, kind, limits, options):
-    run(root / "warm", kind, 5000, **options)  # The first run maps the code that it needs.
+    run(root / "warm", kind, 65, **options)  # The first run maps the code that it needs.
     return [run(root / str(limit), kind, limit, **options) for limit in limits]
 
 
@@ -89,41 +89,41 @@ def under_limits(root, kind, limits, options):
     "kind, world_size, options", [("", 1, {}), ("norm", 1, {}), ("", 2, {}), ("", 2, {"fsdp": True})]
 )
 def test_checkpointing_keeps_the_limit_and_every_bit(tmp_path, kind, world_size, options):
-    outcome = launch(under_limits, world_size, tmp_path, kind, [None, 400, 260, 30], options)
+    outcome = launch(under_limits, world_size, tmp_path, kind, [None, 100, 65, 20], options)
     (plain, peak), (some, less), (most, least), (refusal, step) = outcome.results[-1]
-    assert peak > 400 > less and least < 260
+    assert peak > 100 > less and least < 65
     toy.assert_identical(some, plain)
     toy.assert_identical(most, plain)
     counts = re.findall(r"checkpointing in (\d) of (\d) blocks", outcome.logs[0])
-    assert counts[0] < counts[1] and {total for _, total in counts} == {"7" if kind else "8"}
+    assert counts[-2] < counts[-1] and {total for _, total in counts} == {"7" if kind else "8"}
     assert step == 0 and re.search(r"needs [\d.]+ GiB at the least.*smaller batches", refusal)
     torch.testing.assert_close(
-        *(torch.load(tmp_path / name / "epoch_0_whole_ema.pt") for name in ("260", "None"))
+        *(torch.load(tmp_path / name / "epoch_0_whole_ema.pt") for name in ("65", "None"))
     )
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_pieces_of_a_batch_give_its_step(tmp_path, world_size):
-    outcome = launch(under_limits, world_size, tmp_path, "rows", [None, 50], {})
+    outcome = launch(under_limits, world_size, tmp_path, "rows", [None, 20], {})
     (plain, _), (split, peak) = outcome.results[-1]
-    assert peak < 50 and re.search(r"the largest batch in \d+ pieces", outcome.log)
+    assert peak < 20 and re.search(r"the largest batch in \d+ pieces", outcome.log)
     torch.testing.assert_close(split, plain, rtol=1e-4, atol=1e-6)
-    whole, pieces = (dict(toy.metrics(tmp_path / name, "TRAIN/loss")) for name in ("None", "50"))
+    whole, pieces = (dict(toy.metrics(tmp_path / name, "TRAIN/loss")) for name in ("None", "20"))
     assert pieces == pytest.approx(whole, rel=1e-5)
 
 
 def test_blocks_that_cannot_run_twice_are_left_alone(tmp_path):
-    outcome = launch(under_limits, 1, tmp_path, "in place", [260], {})
+    outcome = launch(under_limits, 1, tmp_path, "in place", [65], {})
     assert "cannot be computed twice" in outcome.log and "at the least" in outcome.results[0][0][0]
 
 
 class Speaks(Hook):
     def rehearse(self, executor):
-        (torch.ones(700 * MIB // 4) * 2).sum()
+        (torch.ones(150 * MIB // 4) * 2).sum()
 
 
 def test_what_a_hook_rehearses_counts(tmp_path):
-    refusal, _ = launch(run, 1, tmp_path, "", 800, [Speaks()]).results[0]
+    refusal, _ = launch(run, 1, tmp_path, "", 200, [Speaks()]).results[0]
     assert "Smaller batches would not help" in refusal
 
 
@@ -132,7 +132,7 @@ def test_activations_are_counted_once_and_by_block():
     recompute(model.blocks[7])
     with counting_activations(model.blocks) as kept:
         model(toy.make_batch(0, 64), "cpu")
-    assert [kept[block] // MIB for block in model.blocks] == [48] * 7 + [0] and 0 < kept[None] < MIB
+    assert [kept[block] // MIB for block in model.blocks] == [12] * 7 + [0] and 0 < kept[None] < MIB
 
 
 def eight_bit(folder, **options):
@@ -165,8 +165,8 @@ def on_gpu(memory_gib):
 
 @pytest.mark.gpu
 def test_a_gpu_keeps_the_limit():
-    (plain, peak), (tight, less) = (launch(on_gpu, 1, limit).results[0] for limit in (None, 0.8))
-    assert peak > 384 and less < 0.3 * 1024
+    (plain, peak), (tight, less) = (launch(on_gpu, 1, limit).results[0] for limit in (None, 0.58))
+    assert peak > 96 and less < 0.08 * 1024
     torch.testing.assert_close(tight, plain, rtol=1e-4, atol=1e-6)
 
 

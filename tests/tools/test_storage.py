@@ -132,20 +132,20 @@ def test_two_jobs_cannot_write_one_folder(address, tmp_path, quick_leases):
 
 
 def test_of_jobs_that_start_together_one_gets_the_folder(address):
-    leases, winners = [lease.Lease(Store(address)) for _ in range(6)], []
+    leases, winners, losers = [lease.Lease(Store(address)) for _ in range(6)], [], []
 
     def take(number):
         try:
             leases[number].take(str(number))
             winners.append(number)
         except ExecutorError:
-            pass
+            losers.append(number)
 
     threads = [threading.Thread(target=take, args=(number,)) for number in range(len(leases))]
     for call in ("start", "join"):
         for thread in threads:
             getattr(thread, call)()
-    assert len(winners) == 1
+    assert (len(winners), len(losers)) == (1, 5)
 
 
 def test_replaced_weights_keep_their_yaml_wherever_the_upload_ends(address, tmp_path):
@@ -179,6 +179,15 @@ def test_replaced_weights_keep_their_yaml_wherever_the_upload_ends(address, tmp_
         assert steps_of_best(f"{address}{calls}", tmp_path / "seen") == (2, 2)
         assert not Store(f"{address}{calls}/.staged").listing()
     assert seen == [(1, 1)] * 2 + [(2, 2)] * 5
+
+
+def test_a_request_to_stop_comes_through_the_store(address, tmp_path):
+    folder, own = opened(tmp_path / "a", address)
+    (tmp_path / "empty").touch()
+    Store(address).put(tmp_path / "empty", "STOP")
+    own.flush(10)
+    own.close(10)
+    assert (folder / "STOP").exists() and "STOP" not in Store(address).listing()
 
 
 def test_a_wiped_folder_deletes_nothing_in_the_store(address, tmp_path):
@@ -220,7 +229,7 @@ def on_machine(disk, words, address):
 def test_an_export_goes_from_the_store_to_the_store(speech_run, address, tmp_path):
     run, out = s3.upload(speech_run.folder, address), f"{address}-voice"
     export.main(["--checkpoint", run, "--out", out])
-    assert [path.name for path in (tmp_path / "own disk/copies").rglob("*.pt")] == ["best.pt"]
+    assert {path.stem for path in (tmp_path / "own disk/copies").rglob("*.pt")} == {"best", "best_ema"}
     with s3.machine(tmp_path / "other"):
         spoken = lockstep.Voice.load(out).speak("good", speaker="alto")
         export.main(["--checkpoint", f"{run}/best.pt", "--out", out, "--drop_speakers", "alto"])

@@ -42,7 +42,7 @@ def temperature_of(recipe: Recipe) -> float:
 
 
 def with_rate(recipe: Recipe, model: nn.Module) -> Recipe:
-    """Adam moves each weight alike, so one rate changes a large model's speech far more than a small one's."""
+    """Adam moves each weight alike, so one rate changes a large model far more than a small one."""
     conf = recipe.train_conf
     if not (conf.grpo and conf.grpo.lr_by_size):
         return recipe
