@@ -144,7 +144,7 @@ class CheckpointManager:
             self._stored = None if own is None else progress.state_dict()
         self._weights = weights = RunWeights(folder, progress.run_id, config, self._contest)
         if address_of(folder) and (config.keep_last or config.keep_best or start.kind != "own_state"):
-            ranks.on_rank_zero(lambda: (own := mirror.mirror_of(folder)) and own.fetch_weights())
+            ranks.on_rank_zero(lambda: mirror.fetch_weights(folder))
         ranks.on_rank_zero(weights.repair)
         if start.kind in ("fresh", "init") and not config.resumes_itself:
             ranks.on_rank_zero(weights.set_aside_others)

@@ -55,6 +55,10 @@ def open_mirror(folder: Path) -> str:
     return _open[folder].record["launch"]
 
 
+def fetch_weights(folder: Path) -> None:
+    _open[folder].fetch_weights()
+
+
 def close_mirror(folder: Path, patience: float | None) -> None:
     if (mirror := _open.pop(folder, None)) is not None:
         mirror.close(patience)

@@ -44,7 +44,8 @@ class ModelState:
         """Tells whether a later launch has rebuilt the same unstored parameters. All ranks take part."""
         own = self.model.state_dict() if self.unstored else {}
         tensors = [own[key] for key in sorted(self.unstored & self.parameter_keys)]
-        total = sum(float(local_part(tensor).abs().sum(dtype=torch.float64)) for tensor in tensors)
+        pieces = (piece for tensor in tensors for piece in local_part(tensor).flatten().split(1 << 22))
+        total = sum(float(piece.abs().sum(dtype=torch.float64)) for piece in pieces)
         return math.fsum(self._ranks.all_gather(total)) if self._sharded else total
 
 

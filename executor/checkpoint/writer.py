@@ -18,6 +18,7 @@ from lockstep.storage import address_of
 from ..distributed.dtensor import is_sharded, local_part
 from ..distributed.ranks import Ranks
 from ..errors import Diverged, ExecutorError
+from ..memory.host import trim_heap
 from . import state_files
 from .mirror import mirror_of
 from .parts import ModelState
@@ -189,6 +190,8 @@ class BackgroundWriter:
             self._refuse_nonfinite(each.weights, "", step)
         self._refuse_nonfinite(checkpoint.tensors or {}, "model/", step)
         for each in checkpoint.files:
+            if each.convert is not dict:
+                trim_heap()
             weights = each.convert(each.weights)
             for name in each.names:
                 self._files.write(name, weights, each.info)

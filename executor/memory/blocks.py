@@ -77,11 +77,11 @@ def keep_on_host(block: nn.Module) -> None:
     """For a frozen block on a GPU that runs without gradients. Its weights are there only while it runs."""
     homes = [(each, each.device, each.detach().cpu().pin_memory()) for each in block.parameters()]
 
-    def fetch(*_: Any) -> None:
+    def fetch(*hooked: Any) -> None:
         for parameter, device, held in homes:
             parameter.data = held.to(device, non_blocking=True)
 
-    def drop(*_: Any) -> None:
+    def drop(*hooked: Any) -> None:
         for parameter, _, held in homes:
             parameter.data = held
 

@@ -71,7 +71,8 @@ def fit_memory(
 class _Fitting:
     def __init__(self, runner: ForwardRunner, phases: list[Phase], ema: Ema | None) -> None:
         self._runner, self._phases, self._ema = runner, phases, ema
-        self._strategy, self._model = runner.strategy, runner.strategy.model
+        self._strategy = runner.strategy
+        self._model: Any = runner.strategy.model
         self._meter, self._on_gpu = (
             Meter(runner.device, runner.config.memory_gib),
             runner.device.type == "cuda",
@@ -174,7 +175,7 @@ class _Fitting:
             missing
             + buckets
             + copies
-            + (0 if means.on_host or getattr(self._ema, "averages", 0) else average)
+            + (0 if means.on_host or (self._ema and self._ema.averages) else average)
         )
 
     def _at_rest(self, means: Means) -> int:
@@ -185,16 +186,12 @@ class _Fitting:
 
     def _between_steps(self) -> int:
         """What validation, the frontend or a save takes on top."""
-        if (
-            self._on_gpu
-            or not supports(self._model, ConvertsWeights)
-            or self._runner.config.model_dir is None
-        ):
-            return self._besides
-        converted = (
-            p for block in blocks_of(self._model) if block not in self._reference for p in block.parameters()
+        blocks = [block for block in blocks_of(self._model) if block not in self._reference]
+        converts = (
+            supports(self._model, ConvertsWeights) and self._runner.config.model_dir and not self._on_gpu
         )
-        return max(self._besides, bytes_of(converted))
+        frozen = (each for block in blocks for each in block.parameters() if not each.requires_grad)
+        return max(self._besides, bytes_of(frozen) if converts else 0)
 
     def _estimated(self, means: Means) -> int:
         kept = sum(self._kept.values()) - sum(self._kept[block] for block in self._blocks[: means.recomputed])
@@ -284,7 +281,7 @@ class _Fitting:
             self._besides = 0
             speech = needed - self._estimated(means)
         else:
-            speech = 0
+            speech = 0.0
         own = needed - self._meter.limit, needed, self._meter.limit, speech, step - bytes_of(self._trained)
-        _, *figures = max(self._strategy.ranks.all_gather(own))
-        return TooLittleMemory(*figures, self._runner.config.memory_advice)
+        _, needed, limit, speech, batch = max(self._strategy.ranks.all_gather(own))
+        return TooLittleMemory(needed, limit, speech, batch, self._runner.config.memory_advice)

@@ -1,18 +1,17 @@
 """How much memory a rank has and takes: on a GPU that of the device, and on a CPU its resident size."""
 
-import ctypes
 import os
-import platform
 import threading
 from collections.abc import Callable
 
 import psutil
 import torch
 
+from .host import free_at_once
+
 GIB = 2**30
 #: What CUDA and its libraries take beside torch's tensors. No call tells it for one process.
 _CUDA_CONTEXT = GIB // 2
-_M_MMAP_THRESHOLD = -3
 
 
 class Meter:
@@ -30,9 +29,8 @@ class Meter:
         else:
             share = psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
             self.limit = asked or share + self.used()
-            if asked and platform.libc_ver()[0] == "glibc":  # Its heap keeps what large tensors have freed.
-                ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 17)
-                ctypes.CDLL(None).malloc_trim(0)
+            if asked:
+                free_at_once()
 
     def used(self) -> int:
         if self._device.type == "cuda":

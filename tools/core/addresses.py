@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -32,10 +33,11 @@ _SHARDS = (".tar", ".tar.gz", ".tgz", ".parquet")
 _RECORDINGS = (".wav", ".flac", ".mp3", ".m4a", ".ogg", ".opus", ".mp4", ".mkv", ".webm")
 
 
-def local_for(tool: str, flag: str, address: str) -> tuple[Path, Callable[[], None]] | None:
+def local_for(tool: str, flag: str, address: str) -> tuple[Path, Callable[[], Any]] | None:
     """The path that stands for a flag's address, and what fetches it. None if the flag takes none."""
     if (tool, flag) in (("train", "--model_dir"), ("export", "--out"), ("finetune", "--out")):
         return working_folder(address), lambda: None
+    fetch: Callable[[], Any]
     if tool == "status":
         fetch = partial(
             fetch_files, [f"{address.rstrip('/')}/{name}" for name in ("status.json", ".heartbeat")]

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from types import MethodType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +37,9 @@ def add_lora(model: Any, config: LoraSection, also_trained: Collection[str] = ()
     kept = [parameter for parameter in kept if parameter.requires_grad]
     alpha: Any = config.alpha or 2 * config.rank  # peft declares an int, and takes a float.
     targets = "|".join(map(re.escape, layers))
-    inject_adapter_in_model(LoraConfig(r=config.rank, lora_alpha=alpha, target_modules=targets), model)
+    # No layer here is quantised, and peft's test for that fails unless torchao is of its own age.
+    with patch("peft.tuners.lora.torchao.is_torchao_available", bool):
+        inject_adapter_in_model(LoraConfig(r=config.rank, lora_alpha=alpha, target_modules=targets), model)
     for parameter in kept:
         parameter.requires_grad_(True)
     state = model.state_dict(keep_vars=True)

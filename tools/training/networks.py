@@ -9,6 +9,8 @@ from torch import nn
 from lockstep.conf.loader import RecipeError, nearest
 from lockstep.executor.distributed.fsdp import blocks_of, shard
 from lockstep.executor.distributed.ranks import Ranks
+from lockstep.executor.memory.host import free_at_once
+from lockstep.executor.memory.sizes import bytes_of
 from lockstep.executor.model_parts import matching
 
 from ..core.family import Family
@@ -27,6 +29,8 @@ def build_for_training(
     """
     conf = family.recipe.train_conf
     model = construct(family, conf.seed)
+    if ranks.device.type == "cpu" and bytes_of(model.parameters()) > 2**30:
+        free_at_once()  # The gaps in the heap would be twice as large as such a model's activations.
     if adapt is not None:
         initialise(model, model, conf.seed)
         _set_statistics(model, family)

@@ -13,6 +13,7 @@ from torch import nn
 
 from lockstep.executor.checkpoint.weights_files import some_of
 from lockstep.executor.cosyvoice_llm import denominator, score, with_targets
+from lockstep.executor.memory.host import page_out
 from lockstep.models.lm.preference import TokenScoring
 from lockstep.tools.core.errors import UsageError
 
@@ -148,7 +149,9 @@ def load_leniently(model: nn.Module, weights: Mapping[str, Any], path: Path) -> 
             f"{path} does not fit this model: {some_of(shapes) if shapes else few}. Give the file of the "
             "part that --model names, from a model of the version that --config builds."
         )
-    model.load_state_dict({**own, **{key: weights[key] for key in shared}})
+    for key in shared:
+        own[key].copy_(weights[key])
+        page_out(weights[key])  # Or the file and the model would both be in memory, whole.
     for keys, message in (
         ([key for key in own if key not in weights], "%s lacks %d keys, which stay as they were built: %s"),
         ([key for key in weights if key not in own], "%s has %d keys that the model lacks: %s"),

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lockstep.executor.memory.host import trim_heap
+from lockstep.executor.model_parts import requiring_grad
 from lockstep.executor.seeding import kept_random_state, seed_all
 
 from . import flow, llm
@@ -29,6 +31,8 @@ _FAST: dict[str, tuple[Any, tuple[int, ...]]] = {
 #: The speech tokens of the two rows that are compared. The first is longer than a chunk of the stream.
 _TOKENS = (40, 27)
 _KEPT_OF_A_GRADIENT = 4096
+#: The text table's gradient would take a gigabyte to make. Its rows meet nothing that the speech's do not.
+_LARGEST_COMPARED = 2**26
 _TOLERANCE = 1e-3
 
 
@@ -43,7 +47,9 @@ def choose_forward(model: Any, batch: Batch) -> None:
         fast.prepare(model)
         short = _shortened(batch)
         found = (difference(model, fast.forward, short, seed) for seed in seeds)
-        problem = next(filter(None, found), None)
+        with requiring_grad([each for each in model.parameters() if each.numel() > _LARGEST_COMPARED], False):
+            problem = next(filter(None, found), None)
+        trim_heap()
     except Exception as error:  # Other code than the known fails in many ways.
         problem = f"{type(error).__name__}: {error}"
     if problem is not None:

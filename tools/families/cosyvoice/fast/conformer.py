@@ -34,7 +34,7 @@ def _upsampled(layer: Any, x: Tensor) -> Tensor:
     weight = torch.cat([torch.cat([a + b, c + d, e], 1), torch.cat([a, b + c, d + e], 1)])
     padded = F.pad(x, (0, 0, 2, 0))
     tokens = torch.cat([padded[:, :-2], padded[:, 1:-1], x], 2)
-    return F.linear(tokens, weight, conv.bias.repeat(2)).view(len(x), -1, conv.out_channels)
+    return F.linear(tokens, weight, layer.conv.bias.repeat(2)).view(len(x), -1, conv.out_channels)
 
 
 def _stack(layers: Any, x: Tensor, positions: Tensor, lengths: Tensor, chunk: int) -> Tensor:
