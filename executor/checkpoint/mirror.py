@@ -139,6 +139,7 @@ class Mirror:
         finally:
             self._closed.set()
             self.nudge()
+        log.info("%s holds all of the run.", self._store.address)
         self._beating.join(lease.BEAT_SECONDS)
         with suppress(Exception):  # The next job would only have to wait.
             self._lease.beat(released=True)

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -26,6 +27,7 @@ SCORES = ("scores/", "tensorboard/score/")
 #: Of each kind of export, the file that lists the others.
 _MANIFESTS = ("voice.json", "lockstep_export.json", "shipped.json")
 _WORK = ("work/",)
+_RETRY_SECONDS = 15
 _CORPORA = ("", "--train_data", "--cv_data", "--data", "--mix_data", "--prompts", "--requests")
 _WEIGHTS = ("--checkpoint", "--init_from", "--pretrained", "--ref_model", "--vocoder", "--src_path")
 _OTHERS = ("--onnx_path", "--qwen_pretrain_path", "--prompt", "--stored_embeddings", "--scores")
@@ -120,11 +122,12 @@ def _fetch_corpus(address: str) -> None:
 
 def refresh(run: Path) -> None:
     """For a watcher, if `run` is a copy. It outlasts a store that is down."""
-    if is_address(address := with_addresses(str(run))):
+    while is_address(address := with_addresses(str(run))):
         try:
-            fetch_folder(address, _all_weights, SCORES)
+            return fetch_folder(address, _all_weights, SCORES)
         except StorageError as error:
-            log.warning("%s Trying again.", error)
+            log.warning("%s Trying again in %d s.", error, _RETRY_SECONDS)
+            time.sleep(_RETRY_SECONDS)
 
 
 def upload_scores(run: Path, sent: dict[str, int]) -> None:
@@ -135,9 +138,9 @@ def upload_scores(run: Path, sent: dict[str, int]) -> None:
         with (store := Store(address)).explaining("write"):
             for name in sorted(files_below(run), reverse=True):
                 is_score = name.startswith(SCORES) and "/." not in name
-                if is_score and sent.get(name) != (time := (run / name).stat().st_mtime_ns):
+                if is_score and sent.get(name) != (changed := (run / name).stat().st_mtime_ns):
                     store.put(run / name, name)
-                    sent[name] = time
+                    sent[name] = changed
     except StorageError as error:
         log.warning("The scores stay on this machine for now. %s", error)
 

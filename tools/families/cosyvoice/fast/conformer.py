@@ -46,42 +46,51 @@ def _stack(layers: Any, x: Tensor, positions: Tensor, lengths: Tensor, chunk: in
     for start in range(0, size, step):
         stop = min(start + step, size)
         keys, rows = stop if chunk else size, slice(start, stop) if 0 < chunk < size else slice(None)
-        runs.append((start, stop, keys, None if bias is None else bias[:, :, rows, :keys]))
+        runs.append((start, stop, keys, None if bias is None else bias[:, :, rows, :keys].transpose(0, 1)))
     for layer in layers:
-        x = layer(x, positions, runs, fast=True)
+        x = layer(x, positions[0], runs, fast=True)
     return x
 
 
 def _layer(layer: Any, x: Tensor, positions: Tensor, runs: list[Any]) -> Tensor:
-    x = x + layer.dropout(_attention(layer.self_attn, layer.norm_mha(x), positions, runs))
-    return x + layer.dropout(layer.feed_forward(layer.norm_ff(x)))
+    x, ff = (
+        x + _dropped(layer.dropout, _attention(layer.self_attn, layer.norm_mha(x), positions, runs)),
+        layer.feed_forward,
+    )
+    return x + _dropped(layer.dropout, ff.w_2(_dropped(ff.dropout, ff.activation(ff.w_1(layer.norm_ff(x))))))
+
+
+def _dropped(dropout: Any, x: Tensor) -> Tensor:
+    """What a GPU runs anyway. On a CPU it draws the same, and keeps a quarter of the memory."""
+    return torch.native_dropout(x, dropout.p, True)[0] if dropout.training and dropout.p else x
 
 
 def _attention(attention: Any, x: Tensor, positions: Tensor, runs: list[Any]) -> Tensor:
-    """x (B, T, D), and the 2 T - 1 relative `positions` (1, 2 T - 1, D), from T - 1 down."""
+    """x (B, T, D), and the relative `positions` (2 T - 1, D), from T - 1 down.
+
+    The heads come first in each tensor, so that a head's positions meet all rows in one product.
+    """
     (batch, size, _), heads, width = x.shape, attention.h, attention.d_k
     qkv = projected(x, attention.linear_q, attention.linear_k, attention.linear_v)
-    q, k, v = (each.transpose(1, 2) for each in qkv.unflatten(2, (3, heads, width)).unbind(2))
-    table = attention.linear_pos(positions).view(-1, heads, width).permute(1, 2, 0)
-    dropout, outputs = attention.dropout.p * attention.dropout.training, []
+    q, k, v = qkv.unflatten(2, (3, heads, width)).permute(2, 3, 0, 1, 4).contiguous().unbind()
+    table = (attention.linear_pos(positions) * width**-0.5).view(-1, heads, width).permute(1, 2, 0)
+    outputs = []
     for (start, stop, keys, mask), own in zip(runs, q.split(runs[0][1], 2) if runs[1:] else [q], strict=True):
-        count = stop - start
-        columns = keys + count - 1
-        asking = (own + attention.pos_bias_v[:, None]).transpose(0, 1).reshape(heads, batch * count, width)
-        scores = torch.bmm(asking, table[:, :, size - stop : size - stop + columns] * width**-0.5)
+        count, columns = stop - start, keys + stop - start - 1
+        reached = table[:, :, size - stop :][:, :, :columns] if runs[1:] else table
+        scores = torch.bmm((own + attention.pos_bias_v[:, None, None]).flatten(1, 2), reached)
         # Each query's keys begin one column earlier than those of the query before.
-        strides = count * columns, batch * count * columns, columns - 1, 1
-        bias = scores.as_strided((batch, heads, count, keys), strides, count - 1)
-        bias = bias.contiguous() if mask is None else bias + mask
+        strides = batch * count * columns, count * columns, columns - 1, 1
+        bias = scores.as_strided((heads, batch, count, keys), strides, count - 1)
         seen = (k, v) if keys == size else (k[:, :, :keys], v[:, :, :keys])
-        own = own + attention.pos_bias_u[:, None]
-        outputs.append(_attended(own, *seen, bias, dropout).transpose(1, 2))
-    return attention.linear_out((torch.cat(outputs, 1) if runs[1:] else outputs[0]).flatten(2))
+        bias, own = bias if mask is None else bias + mask, own + attention.pos_bias_u[:, None, None]
+        outputs.append(_attended(own, *seen, bias, attention.dropout).permute(1, 2, 0, 3))
+    return attention.linear_out((torch.cat(outputs, 1) if runs[1:] else outputs[0].contiguous()).flatten(2))
 
 
-def _attended(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, dropout: float) -> Tensor:
+def _attended(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, dropout: Any) -> Tensor:
     if q.is_cuda:
-        return F.scaled_dot_product_attention(q, k, v, bias, dropout)
+        return F.scaled_dot_product_attention(q, k, v, bias.contiguous(), dropout.p * dropout.training)
     # No fused kernel of a CPU gives a bias its gradient, and torch's substitute makes several more passes.
     scores = torch.baddbmm(bias.flatten(0, 1), q.flatten(0, 1), k.flatten(0, 1).mT, alpha=q.shape[3] ** -0.5)
-    return torch.bmm(F.dropout(scores.softmax(2), dropout), v.flatten(0, 1)).view(q.shape)
+    return torch.bmm(_dropped(dropout, scores.softmax(2)), v.flatten(0, 1)).view(q.shape)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from .layers import attended, attention_bias, give_fast_forward, projected
 
@@ -27,27 +27,38 @@ def unet(
     bias = attention_bias(lengths, chunk, x.mT)
 
     def stage(x: Tensor, resnet: Any, blocks: Any) -> Tensor:
-        x = resnet(x, time, fast=True).mT.contiguous()
+        frames = resnet(x, time, fast=True).mT.contiguous().flatten(0, 1)
         for block in blocks:
-            x = block(x, bias, fast=True)
-        return x.mT
+            frames = block(frames, len(x), bias, fast=True)
+        return frames.unflatten(0, (len(x), -1)).mT
 
     ((*down, after_down),), ((*up, after_up),) = net.down_blocks, net.up_blocks
     skip = stage(torch.cat([x, mu, voice[..., None].expand(-1, -1, x.shape[2]), known], 1), *down)
     x = after_down(skip)
     for middle in net.mid_blocks:
         x = stage(x, *middle)
-    return net.final_proj(net.final_block.block(after_up(stage(torch.cat([x, skip], 1), *up))))
+    return net.final_proj(_causal(net.final_block, after_up(stage(torch.cat([x, skip], 1), *up))))
 
 
 def _resnet(block: Any, x: Tensor, time: Tensor) -> Tensor:
-    return block.block2.block(block.block1.block(x) + block.mlp[1](time)[..., None]) + block.res_conv(x)
+    return _causal(block.block2, _causal(block.block1, x) + block.mlp[1](time)[..., None]) + block.res_conv(x)
 
 
-def _transformer(block: Any, x: Tensor, bias: Tensor | None) -> Tensor:
+def _causal(block: Any, x: Tensor) -> Tensor:
+    """The convolution pads by itself, with no copy, unless it has an adapter."""
+    conv, _, norm, _, activation = block.block
+    if isinstance(conv, nn.Conv1d):
+        x = F.conv1d(x, conv.weight, conv.bias, padding=conv.kernel_size[0] - 1)[..., : x.shape[2]]
+    else:
+        x = conv(x)
+    return activation(norm(x.mT)).mT
+
+
+def _transformer(block: Any, x: Tensor, rows: int, bias: Tensor | None) -> Tensor:
+    """(B * T, D) -> the same."""
     attention = block.attn1
-    qkv = projected(block.norm1(x), attention.to_q, attention.to_k, attention.to_v)
-    x = x + attention.to_out[1](attention.to_out[0](attended(qkv, attention.heads, bias)))
+    qkv = projected(block.norm1(x), attention.to_q, attention.to_k, attention.to_v).unflatten(0, (rows, -1))
+    x = x + attention.to_out[1](attention.to_out[0](attended(qkv, attention.heads, bias).flatten(0, 1)))
     return x + block.ff(block.norm3(x))
 
 
