@@ -297,7 +297,8 @@ class DDPStrategy(Strategy):
     def align(self) -> None:
         if not self.reducers:  # From then on, all ranks take the same steps.
             for name, parameter in self.model.named_parameters():
-                if name not in self._ignored and parameter.device == self.ranks.device:  # Else a reference's.
+                on_host = parameter.is_cpu and self.ranks.device.type == "cuda"  # As a reference may be.
+                if name not in self._ignored and not on_host:
                     self.ranks.broadcast([parameter])
         super().align()
 

@@ -22,7 +22,7 @@ from ..protocols import ConvertsWeights, HasLargestBatch, Loader, SplitsBatches,
 from ..seeding import kept_random_state
 from .blocks import counting_activations, keep_on_host, recompute
 from .meter import GIB, Meter
-from .sizes import bytes_of, state_bytes
+from .sizes import bytes_of, state_bytes, update_bytes
 
 log = logging.getLogger("lockstep.executor")
 
@@ -87,6 +87,10 @@ class _Fitting:
         reference = constant & {names[name] for name in unshipped(self._model, names)}
         self._reference = [block for block in blocks_of(self._model) if {*block.parameters()} <= reference]
         self._means = Means()
+        optimizers = [optimizer for phase in phases for optimizer in phase.optimizers]
+        fused = all(group.get("fused") for each in optimizers for group in each.param_groups)
+        together = self._on_gpu and any(type(each).__module__.startswith("torch.") for each in optimizers)
+        self._update = bytes_of(self._trained) + update_bytes(self._trained, fused, not together)
 
     def run(self, batch: Any, rehearsals: Sequence[Callable[[], None]]) -> Means:
         def prepare() -> None:
@@ -185,13 +189,13 @@ class _Fitting:
         return self._meter.used() + self._to_come(means) - freed
 
     def _between_steps(self) -> int:
-        """What validation, the frontend or a save takes on top."""
+        """What the update, validation, the frontend or a save takes on top."""
         blocks = [block for block in blocks_of(self._model) if block not in self._reference]
         converts = (
             supports(self._model, ConvertsWeights) and self._runner.config.model_dir and not self._on_gpu
         )
         frozen = (each for block in blocks for each in block.parameters() if not each.requires_grad)
-        return max(self._besides, bytes_of(frozen) if converts else 0)
+        return max(self._update, self._besides, bytes_of(frozen) if converts else 0)
 
     def _estimated(self, means: Means) -> int:
         kept = sum(self._kept.values()) - sum(self._kept[block] for block in self._blocks[: means.recomputed])
@@ -282,6 +286,6 @@ class _Fitting:
             speech = needed - self._estimated(means)
         else:
             speech = 0.0
-        own = needed - self._meter.limit, needed, self._meter.limit, speech, step - bytes_of(self._trained)
+        own = needed - self._meter.limit, needed, self._meter.limit, speech, step - self._update
         _, needed, limit, speech, batch = max(self._strategy.ranks.all_gather(own))
         return TooLittleMemory(needed, limit, speech, batch, self._runner.config.memory_advice)

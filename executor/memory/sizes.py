@@ -30,3 +30,9 @@ def state_bytes(phases: Sequence[Phase]) -> tuple[int, int]:
             whole += own * bytes_of(trained)
             missing += own * bytes_of(parameter for parameter in trained if parameter not in states)
     return round(whole), round(missing)
+
+
+def update_bytes(parameters: Sequence[torch.Tensor], fused: bool, one_by_one: bool) -> int:
+    """What an optimizer takes while it steps. On a GPU, torch's own work on all parameters at once."""
+    largest = max((bytes_of([each]) for each in parameters), default=0)
+    return 0 if fused else max(2 * largest, 0 if one_by_one else bytes_of(parameters))

@@ -21,6 +21,7 @@ from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.networks import CPU
 from lockstep.tools.core.trained import Trained
 from lockstep.tools.training.command import launch_of
+from lockstep.tools.training.grpo.objective import with_rate
 from lockstep.tools.training.grpo.texts import has_no_audio, read_texts
 from tests.codec_lm import parts
 from tests.codec_lm.test_family import LORA, NAMED, curve
@@ -239,8 +240,22 @@ def test_the_defaults_go_over_a_recipe_for_ordinary_training_and_beneath_the_use
     assert (ordinary.optim_conf.lr, ordinary.max_steps) == (usual.optim_conf.lr, None)
     meant = conf(file="{optim_conf: {lr: 0.01}, max_steps: 99, grpo: {kl: 0}}")
     assert (meant.optim_conf.lr, meant.max_steps, meant.max_epoch, meant.grpo.kl) == (0.01, 99, None, 0)
+    assert usual.grpo.lr_by_size and ordinary.grpo.lr_by_size and not meant.grpo.lr_by_size
     assert conf("train_conf.monitor=similarity").monitor_mode == "max"
     assert conf("train_conf.accum_grad=2").step_size(3) == 6
+
+
+def test_the_rate_goes_by_the_size_of_what_trains_and_is_set_once(base, tmp_path):
+    recipe = launch_of(train.parse([*base.common, "--model_dir", str(tmp_path)]))[1].recipe
+
+    def model(width):
+        return torch.nn.ModuleDict(
+            {"blocks": torch.nn.ModuleList([torch.nn.Linear(width, width, device="meta")])}
+        )
+
+    rates = [with_rate(recipe, model(width)).train_conf.optim_conf.lr for width in (10, 2000, 100_000)]
+    assert rates == [3e-4, 1e-4, 1e-6]
+    assert with_rate(with_rate(recipe, model(2000)), model(10)).train_conf.optim_conf.lr == 1e-4
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

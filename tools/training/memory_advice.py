@@ -5,7 +5,7 @@ from torch import nn
 from lockstep.executor import Executor, ExecutorError
 from lockstep.executor.errors import TooLittleMemory
 from lockstep.executor.memory.meter import GIB
-from lockstep.executor.memory.sizes import STATE_SHARES, bytes_of, state_bytes
+from lockstep.executor.memory.sizes import STATE_SHARES, bytes_of, state_bytes, update_bytes
 
 from ..core.family import Family
 
@@ -28,7 +28,8 @@ def with_ways_out(error: TooLittleMemory, executor: Executor, family: Family) ->
     if is_tuned and sizes.get(largest, 0) > gradients / 10 and not getattr(model, "untrained_keys", ()):
         saved[f"train_conf.freeze=[{largest}]"] = cost * sizes[largest]
     if conf.optim in ("adam", "adamw") and not (conf.phases or conf.param_groups or sharded):
-        saved[f"train_conf.optim={conf.optim}8bit"] = states - STATE_SHARES["Adam8bit"] * gradients
+        more = max(0, update_bytes(trained, fused=False, one_by_one=True) - error.batch)
+        saved[f"train_conf.optim={conf.optim}8bit"] = states - STATE_SHARES["Adam8bit"] * gradients - more
     if is_tuned and not conf.lora:
         whole = sum(bytes_of([model.get_parameter(key)]) for key in getattr(model, "untrained_keys", ()))
         saved["train_conf.lora.rank=16"] = cost * (gradients - whole) * (1 - _LORA_SHARE)

@@ -57,13 +57,14 @@ class Codes:
                         lock.acquire(blocking=waits)
                     except Timeout:
                         todo.append((part, True))
+                        advance(len(part))  # Another process is at it.
                         continue
                 try:
                     self._store.refresh()
                     self._compute(part[~self._store.has(part)])
                 finally:
                     lock.release()
-                advance(len(part))
+                advance(0 if waits else len(part))
         self._store.refresh()
 
     def of(self, rows: Iterable[int]) -> dict[int, list[Tensor] | BadClip]:
