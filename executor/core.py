@@ -471,7 +471,8 @@ class Executor:
         self._checkpoints.finish(self.finished)
         self.logger.flush()
         if not self._over():
-            return self._reporter.status.write("training")
+            self._reporter.status.write("training")
+            return self._checkpoints.finish_uploads(last=False)  # The program may end here.
         self._stage = _Stage.READY
         for hook in self._hooks:
             hook.on_fit_end(self)
@@ -482,7 +483,7 @@ class Executor:
         with self.patient():
             self.logger.flush()
             self.logger.end(state)
-        self._checkpoints.finish_uploads()
+        self._checkpoints.finish_uploads(last=True)
         self._ranks.barrier()
 
     def _fail(self, cause: str, diverged: bool = False) -> None:

@@ -60,21 +60,21 @@ def cache_home() -> str:
     return os.environ.get("LOCKSTEP_CACHE") or str(user_cache)
 
 
-def working_folder(address: str) -> Path:
-    """Where this machine writes what is then uploaded to `address`."""
-    return _working_root().joinpath(*split(address))
+def working_folder(address: str, kind: str = "uploads") -> Path:
+    """Where this machine writes what is then uploaded to `address`: a run, or with `kind` something else."""
+    return _working_root(kind).joinpath(*split(address))
 
 
-def address_of(folder: Path) -> str | None:
+def address_of(folder: Path, kind: str = "uploads") -> str | None:
     """The reverse of `working_folder`. None for an ordinary folder."""
-    if not folder.is_relative_to(_working_root()):
+    if not folder.is_relative_to(_working_root(kind)):
         return None
-    scheme, *rest = folder.relative_to(_working_root()).parts
+    scheme, *rest = folder.relative_to(_working_root(kind)).parts
     return f"{scheme}://{'/'.join(rest)}"
 
 
-def _working_root() -> Path:
-    return Path(cache_home()).expanduser().absolute() / "uploads"
+def _working_root(kind: str) -> Path:
+    return Path(cache_home()).expanduser().absolute() / kind
 
 
 class Store:
@@ -201,6 +201,10 @@ class Store:
             except FileNotFoundError:
                 return None
             os.utime(partial, ns=(entry.time, entry.time))
+            if partial.stat().st_mtime_ns not in (entry.time, entry.time // 10**9 * 10**9):
+                raise StorageError(
+                    f"{path.parent} does not keep a file's time. Set LOCKSTEP_CACHE to another disk."
+                )
             return partial
 
         with ThreadPoolExecutor(8) as pool:
@@ -229,12 +233,15 @@ def files_below(folder: Path) -> list[str]:
 
 
 def is_current(path: Path, entry: Entry) -> bool:
-    return path.is_file() and path.stat().st_mtime_ns == entry.time
+    """Some file systems, such as Lustre, keep only whole seconds."""
+    if not path.is_file() or (stat := path.stat()).st_mtime_ns == entry.time:
+        return path.is_file()
+    return (stat.st_mtime_ns, stat.st_size) == (entry.time // 10**9 * 10**9, entry.size)
 
 
 def _entry(key: str, info: Mapping[str, Any]) -> Entry:
     when = next(filter(None, map(info.get, ("LastModified", "last_modified", "mtime", "created"))), 0)
     when = when.timestamp() if isinstance(when, datetime) else when if isinstance(when, int | float) else 0
     tag = next(filter(None, map(info.get, ("ETag", "etag", "md5Hash"))), when)
-    version = zlib.crc32(f"{info['size']} {str(tag).strip(chr(34))}".encode()) % 10**9
+    version = zlib.crc32(f"{info['size']} {str(tag).strip(chr(34))}".encode()) % 10**6 * 1000
     return Entry(key, info["size"] or 0, int(when) * 10**9 + version)

@@ -103,7 +103,7 @@ class CheckpointManager:
         claim_model_dir(self._config, self._ranks)
 
     def release(self) -> None:
-        """A mirror that is still open keeps the folder, so that a loop over epochs waits for no upload."""
+        """A mirror that is still open, as in a loop over epochs, keeps the folder."""
         if (
             (folder := self._config.model_dir) is not None
             and self._ranks.rank == 0
@@ -111,10 +111,11 @@ class CheckpointManager:
         ):
             files.release(folder)
 
-    def finish_uploads(self) -> None:
-        """Return when a store has all of the run."""
+    def finish_uploads(self, last: bool) -> None:
+        """Return when a store has all of the run. Its folder stays claimed until the `last` time."""
         if (folder := self._config.model_dir) is not None and address_of(folder):
-            self._ranks.on_rank_zero(lambda: mirror.close_mirror(folder, self._config.timeout))
+            end = mirror.close_mirror if last else mirror.flush_mirror
+            self._ranks.on_rank_zero(lambda: end(folder, self._config.timeout))
 
     def load(self, start: StartPoint | None = None) -> None:
         """Load whatever the run starts from. Nothing in `model_dir` changes unless all ranks succeed."""

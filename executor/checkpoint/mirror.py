@@ -4,7 +4,6 @@ The store gets the files in the order in which the disk does: weights, then stat
 and deletions after those. So it always holds what a kill could have left on a disk.
 """
 
-import atexit
 import json
 import logging
 import os
@@ -18,7 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from lockstep.storage import STAGED, Entry, StorageError, Store, address_of, files_below
+from lockstep.storage import STAGED, Entry, StorageError, Store, address_of, files_below, split
 
 from .. import files
 from ..errors import ExecutorError
@@ -32,9 +31,10 @@ INTERVAL_SECONDS = 30.0
 _RECORD, _OUTBOX = ".store.json", ".outbox"
 #: Files by which a user asks the run for something. They go the other way.
 _REQUESTS = ("SAVE", "STOP")
-_LOCAL = (_RECORD, ".lock", _OUTBOX, *_REQUESTS)
+_HEARTBEAT = ".heartbeat"
+_LOCAL = (_RECORD, ".lock", _HEARTBEAT, _OUTBOX, *_REQUESTS)
 #: What a resume does not need, and what a watcher writes.
-_NOT_PULLED = (f"{lease.FOLDER}/", "earlier/", "scores/", "tensorboard/score/", *_REQUESTS)
+_NOT_PULLED = (f"{lease.FOLDER}/", "earlier/", "scores/", "tensorboard/score/", _HEARTBEAT, *_REQUESTS)
 _NUMBERED = r"epoch_[^/]*\.pt"
 _MARKER = re.compile(r"state/\d+_step_\d+/part_0\.json")
 
@@ -51,12 +51,15 @@ def open_mirror(folder: Path) -> str:
     if folder not in _open:
         with _as_executor_error():
             _open[folder] = Mirror(folder)
-        atexit.register(close_mirror, folder, 60)
     return _open[folder].record["launch"]
 
 
 def fetch_weights(folder: Path) -> None:
     _open[folder].fetch_weights()
+
+
+def flush_mirror(folder: Path, patience: float | None) -> None:
+    _open[folder].flush(patience)
 
 
 def close_mirror(folder: Path, patience: float | None) -> None:
@@ -85,6 +88,7 @@ class Mirror:
         #: Held while a save is written.
         self.lock, self._uploading = threading.Lock(), threading.Lock()
         with self._store.explaining("write to"):
+            self._refuse_a_folder_of_runs()
             last = self._lease.wait_until_free(self.record.get("folder"))
             # Only if no other machine has had the run meanwhile is this disk ahead of the store.
             if not (is_ahead := "sent" in self.record and last.get("folder") == self.record["folder"]):
@@ -102,9 +106,14 @@ class Mirror:
             with self._store.explaining("read"):
                 self._settle()
                 self._stored = {*self._store.listing()}
+                # What the disk has lost since the last launch may have been removed only to make room.
+                lost = self.record.get("sent", {}).keys() - _versions(folder).keys()
                 if is_ahead:
+                    self._note(
+                        sent={name: each for name, each in self.record["sent"].items() if name not in lost}
+                    )
                     self._upload()
-                else:
+                if lost or not is_ahead:
                     self._pull()
         except BaseException:
             self._closed.set()
@@ -157,6 +166,15 @@ class Mirror:
             versions = _versions(self._folder)
             self._note(sent=self.record["sent"] | {name: versions.get(name) for name in wanted})
 
+    def _refuse_a_folder_of_runs(self) -> None:
+        """Its local folder would hold theirs, and be emptied to match the store."""
+        address = self._store.address
+        inner = any(self._folder.glob(f"*/**/{_RECORD}")) or not split(address)[2]
+        if inner or any(f"/{lease.FOLDER}/" in name for name in self._store.listing()):
+            raise ExecutorError(
+                f"{address} is a whole bucket, or holds other runs. Use {address}/NAME as model_dir."
+            )
+
     def _pull(self) -> None:
         def wanted(listing: Mapping[str, Entry]) -> list[str]:
             others = (name for name in listing if not name.startswith((*_NOT_PULLED, "state/")))
@@ -172,6 +190,7 @@ class Mirror:
         while not self._closed.wait(lease.BEAT_SECONDS):
             try:
                 self._lease.beat()
+                self._store.fs.pipe_file(self._store.key(_HEARTBEAT), b".")  # For `lockstep status`.
             except ExecutorError as error:
                 self._fatal = error
                 return
@@ -228,6 +247,7 @@ class Mirror:
                 self._lease.check()
                 self._send(outbox, name, names := [each for each in _sent_with(name) if each in changed])
                 self._stored |= {name, *names}
+                self._progress = time.monotonic() if name.endswith(".pt") else self._progress
                 self._note(sent=self.record["sent"] | {each: present[each] for each in (name, *names)})
         shutil.rmtree(outbox, ignore_errors=True)
         self._note()  # It stops a mirror whose folder is gone, before that deletes the same in the store.
@@ -252,7 +272,6 @@ class Mirror:
             order = {each: each for each in (*markers, name)}
         for source, target in order.items():
             store.put(outbox / source, target)
-            self._progress = time.monotonic()
         if order[name] != name:
             self._settle()
 

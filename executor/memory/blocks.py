@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -22,28 +23,42 @@ def recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     def call(*values: Any) -> Any:  # torch finds the device's generator only by positional arguments.
         return forward(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
 
-    again = _drawing_from(random.getstate(), np.random.get_state())
-    return checkpoint(
-        call, *args, *kwargs.values(), use_reentrant=False, context_fn=lambda: (nullcontext(), again)
-    )
+    options: dict[str, Any] = {}
+    if not torch.compiler.is_compiling():
+        again = _SameDraws()
+        options["context_fn"] = lambda: (nullcontext(), again)
+    return checkpoint(call, *args, *kwargs.values(), use_reentrant=False, **options)
 
 
-@contextmanager
-def _drawing_from(python: Any, numpy: Any) -> Iterator[None]:
-    now = random.getstate(), np.random.get_state()
-    random.setstate(python)
-    np.random.set_state(numpy)
-    try:
-        yield
-    finally:
-        random.setstate(now[0])
-        np.random.set_state(now[1])
+class _SameDraws:
+    """Within it, Python and NumPy draw what they did after it was made. Each backward enters it anew."""
+
+    def __init__(self) -> None:
+        self._states = [(random.getstate(), np.random.get_state())]
+
+    def __enter__(self) -> None:
+        self._states.append((random.getstate(), np.random.get_state()))
+        self._set(*self._states[0])
+
+    def __exit__(self, *_: object) -> None:
+        self._set(*self._states.pop())
+
+    @staticmethod
+    def _set(python: Any, numpy: Any) -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
-def recompute(block: nn.Module, wanted: bool = True) -> None:
-    is_on = getattr(block.forward, "func", None) is recomputed
-    if wanted != is_on:
-        block.forward = partial(recomputed, block.forward) if wanted else block.forward.args[0]  # type: ignore[attr-defined]
+def recompute(block: Any, wanted: bool = True) -> None:
+    if wanted != hasattr(block, "plain_forward"):
+        if wanted:
+            block.plain_forward, block.forward = block.forward, MethodType(_recomputing, block)
+        else:
+            block.forward = vars(block).pop("plain_forward")
+
+
+def _recomputing(block: Any, *args: Any, **kwargs: Any) -> Any:
+    return recomputed(block.plain_forward, *args, **kwargs)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Choosing the cheapest means by which the largest batch fits, and trying that batch with them."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -64,7 +65,8 @@ def fit_memory(
         return Means()
     if (batch := ranks.on_rank_zero(loader.largest_batch)) is None:
         return Means()
-    with kept_random_state(runner.device), explaining_memory(batch, config.memory_advice):
+    watching = ranks.watchdog.watching(config.timeout)  # A failed trial may leave others in a collective.
+    with watching, kept_random_state(runner.device), explaining_memory(batch, config.memory_advice):
         return _Fitting(runner, phases, ema).run(batch, rehearsals)
 
 
@@ -96,12 +98,24 @@ class _Fitting:
         def prepare() -> None:
             self._batch = self._runner.prepare(batch)
 
+        def rehearse() -> None:
+            for rehearsal in rehearsals:
+                rehearsal()
+
         # What these load stays, so they go first.
-        speaking = self._meter.peak_of(lambda: [rehearse() for rehearse in rehearsals] and None)
+        try:
+            speaking = self._meter.peak_of(rehearse)
+        except torch.OutOfMemoryError:
+            if self._strategy.sharded or not self._reference:
+                raise
+            speaking = 0
+        if not self._fits(0 if speaking else math.inf):  # A resume has the optimizer's state here already.
+            self._apply(Means(on_host=True))
+            speaking = self._meter.peak_of(rehearse)
         preparing = self._meter.peak_of(prepare)
         self._besides = max(speaking, preparing) - self._meter.used()
         # FSDP does not survive a failed trial, and a CPU would go over its limit with no error.
-        if self._on_gpu and not self._strategy.sharded and self._fits(needed := self._tried(Means())):
+        if self._on_gpu and not self._strategy.sharded and self._fits(needed := self._tried(self._means)):
             return self._chosen(needed)
         self._count()
         ladder = self._ladder()
@@ -109,12 +123,15 @@ class _Fitting:
             means = ladder.pop(0)
             is_last, needed = not ladder, self._estimated(means)
             if self._fits(self._at_rest(means) + bytes_of(self._trained) if is_last else needed):
+                fault = None
                 try:
                     needed = self._tried(means, may_fail=not is_last)
                 except RuntimeError as error:
                     if not means.recomputed or self._strategy.sharded or is_out_of_memory(error):
                         raise
-                    log.info("This model's blocks cannot be computed twice: %.200s", error)
+                    fault = str(error)
+                if fault := next(filter(None, self._strategy.ranks.all_gather(fault)), None):
+                    log.info("This model's blocks cannot be computed twice: %.200s", fault)
                     self._apply(replace(means, recomputed=0))
                     self._blocks = []
                     ladder = self._ladder()
@@ -124,7 +141,7 @@ class _Fitting:
         raise self._refusal(means, needed, speaking >= preparing and bool(rehearsals))
 
     def _count(self) -> None:
-        """A block that changes a buffer, as batch norm does, must run only once."""
+        """A block that changes a buffer must run only once. One that the user has recomputed stays so."""
         blocks, model = blocks_of(self._model), self._model
 
         def counted(batch: Any) -> Counter[nn.Module | None]:
@@ -141,7 +158,12 @@ class _Fitting:
                 self._kept = Counter({key: one[key] + (rows - 1) * (two[key] - one[key]) for key in two})
             else:
                 self._kept = counted(self._batch)
-        able = [bool(self._kept[block]) and changed.isdisjoint(block.modules()) for block in blocks]
+        able = [
+            bool(self._kept[block])
+            and changed.isdisjoint(block.modules())
+            and not hasattr(block, "plain_forward")
+            for block in blocks
+        ]
         agreed = map(all, zip(*self._strategy.ranks.all_gather(able), strict=True))
         self._blocks = [block for block, is_able in zip(blocks, agreed, strict=True) if is_able]
 
@@ -175,16 +197,16 @@ class _Fitting:
         copies = 0
         if not (self._on_gpu or means.saves_wait or self._runner.config.model_dir is None):
             copies = bytes_of(self._changing) + states + average
-        return (
-            missing
-            + buckets
-            + copies
-            + (0 if means.on_host or (self._ema and self._ema.averages) else average)
-        )
+        return missing + buckets + copies + (0 if means.on_host else average - bytes_of(self._averages()))
+
+    def _averages(self) -> list[torch.Tensor]:
+        """Those that are on the device already."""
+        held = () if self._ema is None else self._ema.averages.values()
+        return [each for each in held if each.is_cuda == self._on_gpu]
 
     def _at_rest(self, means: Means) -> int:
         leaving = [parameter for block in self._reference for parameter in block.parameters()]
-        leaving += getattr(self._ema, "averages", {}).values()
+        leaving += self._averages()
         freed = bytes_of(leaving) if means.on_host and not self._means.on_host else 0
         return self._meter.used() + self._to_come(means) - freed
 
@@ -201,6 +223,10 @@ class _Fitting:
         kept = sum(self._kept.values()) - sum(self._kept[block] for block in self._blocks[: means.recomputed])
         working = 2 * max((self._kept[block] for block in self._blocks), default=0)
         batch = max((kept + working) / means.pieces, max(bytes_of([each]) for each in self._trained))
+        if self._strategy.sharded:  # A unit's whole weights, their gradients, and a copy for the exchange.
+            blocks = [bytes_of(block.parameters()) for block in blocks_of(self._model)]
+            gathered = bytes_of(self._model.parameters()) - sum(blocks) + max(blocks, default=0)
+            batch += 3 * gathered * self._strategy.ranks.world_size
         step = bytes_of(self._trained) + round((1 + _MARGIN) * batch)
         return round((1 + _SLACK) * (self._at_rest(means) + max(step, self._between_steps())))
 
@@ -222,9 +248,10 @@ class _Fitting:
             with self._keeping_buffers():
                 taken = self._meter.peak_of(step) - before
         except RuntimeError as error:
-            if not (may_fail and is_out_of_memory(error)) or self._strategy.sharded:
+            meets_others = any(isinstance(each, nn.SyncBatchNorm) for each in self._model.modules())
+            if not (may_fail and is_out_of_memory(error)) or self._strategy.sharded or meets_others:
                 raise
-            return float("inf")
+            return math.inf
         finally:
             self._model.zero_grad()
         taken += round(_MARGIN * max(0, taken - bytes_of(self._trained)))

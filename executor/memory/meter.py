@@ -42,6 +42,8 @@ class Meter:
         if self._device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self._device)
             work()
+            free = torch.cuda.mem_get_info(self._device)[0] + torch.cuda.memory_reserved(self._device)
+            self.limit = min(self.limit, free + _CUDA_CONTEXT)  # Kernels are loaded when they first run.
             return torch.cuda.max_memory_allocated(self._device) + _CUDA_CONTEXT
         peak, done = self.used(), threading.Event()
 

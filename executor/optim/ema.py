@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..distributed.dtensor import cut_like, local_part
+from ..distributed.dtensor import cut_like, is_sharded, local_part
 from ..model_parts import unshipped
 
 
@@ -21,11 +21,16 @@ class Ema:
 
     def start(self) -> None:
         """Begin at the present weights, unless a stored average has been loaded."""
+        self._begin(self._on_host)
+        if not self._on_host:
+            self.averages = {name: each.to(self._live[name].device) for name, each in self.averages.items()}
+
+    def _begin(self, on_host: bool) -> None:
         if not self._live:
             trained = {name: p for name, p in self._model.named_parameters() if p.requires_grad}
             left_out = unshipped(self._model, trained)
             self._live = {name: parameter for name, parameter in trained.items() if name not in left_out}
-            device = "cpu" if self._on_host else None
+            device = "cpu" if on_host and not any(map(is_sharded, trained.values())) else None
             self.averages = {name: each.detach().to(device, copy=True) for name, each in self._live.items()}
 
     def keep_on_host(self) -> None:
@@ -36,7 +41,7 @@ class Ema:
         return dict(self.averages)
 
     def place(self, key: str, whole: torch.Tensor) -> torch.Tensor:
-        self.start()
+        self._begin(on_host=True)  # Until it is settled that the device has room.
         return cut_like(whole, self.averages.get(key))
 
     @torch.no_grad()

@@ -92,6 +92,18 @@ def test_a_changed_checkout_keeps_its_own_forward(shop_of, tmp_path):
     )
 
 
+def fit_compiled(shop, part, folder):
+    torch.compiler.set_stance(force_backend="eager")  # Tracing is what can fail; Inductor would take minutes.
+    settings = ["compile=true", "max_steps=1", "lora.rank=2", "memory_gib=50"]
+    runs.fit(shop.words(part, *(f"train_conf.{each}" for each in settings)), folder)
+
+
+@pytest.mark.parametrize("part", ["llm", "flow"])
+def test_they_compile(shop_of, part, tmp_path):
+    log = shop_of(2).launch(fit_compiled, 1, part, tmp_path).log
+    assert "Finished at step 1" in log and "own forward" not in log
+
+
 def in_pieces(shop):
     model, batch = workshop.family_of(shop.words("llm")).build(), made_up_batch(*BATCHES[0])
     choice.choose_forward(model, batch)

@@ -135,6 +135,27 @@ def test_activations_are_counted_once_and_by_block():
     assert [kept[block] // MIB for block in model.blocks] == [12] * 7 + [0] and 0 < kept[None] < MIB
 
 
+def test_a_recomputed_block_takes_two_backwards_and_compiles():
+    def gradient(block):
+        torch.manual_seed(0)
+        x = torch.ones(2, 4, requires_grad=True)
+        loss = block(x=x).sum()
+        return torch.autograd.grad(loss, x, retain_graph=True)[0] + torch.autograd.grad(loss, x)[0]
+
+    expected = gradient(block := Block("rows"))
+    recompute(block)
+    torch.testing.assert_close(gradient(block), expected)
+    block.forward = torch.compile(block.forward, backend="eager", fullgraph=True)
+    torch.testing.assert_close(gradient(block), expected)
+
+
+def test_fitting_leaves_the_users_own_checkpointing_on():
+    model = Wide("")
+    recompute(model.blocks[0])
+    toy.build(None, model, probe_memory=True, max_steps=1).fit(Large(3))
+    assert [hasattr(block, "plain_forward") for block in model.blocks] == [True] + [False] * 7
+
+
 def eight_bit(folder, **options):
     executor = toy.build(folder, {"width": 1024}, optim="adamw8bit", **{"max_steps": 6, **options})
     executor.fit(toy.Dealt(11))

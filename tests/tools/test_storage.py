@@ -24,7 +24,7 @@ from lockstep.tools.core.errors import UsageError
 from tests import s3
 from tests.executor import toy
 from tests.launch import launch, preload
-from tests.tools import runs
+from tests.tools import runs, test_tuning
 
 preload("s3fs")
 
@@ -200,6 +200,46 @@ def test_a_wiped_folder_deletes_nothing_in_the_store(address, tmp_path):
     assert steps_of_best(address, tmp_path / "seen") == (1, 1)
 
 
+def test_what_a_disk_has_lost_between_launches_comes_back(address, tmp_path):
+    folder, own = opened(tmp_path / "a", address)
+    save(folder, 1)
+    own.close(10)
+    for path in folder.glob("[!.]*"):
+        path.unlink()
+    opened(tmp_path / "a", address)[1].close(10)
+    assert steps_of_best(address, tmp_path / "seen") == (1, 1) and (folder / "best.pt").exists()
+    for disk, above in (
+        ("a", address.rpartition("/")[0]),
+        ("b", address.rpartition("/")[0]),
+        ("b", "s3://bucket"),
+    ):
+        with pytest.raises(ExecutorError, match="holds other runs"):
+            opened(tmp_path / disk, above)
+
+
+def test_a_disk_that_keeps_whole_seconds_keeps_its_copies(address, tmp_path, monkeypatch):
+    save(tmp_path / "run", 1)
+    s3.upload(tmp_path / "run", address)
+    utime = os.utime
+    monkeypatch.setattr(os, "utime", lambda path, ns: utime(path, (ns[0] // 10**9,) * 2))
+    assert steps_of_best(address, tmp_path / "seen") == (1, 1)
+
+
+def test_an_exit_gives_up_on_weights_that_the_store_keeps_refusing(address, tmp_path):
+    folder, own = opened(tmp_path / "a", address)
+    put = own._store.put
+
+    def refusing(path, name):
+        if name.endswith(".pt"):
+            raise OSError("over the quota")
+        put(path, name)
+
+    own._store.put = refusing
+    save(folder, 1)
+    with pytest.raises(ExecutorError, match="over the quota.*Run the same command"):
+        own.close(5)
+
+
 def test_a_watcher_follows_from_another_machine(unbroken, address, tmp_path):
     words = [*unbroken[0], "train_conf.max_steps=9", "train_conf.keep_last=null", "train_conf.ema_decay=null"]
 
@@ -238,6 +278,14 @@ def test_an_export_goes_from_the_store_to_the_store(speech_run, address, tmp_pat
     assert "alto" not in lockstep.Voice.load(out).speakers
     with pytest.raises(UsageError, match="is no export"):
         export.main(["--checkpoint", run, "--out", run])
+
+
+def test_finetune_ships_to_the_store_and_keeps_its_work(speech_run, address, tmp_path):
+    data = test_tuning.clips(tmp_path / "ann")
+    for _ in range(2):
+        test_tuning.tune(speech_run.folder, data, address, "--keep_speakers")
+    assert not any(name.startswith("work/") for name in Store(address).listing())
+    assert "ann" in lockstep.Voice.load(address).speakers
 
 
 def test_corpora_and_shards_read_as_on_a_disk(address, tmp_path):

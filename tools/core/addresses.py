@@ -14,7 +14,16 @@ from typing import Any
 from filelock import FileLock
 
 from lockstep.frontend.copies import IN_A_LIST, copy_of, fetch_files, fetch_folder, reading, with_addresses
-from lockstep.storage import Entry, StorageError, Store, address_of, files_below, is_address, working_folder
+from lockstep.storage import (
+    Entry,
+    StorageError,
+    Store,
+    address_of,
+    files_below,
+    is_address,
+    is_current,
+    working_folder,
+)
 
 from .errors import UsageError
 
@@ -34,11 +43,16 @@ _OTHERS = ("--onnx_path", "--qwen_pretrain_path", "--prompt", "--stored_embeddin
 _SHARDS = (".tar", ".tar.gz", ".tgz", ".parquet")
 _RECORDINGS = (".wav", ".flac", ".mp3", ".m4a", ".ogg", ".opus", ".mp4", ".mkv", ".webm")
 
+#: `finetune` runs `export` within its own.
+_publishing: list[Path] = []
+
 
 def local_for(tool: str, flag: str, address: str) -> tuple[Path, Callable[[], Any]] | None:
     """The path that stands for a flag's address, and what fetches it. None if the flag takes none."""
-    if (tool, flag) in (("train", "--model_dir"), ("export", "--out"), ("finetune", "--out")):
+    if (tool, flag) == ("train", "--model_dir"):
         return working_folder(address), lambda: None
+    if tool in ("export", "finetune") and flag == "--out":
+        return working_folder(address, "exports"), lambda: None
     fetch: Callable[[], Any]
     if tool == "status":
         fetch = partial(
@@ -61,8 +75,11 @@ def _all_weights(listing: Listing) -> list[str]:
 def _best(listing: Listing) -> list[str]:
     """Of a run, the weights that its folder stands for. Of any other folder, all."""
     names = [name for name in _all_weights(listing) if not name.startswith(SCORES)]
-    numbered = [name for name in names if re.fullmatch(r"epoch_.*\.pt", name)]
-    kept = [] if "best.pt" in names else sorted(numbered, key=lambda name: listing[name].time)[-4:]
+    # Only a run of Lockstep's has a status. Without a best.pt it has had no CV, and stands for its latest.
+    found = (re.fullmatch(r"epoch_(\d+)_(?:whole|step_(\d+)).*\.pt", name) for name in names)
+    places = {each[0]: (int(each[1]), float(each[2] or "inf")) for each in found if each}
+    numbered = places if "status.json" in names else {}
+    kept = [] if "best.pt" in names else [name for name in numbered if places[name] == max(places.values())]
     return [name for name in names if name not in numbered or name in kept]
 
 
@@ -120,14 +137,25 @@ def _fetch_corpus(address: str) -> None:
     fetch_folder(address)
 
 
-def refresh(run: Path) -> None:
-    """For a watcher, if `run` is a copy. It outlasts a store that is down."""
+def refresh(run: Path) -> bool:
+    """For a watcher, if `run` is a copy. It waits for a store that is down, and says whether it had to."""
+    waited = False
     while is_address(address := with_addresses(str(run))):
         try:
-            return fetch_folder(address, _all_weights, SCORES)
+            fetch_folder(address, _all_weights, SCORES)
+            break
         except StorageError as error:
             log.warning("%s Trying again in %d s.", error, _RETRY_SECONDS)
             time.sleep(_RETRY_SECONDS)
+            waited = True
+    return waited
+
+
+def others_scores(run: Path, own: Path) -> dict[str, int]:
+    """What a watcher with the folder `own` must not upload: its copies of those may be old."""
+    copied = files_below(run) if is_address(with_addresses(str(run))) else []
+    names = (name for name in copied if name.startswith(SCORES) and own not in (run / name).parents)
+    return {name: (run / name).stat().st_mtime_ns for name in names}
 
 
 def upload_scores(run: Path, sent: dict[str, int]) -> None:
@@ -148,7 +176,8 @@ def upload_scores(run: Path, sent: dict[str, int]) -> None:
 @contextmanager
 def publishing(out: Path) -> Iterator[None]:
     """Around a command that writes the export `out`. If that stands for an address, it is uploaded."""
-    if (address := address_of(out)) is None or int(os.environ.get("RANK", 0)) > 0:
+    is_inner = any(map(out.is_relative_to, _publishing))
+    if (address := address_of(out, "exports")) is None or is_inner or int(os.environ.get("RANK", 0)) > 0:
         yield
         return
     store = Store(address)
@@ -158,13 +187,13 @@ def publishing(out: Path) -> Iterator[None]:
             if (earlier := store.listing()) and not earlier.keys() & {*_MANIFESTS}:
                 raise UsageError(f"{address} holds files and is no export. Give a new folder as --out.")
             earlier = store.pull(out, own=_WORK)
-        yield
+        _publishing.append(out)
+        try:
+            yield
+        finally:
+            _publishing.pop()
         names = [name for name in files_below(out) if not name.startswith(_WORK)]
-        kept = {
-            name
-            for name in names
-            if name in earlier and (out / name).stat().st_mtime_ns == earlier[name].time
-        }
+        kept = {name for name in names if name in earlier and is_current(out / name, earlier[name])}
         with store.explaining("write"):  # As on a disk: whenever this is killed, no two exports are mixed.
             for name in earlier.keys() - kept - {*_MANIFESTS}.intersection(names):
                 store.remove(name)

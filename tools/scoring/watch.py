@@ -12,12 +12,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from lockstep.executor import ExecutorError
+from lockstep.executor.checkpoint.lease import SILENCE_SECONDS
 from lockstep.executor.checkpoint.weights_files import write_weights
 from lockstep.executor.distributed.ranks import Ranks
 from lockstep.executor.files import writing
 from lockstep.frontend.cache import digest
 
-from ..core.addresses import refresh, upload_scores
+from ..core.addresses import others_scores, refresh, upload_scores
 from ..core.errors import UsageError
 from ..core.run_state import run_state
 from ..core.runs import newest_run, read_any_info, run_of
@@ -52,6 +53,8 @@ class Watcher:
             if ranks.rank == 0:
                 stack.enter_context(self._opened(poll))
             while (path := ranks.on_rank_zero(lambda: self._wait(poll, grace))) is not None:
+                if ranks.rank > 0:
+                    refresh(self._run)  # Its node may have a disk of its own.
                 if self._take(path):
                     ranks.on_rank_zero(lambda: upload_scores(self._run, self._uploaded))
                     report(self._scores())
@@ -95,6 +98,7 @@ class Watcher:
                 raise UsageError(f"Another watcher with these settings follows {self._run}.") from None
         with held:
             self._ledger.load()
+            self._uploaded = others_scores(self._run, folder)
             log.info(
                 "Watching %s; %d scores are known from %s.", self._run, len(self._ledger.entries), folder
             )
@@ -108,12 +112,13 @@ class Watcher:
         """The oldest file that is new, or None once the run is over and none is left."""
         alive = time.monotonic()
         while True:
-            refresh(self._run)
+            # After an outage, the run needs some time to be heard from again.
+            alive = time.monotonic() + SILENCE_SECONDS if refresh(self._run) else alive
             state = run_state(self._run).name  # Before the files, or the last one could slip in between.
             if (path := self._oldest_new()) is not None:
                 return path
             if state in ("awaited", "running"):
-                alive = time.monotonic()
+                alive = max(alive, time.monotonic())
             elif state == "finished" or time.monotonic() - alive >= grace:
                 log.info("The run is over (%s).", state)
                 if (self._ledger.folder / "best.pt").exists():

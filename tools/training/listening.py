@@ -62,7 +62,7 @@ class Listen(Hook):
                 with evaluating(model):
                     longest = max(self._requests.values(), key=lambda request: len(request.text))
                     Script.of(self._family, model, longest).speech()
-            self._family.leave_device()
+        self._family.leave_device()
 
     @cached_property
     def _requests(self) -> dict[str, Request]:

@@ -48,8 +48,14 @@ def add_lora(model: Any, config: LoraSection, also_trained: Collection[str] = ()
     ]
     model.unstored_keys = (*getattr(model, "unstored_keys", ()), *frozen)
     model.plain_weights = partial(merged, layers, alpha / config.rank)
+
+    def forward(
+        layer: Any, x: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:  # torch.compile needs a function.
+        return _forward(alpha / config.rank, layer, x, *args, **kwargs)
+
     for layer in map(model.get_submodule, layers):
-        layer.forward = MethodType(partial(_forward, alpha / config.rank), layer)
+        layer.forward = MethodType(forward, layer)
 
 
 def is_adapter(module: nn.Module) -> bool:

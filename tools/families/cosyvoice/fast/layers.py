@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable
-from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -13,12 +12,12 @@ from torch import Tensor, nn
 
 def give_fast_forward(blocks: Iterable[nn.Module], forward: Callable[..., Tensor]) -> None:
     """`block(..., fast=True)` then runs `forward(block, ...)`. FSDP needs the call of the block itself."""
+
+    def either(block: Any, *args: Any, fast: bool = False, **kwargs: Any) -> Any:
+        return forward(block, *args) if fast else type(block).forward(block, *args, **kwargs)
+
     for block in blocks:
-        block.forward = MethodType(partial(_either, forward), block)
-
-
-def _either(forward: Callable[..., Tensor], block: Any, *args: Any, fast: bool = False, **kwargs: Any) -> Any:
-    return forward(block, *args) if fast else type(block).forward(block, *args, **kwargs)
+        block.forward = MethodType(either, block)
 
 
 def projected(x: Tensor, *layers: Any) -> Tensor:
