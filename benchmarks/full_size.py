@@ -115,7 +115,7 @@ def step(folder: Path, part: str, rounds: int) -> dict[str, Any]:
         figures[name] = {**counting.counts, "kept_gib": kept[None] / 2**30}
     seeds = {name: iter(range(rounds)) for name in forwards}
     turns = {name: lambda name=name: once(forwards[name], next(seeds[name])) for name in forwards}
-    return compare(*in_turns(turns, rounds).values()) | figures  # type: ignore[arg-type]
+    return compare(*in_turns(turns, rounds).values()) | figures
 
 
 if __name__ == "__main__":

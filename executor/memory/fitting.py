@@ -205,8 +205,7 @@ class _Fitting:
         return [each for each in held if each.is_cuda == self._on_gpu]
 
     def _at_rest(self, means: Means) -> int:
-        leaving = [parameter for block in self._reference for parameter in block.parameters()]
-        leaving += self._averages()
+        leaving = [*self._averages(), *(each for block in self._reference for each in block.parameters())]
         freed = bytes_of(leaving) if means.on_host and not self._means.on_host else 0
         return self._meter.used() + self._to_come(means) - freed
 
