@@ -110,7 +110,7 @@ def teach_alone(shop, folder):
 
 @pytest.mark.parametrize("version", [2, 3])
 def test_it_samples_as_their_inference_scores_and_is_the_same_run_on_two_ranks(shop_of, version, tmp_path):
-    shop = able_to_speak(shop_of(version), tmp_path / "shop")
+    shop = able_to_speak(shop_of(version), tmp_path / "shop", own_sampling=True)
     start = torch.load(shop.pretrained / "llm.pt", weights_only=True)
     if version == 3:  # Its 200 stop tokens would end most samples before they make a sound.
         start["speech_embedding.weight"][:, 0] = 6

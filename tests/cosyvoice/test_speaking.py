@@ -39,10 +39,11 @@ def twenty_tokens(scores, written, *_, **__):
     return int(scores[:size].softmax(0).multinomial(1)) if len(written) < 20 else size
 
 
-def able_to_speak(shop, folder):
+def able_to_speak(shop, folder, own_sampling=False):
     shop = workshop.Workshop(shutil.copytree(shop.root, folder), shop.version, shop.paths)
-    sampling = "cosyvoice.utils.common.ras_sampling", f"{__name__}.twenty_tokens"
-    shop.yaml.write_text(shop.yaml.read_text().replace(*sampling))
+    if not own_sampling:
+        sampling = "cosyvoice.utils.common.ras_sampling", f"{__name__}.twenty_tokens"
+        shop.yaml.write_text(shop.yaml.read_text().replace(*sampling))
     if shop.is_real and shop.version == 3:  # Its inference insists on the real id of <|endofprompt|>.
         folder = shop.pretrained / "CosyVoice-BlankEN"
         small_cosyvoice.write_text_model(folder, hidden_size=32, vocab_size=152_000)
