@@ -32,7 +32,8 @@ def small_for(name):
     """What makes a run small enough for a CPU."""
     sizes = [f"model.{part}={{width: 16, layers: 1, heads: 2}}" for part in ("encoder", "decoder")]
     if name == "codec_lm":
-        sizes = ["model.config={hidden_size: 18, intermediate_size: 16, num_hidden_layers: 1}"]
+        sizes = [f"model.config.{size}" for size in ("hidden_size=18", "intermediate_size=16")]
+        sizes += ["model.config.num_hidden_layers=1"]
     return [*sizes, "data.max_frames=400", "train_conf.batches_per_step=2", "train_conf.precision=fp32"]
 
 

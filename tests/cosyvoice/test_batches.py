@@ -122,11 +122,13 @@ def step_and_oracle(shop, part, dpo):
     more = ["--dpo", "train_conf.dpo.beta=2"] * dpo
     family = workshop.family_of(shop.words(part, *more))
     task = family.data
-    batches = list(task.loader(task.read([str(shop.root / "train/data.list")], train=True), train=True))
+    loader = task.loader(task.read([str(shop.root / "train/data.list")], train=True), train=True)
+    batches = list(loader)
     plain = copy.deepcopy(task.config.model).train()
     plain.load_state_dict(shop.start(part))
     reference, model = copy.deepcopy(plain), family.build()
-    adapt(model, family, find_sources(family, StartPoint("init", shop.pretrained / f"{part}.pt"), {}, {}))
+    sources = find_sources(family, StartPoint("init", shop.pretrained / f"{part}.pt"), {}, {})
+    adapt(model, family, sources, loader)
     with torch.no_grad():  # The policy has moved away from its reference.
         for ours, theirs in zip(model.parameters(), plain.parameters(), strict=False):
             ours.copy_(theirs.mul_(1.05))
