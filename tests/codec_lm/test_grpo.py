@@ -269,6 +269,7 @@ def test_texts_read_alike_however_they_are_saved(encoding, tmp_path):
         path = tmp_path / ("list.jsonl" if "{" in line else "list.txt")
         path.write_bytes(line.encode(encoding))
         assert not has_no_audio(str(path), None)
-    (tmp_path / "b.jsonl").write_text('{"text": "a"}\n{"text": ')
+    (tmp_path / "b.jsonl").write_text('{"text": "a", "speaker": " ann "}\n{"text": ')
+    assert next(read_texts(str(tmp_path / "b.jsonl"), None, None)).speaker == "ann"
     with pytest.raises(DataError, match="b.jsonl:2: a row must be a JSON object"):
         list(read_texts(str(tmp_path / "b.jsonl"), None, None))

@@ -57,7 +57,7 @@ def read_texts(source: str, encoding: str | None, index: Callable[[str], Corpus]
         row = understood(_object(line) or {}, f"{where}: ")[0]
         if not isinstance(row.get("text"), str):
             raise DataError(f'{where}: a row must be a JSON object with a text, as in {{"text": "Hello."}}.')
-        yield Text(where, row["text"].strip(), *(str(row.get(name, "")) for name in _LABELS))
+        yield Text(where, row["text"].strip(), *(str(row.get(name, "")).strip() for name in _LABELS))
 
 
 def _object(line: str) -> dict[str, object] | None:
