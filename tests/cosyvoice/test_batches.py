@@ -129,6 +129,9 @@ def step_and_oracle(shop, part, dpo):
     reference, model = copy.deepcopy(plain), family.build()
     sources = find_sources(family, StartPoint("init", shop.pretrained / f"{part}.pt"), {}, {})
     adapt(model, family, sources, loader)
+    for name, module in (*model.named_modules(), *plain.named_modules()):
+        if name.endswith("self_attn.dropout"):  # The fast forward draws these masks in another order.
+            module.p = 0
     with torch.no_grad():  # The policy has moved away from its reference.
         for ours, theirs in zip(model.parameters(), plain.parameters(), strict=False):
             ours.copy_(theirs.mul_(1.05))
