@@ -10,7 +10,6 @@ import random
 import sys
 import time
 from collections import Counter
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,17 +35,21 @@ _QWEN |= {"num_attention_heads": 14, "num_key_value_heads": 2}
 _HOST_READS = ("_local_scalar_dense", "nonzero", "masked_select", "is_nonzero")
 
 
-def write(folder: Path, batches: int = 4) -> None:
+def _built(pretrained: Path) -> dict[str, Any]:
+    """The parts as CosyVoice builds them, which Lockstep has not touched."""
     from hyperpyyaml import load_hyperpyyaml
 
+    overrides = {"qwen_pretrain_path": str(pretrained / "CosyVoice-BlankEN"), "hifigan": None}
+    return load_hyperpyyaml((pretrained / "cosyvoice2.yaml").read_text(), overrides)
+
+
+def write(folder: Path, batches: int = 4) -> None:
     (pretrained := folder / "pretrained").mkdir(parents=True)
     small_cosyvoice.write_onnx_files(pretrained, 2)
     small_cosyvoice.write_text_model(pretrained / "CosyVoice-BlankEN", torch.bfloat16, **_QWEN)
     text = small_cosyvoice.recipe_path(find_checkout(), 2).read_text()
     (pretrained / "cosyvoice2.yaml").write_text(text)
-    built = load_hyperpyyaml(
-        text, {"qwen_pretrain_path": str(pretrained / "CosyVoice-BlankEN"), "hifigan": None}
-    )
+    built = _built(pretrained)
     for name in ("llm", "flow", "hift"):
         torch.save(built[name].state_dict(), pretrained / f"{name}.pt")
     draw = np.random.default_rng(0)
@@ -88,7 +91,7 @@ class _Counting(TorchDispatchMode):
 
 
 def step(folder: Path, part: str, rounds: int) -> dict[str, Any]:
-    """A forward and a backward on a CPU: ours against the class's own. The pass that counts warms up."""
+    """A forward and a backward on a CPU: ours against CosyVoice's own. The pass that counts warms up."""
     cpu, recipe = (
         torch.device("cpu"),
         launch_of(train.parse([*flags(folder, part), "--model_dir=unused"]))[1].recipe,
@@ -96,11 +99,13 @@ def step(folder: Path, part: str, rounds: int) -> dict[str, Any]:
     family = recipe.family(recipe, cpu, {})
     loader = family.data.loader(family.data.read([str(folder / "train.parquet")], train=True), train=True)
     family.speed_up(model := family.build(), loader)
-    batch, forwards = loader.largest_batch(), {"ours": model, "peer": partial(type(model).forward, model)}
+    batch = loader.largest_batch()
     loader.close()
+    forwards = {"ours": model, "peer": _built(folder / "pretrained")[part].float().train()}
+    forwards["peer"].load_state_dict(model.state_dict())
 
     def once(forward: Any, seed: int) -> float:
-        model.zero_grad()
+        forward.zero_grad()
         random.seed(seed)
         started = time.perf_counter()
         forward(batch, cpu)["loss"].backward()
