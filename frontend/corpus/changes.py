@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 
 from ..errors import DataError
 from .formats.rows import LABELS
-from .index import Index, Request, load_index
+from .index import Request, load_index
+from .index_file import Index
 from .stamps import stamp
 
 logger = logging.getLogger("lockstep.frontend")

@@ -26,7 +26,8 @@ from .changes import describe_changes, index_for_resume
 from .clips import Clip, GroupName, ShardBuffer, clips_of, shard_groups
 from .config import DataConfig
 from .formats.rows import EMBEDDING_BITS, LABELS, TOKEN_COUNTS
-from .index import IN_CV, Index, Request, index_without, load_index
+from .index import Request, index_without, load_index
+from .index_file import IN_CV, Index
 from .probe import parts_of
 
 MEL_SAMPLE = 500  # clips that the mel statistics are taken from

@@ -1,4 +1,4 @@
-"""The corpus index: an Arrow file of the kept rows, sorted by id, that every process maps into memory.
+"""Building a corpus's index, and finding it in the cache while its files are unchanged.
 
 The cache has a folder for each combination of sources and settings:
 
@@ -9,15 +9,13 @@ The cache has a folder for each combination of sources and settings:
     watch-USE.checked a random word, new whenever a process has checked the stamps
 """
 
-import csv
 import gc
 import hashlib
-import json
 import logging
 import os
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -30,7 +28,7 @@ import pyarrow.compute as pc
 
 from lockstep import decoding
 
-from ..cache import cache_folder, digest, locked, replacing, writing
+from ..cache import cache_folder, digest, locked, writing
 from ..errors import DataError
 from ..mel import MelConfig
 from ..text.vocabulary import Vocabulary
@@ -39,13 +37,13 @@ from .exclusion import read_excluded
 from .formats.recognition import read_source
 from .formats.rows import EMBEDDING_BITS, LABELS, OPTIONAL, TOKEN_COUNTS, concatenate
 from .formats.source import Source
+from .index_file import IN_CV, REVISION, Index, map_table, write_report, write_table
 from .overlap import twins
 from .screening import Screening, Skipped, readings_of
 from .stamps import Watch, unchanged
 
 logger = logging.getLogger("lockstep.frontend")
 
-REVISION = 7  # Raise it when some corpus is read differently, so that cached indexes are built again.
 _CONTENT = ("utt", "text", *LABELS, "token_count")
 _COLUMNS = (
     *_CONTENT,
@@ -65,42 +63,6 @@ _SETTINGS = {
     "exclude",
 }
 _WARNINGS_OF_A_KIND = 10
-#: The reason of the training rows that the CV data holds too, and their key in an identity.
-IN_CV = "in_cv"
-
-
-@dataclass(frozen=True)
-class Index:
-    path: Path
-    table: pa.Table
-    metadata: dict[str, Any]  # identity, extended, skipped, examples, symbols, trusted, unsplit
-
-    @property
-    def report(self) -> Path:
-        return self.path.with_suffix(".tsv")
-
-    @classmethod
-    def open(cls, path: Path) -> "Index | None":
-        """None for a file that is absent, damaged or of another revision."""
-        mapped = _map(path)
-        is_whole = mapped and mapped[1].get("revision") == REVISION and path.with_suffix(".tsv").is_file()
-        return cls(path, *mapped) if mapped and is_whole else None
-
-    @property
-    def extended_identity(self) -> dict[str, Any]:
-        return {**self.metadata["identity"], **self.metadata["extended"]}
-
-    def has_identity(self, identity: Mapping[str, Any]) -> bool:
-        """For the plain identity and the extended one alike, and whatever was left out for CV."""
-        identity = {key: value for key, value in identity.items() if key != IN_CV}
-        return identity in (self.metadata["identity"], self.extended_identity)
-
-    def earlier_versions(self, identity: Mapping[str, Any], anywhere: bool = False) -> Iterator["Index"]:
-        """The indexes with an identity: of the same sources and settings, or `anywhere` in the cache."""
-        folder = self.path.parent
-        for report in sorted(folder.parent.glob("*/*.tsv") if anywhere else folder.glob("*.tsv")):
-            if (index := Index.open(report.with_suffix(".arrow"))) and index.has_identity(identity):
-                yield index
 
 
 @dataclass(frozen=True)
@@ -147,7 +109,7 @@ def load_index(request: Request) -> Index:
 
 
 def _watched_index(watch_file: Path, just_checked: bool) -> Index | None:
-    if not (mapped := _map(watch_file)):
+    if not (mapped := map_table(watch_file)):
         return None
     watched, metadata = mapped
     if metadata["working_directory"] not in (None, os.getcwd()) or not (just_checked or unchanged(watched)):
@@ -210,7 +172,7 @@ def _build(request: Request) -> Path:
                 unsplit[given] = origin
         screening = Screening(concatenate(tables), request.as_released)
         del tables, table
-    watched = _map(request.watch_file)
+    watched = map_table(request.watch_file)
     earlier = watched and Index.open(request.folder / watched[1]["index"])
     screening.run(data, request.mel, vocabulary, excluded, earlier.table if earlier else None)
 
@@ -249,10 +211,10 @@ def _build(request: Request) -> Path:
     content = _hash([*(table[name] for name in places), *map(pc.list_flatten, lists)])
     path = request.folder / f"{digest(REVISION, metadata, content, skipped)}.arrow"
     if Index.open(path) is None:
-        _write(path, table, metadata)
-        _write_report(path.with_suffix(".tsv"), skipped)
+        write_table(path, table, metadata)
+        write_report(path.with_suffix(".tsv"), skipped)
     working_directory = os.getcwd() if watch.used_working_directory else None
-    _write(
+    write_table(
         request.watch_file,
         watch.table(),
         {"index": path.name, "working_directory": working_directory, "warnings": warnings},
@@ -300,22 +262,12 @@ def _write_without(
         "examples": old["examples"] | {IN_CV: f"{skipped[0].file}: {skipped[0].detail}"},
         "symbols": _symbols(table, vocabulary),
     }
-    _write(path, table.combine_chunks(), metadata)
-    _write_report(path.with_suffix(".tsv"), skipped, after=whole.report)
+    write_table(path, table.combine_chunks(), metadata)
+    write_report(path.with_suffix(".tsv"), skipped, after=whole.report)
 
 
 def _symbols(table: pa.Table, vocabulary: Vocabulary) -> list[str]:
     return sorted(set[str]().union(*map(vocabulary.symbols_in, readings_of(table))))
-
-
-def _write_report(path: Path, skipped: list[Skipped], after: Path | None = None) -> None:
-    """A spreadsheet would run a cell such as =1+1, so it gets an apostrophe in front."""
-    rows = (
-        [f"'{cell}" if str(cell).startswith(tuple("=+-@\t\r")) else cell for cell in row] for row in skipped
-    )
-    with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-        file.write(after.read_bytes().decode() if after else "\t".join(Skipped._fields) + "\n")
-        csv.writer(file, delimiter="\t", lineterminator="\n").writerows(rows)
 
 
 def _place(row: Skipped) -> str:
@@ -336,22 +288,3 @@ def _hash(columns: list[Any]) -> str:
                 first, last = np.frombuffer(offsets, np.int64)[[chunk.offset, chunk.offset + len(chunk)]]
                 hasher.update(memoryview(content)[first:last] if last > first else b"")
     return hasher.hexdigest()
-
-
-def _write(path: Path, table: pa.Table, metadata: dict[str, Any]) -> None:
-    table = table.replace_schema_metadata({"lockstep": json.dumps({"revision": REVISION, **metadata})})
-    with (
-        replacing(path) as scratch,
-        pa.OSFile(str(scratch), "wb") as file,
-        pa.ipc.new_file(file, table.schema) as writer,
-    ):
-        writer.write_table(table)
-
-
-def _map(path: Path) -> tuple[pa.Table, dict[str, Any]] | None:
-    try:
-        table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
-        table.validate()
-        return table, json.loads(table.schema.metadata[b"lockstep"])
-    except (OSError, ValueError, KeyError, TypeError, pa.ArrowException):
-        return None

@@ -21,7 +21,7 @@ from .fields import Fields, clip_row, json_object
 from .lines import MAX_LINE
 from .rows import TOKEN_COUNTS, Row, fault, table_of, with_columns
 
-_GROUP_BYTES = 16 * 2**20  # A change to it needs a new `index.REVISION`.
+_GROUP_BYTES = 16 * 2**20  # A change to it needs a new `index_file.REVISION`.
 _PICKLES = ("pyd", "pickle", "pkl", "pth", "data")
 
 
