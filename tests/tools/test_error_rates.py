@@ -197,7 +197,7 @@ def test_grpo_rewards_hear_in_the_language_of_the_recipe(whisper, whisper_writes
     told = whisper_writes("12")
     rewards = Rewards(family_of(speech_run, "text.language=de", f"listening.asr_model={whisper}"), {"wer": 1})
     speech = Speech(torch.ones(8000).numpy(), 8000, None, "zwölf")
-    (figures,) = rewards.measure([speech], Request("zwölf"), 1.0)
+    (figures,) = rewards.measure([speech], [Request("zwölf")], [1.0])
     assert (told, figures["wer"]) == (["de"], 0)
 
 

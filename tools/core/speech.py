@@ -1,6 +1,8 @@
 """These are a request for speech, the recordings that it may name, and the speech that answers it."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lockstep.executor.seeding import kept_random_state, seed_all
 from lockstep.frontend.audio import decode_opening, resample, write_audio
 from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.text.sentences import split_sentences, spoken_length
@@ -105,6 +108,15 @@ class Speech:
     def save(self, path: AnyPath) -> None:
         """Write the samples in the format that the suffix names, such as .wav or .flac."""
         write_audio(path, torch.from_numpy(self.samples), self.sample_rate)
+
+
+@contextmanager
+def seeded(request: Request, device: torch.device) -> Iterator[None]:
+    """Within this, random numbers depend on the request's seed alone. Afterwards they are as they were."""
+    with kept_random_state(device):
+        seed_all(device, request.settings.seed)
+        torch.manual_seed(request.settings.seed)  # As a model's own examples set it.
+        yield
 
 
 def levelled(samples: Tensor) -> Tensor:

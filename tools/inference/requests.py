@@ -4,22 +4,18 @@ import json
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from lockstep.conf import RecipeError
 from lockstep.executor.checkpoint.weights_files import some_of
 from lockstep.executor.distributed.ranks import choose_device
 from lockstep.frontend.audio import comment_of, write_audio
 from lockstep.frontend.copies import fetch_on_demand
 from lockstep.frontend.corpus.formats.lines import MAX_LINE, read_lines
-from lockstep.frontend.errors import DataError
 from lockstep.frontend.progress import progress
-from lockstep.models import ModelError
 
 from ..core.errors import UsageError
 from ..core.flags import LABELS, SETTINGS, WORDS
@@ -27,7 +23,7 @@ from ..core.opening import open_model
 from ..core.outputs import check_target
 from .options import SynthesizeOptions
 from .request_keys import understood
-from .speaker import ScriptWriter
+from .speaker import ScriptWriter, naming, speak_scripts
 
 log = logging.getLogger("lockstep.tools")
 
@@ -125,7 +121,7 @@ def _marks(requests: list[SpeechRequest], listing: Path | None) -> list[str]:
     for request in requests:
         out = request.out.resolve()
         marks.append(MARK + ", where its request says" * (out in named))
-        with _naming(request):
+        with naming(request.where):
             check_target(
                 request.out,
                 "--out_dir" if listing else "--out",
@@ -133,14 +129,6 @@ def _marks(requests: list[SpeechRequest], listing: Path | None) -> list[str]:
                 {out} & prompts,
             )
     return marks
-
-
-@contextmanager
-def _naming(request: SpeechRequest) -> Iterator[None]:
-    try:
-        yield
-    except (UsageError, DataError, ModelError, RecipeError) as error:
-        raise UsageError(f"{request.where}{error!s:.2000}") from error
 
 
 def synthesize(options: SynthesizeOptions) -> None:
@@ -154,18 +142,16 @@ def synthesize(options: SynthesizeOptions) -> None:
     marks, scripts = _marks(requests, options.requests), []
     with progress("Checking the requests", len(requests), "request") as advance:
         for request in requests:  # Find every fault before the long work.
-            with _naming(request):
+            with naming(request.where):
                 scripts.append(writer.write(request.text, prompt=request.prompt, **request.options))
             advance(1)
     seconds, count = 0.0, sum(len(script.pieces) for script in scripts)
     empty, endless = list[str](), list[str]()
     with progress("Synthesising", count, "sentence") as advance:
-        for request, script, mark in zip(requests, scripts, marks, strict=True):
-            with _naming(request):
-                sentences = []
-                for sentence in script.sentences():
-                    sentences.append(sentence)
-                    advance(1)
+        spoken = speak_scripts(scripts, advance)
+        for request, script, mark, outcomes in zip(requests, scripts, marks, spoken, strict=True):
+            with naming(request.where):
+                sentences = list(script.sentences(outcomes))
                 speech = script.speech(sentences)
                 samples = torch.from_numpy(speech.samples)
                 samples = (

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -11,27 +11,45 @@ import numpy as np
 import torch
 from torch import nn
 
-from lockstep.conf.loader import Settings
+from lockstep.conf.loader import RecipeError, Settings
 from lockstep.conf.validation import validate
-from lockstep.executor.seeding import kept_random_state, seed_all
+from lockstep.device_errors import is_device_error, is_out_of_memory
+from lockstep.executor.seeding import kept_random_state
 from lockstep.frontend.audio import resample
 from lockstep.frontend.corpus.signatures import file_signature
+from lockstep.frontend.errors import DataError
 from lockstep.frontend.text.speaking import PAUSE_SECONDS
+from lockstep.length_groups import even_groups, map_groups
+from lockstep.models import ModelError
 
-from ..core.errors import UsageError
+from ..core.errors import SetupError, UsageError
 from ..core.family import Family
 from ..core.opening import refuse_ignored
 from ..core.settings import SynthesisSection
-from ..core.speech import AnyPath, Recording, Request, Speech, levelled
+from ..core.speech import AnyPath, Recording, Request, Speech, levelled, seeded
 
 #: Models draw from the process's random generators, also as they are built. So threads take turns at them.
 GENERATORS = threading.RLock()
+#: So many batches of a list of requests are sorted by length together, and wait in memory for each other.
+_SORTED_BATCHES = 8
+
+#: This is a piece's speech, or else the error that the model raises on that piece alone.
+Outcome = Speech | ModelError | UsageError
 
 
 def require_speech(family: Family) -> None:
     if not family.speaks:
         hint = "Use `lockstep generate`, or see docs/own-model.md."
         raise UsageError(f"The model {family.settings.name} does not turn text into speech. {hint}")
+
+
+@contextmanager
+def naming(where: str) -> Iterator[None]:
+    """Begin the message of any fault of a request with `where`."""
+    try:
+        yield
+    except (UsageError, DataError, ModelError, RecipeError) as error:
+        raise UsageError(f"{where}{error!s:.2000}") from error
 
 
 def mel_of(family: Family, samples: torch.Tensor) -> torch.Tensor:
@@ -47,6 +65,23 @@ def as_speech(family: Family, piece: Request, result: torch.Tensor | Speech) -> 
         return result
     samples = levelled(result)
     return Speech(samples.numpy(), family.sample_rate, mel_of(family, samples).numpy(), piece.text)
+
+
+def speak_batch(family: Family, model: nn.Module, pieces: Sequence[Request]) -> list[Outcome]:
+    """Speak prepared pieces together. A batch that fails or does not fit the memory is tried in halves."""
+    try:
+        with GENERATORS, torch.no_grad(), kept_random_state(family.device):
+            results = family.speak_many(model, pieces)
+            return [as_speech(family, *pair) for pair in zip(pieces, results, strict=True)]
+    except Exception as error:
+        is_machines = isinstance(error, SetupError) or is_device_error(error)
+        is_pieces = isinstance(error, ModelError | UsageError) and not is_machines
+        if is_pieces and len(pieces) == 1:
+            return [error]  # type: ignore[list-item]
+        if len(pieces) == 1 or not (is_pieces or is_out_of_memory(error)):
+            raise
+    half = len(pieces) // 2
+    return speak_batch(family, model, pieces[:half]) + speak_batch(family, model, pieces[half:])
 
 
 @dataclass(frozen=True)
@@ -65,13 +100,21 @@ class Script:
         with GENERATORS:
             return cls(request.text, family.prepare(family.with_voice(request)), family, model)
 
-    def sentences(self) -> Iterator[Speech]:
-        """Yield the sentences.
+    def outcomes(self) -> Iterator[Outcome]:
+        """Speak the first piece alone, so that it comes soon, and the others in batches that double."""
+        start = 0
+        while batch := self.pieces[start : start + min(start + 1, self.family.speech_batch)]:
+            yield from speak_batch(self.family, self.model, batch)
+            start += len(batch)
+
+    def sentences(self, outcomes: Iterable[Outcome] | None = None) -> Iterator[Speech]:
+        """Yield the sentences, from the pieces' `outcomes` or from new ones, and raise at one that failed.
 
         Each but the last ends in the pause, which gives a player time for the next.
         """
-        for number, piece in enumerate(self.pieces, 1):
-            speech = self._spoken(piece)
+        for number, speech in enumerate(self.outcomes() if outcomes is None else outcomes, 1):
+            if isinstance(speech, Exception):
+                raise speech
             pause = round(PAUSE_SECONDS * speech.sample_rate) * (number < len(self.pieces))
             yield replace(speech, samples=np.pad(speech.samples, (0, pause)))
 
@@ -86,8 +129,9 @@ class Script:
         mels = []
         for piece in self.pieces:
             with self._seeded(piece):
-                mel = self.family.mel(self.model, piece)
-            mels.append(self._spoken(piece).mel if mel is None else mel.cpu().numpy())
+                if (mel := self.family.mel(self.model, piece)) is None:
+                    return self.speech().mel
+            mels.append(mel.cpu().numpy())
         return np.concatenate(mels)
 
     def pictures(self) -> dict[str, np.ndarray]:
@@ -95,18 +139,42 @@ class Script:
         with self._seeded(self.pieces[0]):
             return self.family.pictures(self.model, self.pieces[0])
 
-    def _spoken(self, piece: Request) -> Speech:
-        with self._seeded(piece):
-            result = self.family.speak(self.model, piece)
-        return as_speech(self.family, piece, result)
-
     @contextmanager
     def _seeded(self, piece: Request) -> Iterator[None]:
-        """A piece's sound depends on its seed alone, and the random generators stay as they were."""
-        with GENERATORS, torch.no_grad(), kept_random_state(self.family.device):
-            seed_all(self.family.device, piece.settings.seed)
-            torch.manual_seed(piece.settings.seed)  # As a model's own examples set it.
+        with GENERATORS, torch.no_grad(), seeded(piece, self.family.device):
             yield
+
+
+def speak_scripts(
+    scripts: Sequence[Script], advance: Callable[[int], object] = int
+) -> Iterator[list[Outcome]]:
+    """Yield the outcomes of each script's pieces, for scripts of one model.
+
+    The list alone decides the batches. `advance` is told how many more pieces have been spoken.
+    """
+    if not scripts:
+        return
+    family, model = scripts[0].family, scripts[0].model
+
+    def speak(batch: list[Request]) -> list[Outcome]:
+        outcomes = speak_batch(family, model, batch)
+        advance(len(batch))
+        return outcomes
+
+    def in_order() -> Iterator[Outcome]:
+        if len(scripts) == 1:  # It then gets the very samples that streaming it gives.
+            for outcome in scripts[0].outcomes():
+                advance(1)
+                yield outcome
+            return
+        pieces, size = [piece for script in scripts for piece in script.pieces], family.speech_batch
+        for start in range(0, len(pieces), size * _SORTED_BATCHES):
+            window = pieces[start : start + size * _SORTED_BATCHES]
+            yield from map_groups(speak, window, even_groups([len(each.text) for each in window], size))
+
+    outcomes = in_order()
+    for script in scripts:
+        yield [next(outcomes) for _ in script.pieces]
 
 
 class ScriptWriter:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,12 @@ from lockstep.executor.distributed.ranks import choose_device
 from lockstep.storage import is_address
 
 from ..core.addresses import fetch_weights
+from ..core.errors import UsageError
 from ..core.opening import open_model
 from ..core.options import ModelOptions
 from ..core.speech import AnyPath, Speech
 from ..core.trained import Trained
-from .speaker import GENERATORS, Script, ScriptWriter
+from .speaker import GENERATORS, Outcome, Script, ScriptWriter, naming, speak_scripts
 
 log = logging.getLogger("lockstep.tools")
 
@@ -29,7 +30,7 @@ class Voice:
     `emotion`, and the settings `speed`, `seed`, `steps`, `guidance`, `temperature` and `max_characters`.
     CosyVoice takes `prompt_text` and `instruct` too, but not `steps`, `guidance` or `temperature`.
 
-    Threads may share a voice. All voices of a process take turns, one sentence at a time.
+    Threads may share a voice. All voices of a process take turns, one batch at a time.
     """
 
     def __init__(self, trained: Trained) -> None:
@@ -90,6 +91,23 @@ class Voice:
         script = self._writer.write(text, prompt=prompt, speaker=speaker, **options)
         return script.speech(_sentences(script))
 
+    def speak_many(self, requests: Iterable[Mapping[str, Any]]) -> list[Speech]:
+        """Say many texts in batches. A request has `text` and any keywords of `speak`, and perhaps an `utt`.
+
+        Each gets what `speak` gives it, to rounding.
+        """
+        scripts = []
+        for number, request in enumerate(requests):
+            with naming(f"requests[{number}]: "):
+                if not isinstance(request, Mapping) or not isinstance(request.get("text"), str):
+                    raise UsageError('a request is a dict such as {"text": "Hello.", "speaker": "ann"}.')
+                scripts.append(self._writer.write(**{key: request[key] for key in request if key != "utt"}))
+        speeches = []
+        for number, (script, outcomes) in enumerate(zip(scripts, speak_scripts(scripts), strict=True)):
+            with naming(f"requests[{number}]: "):
+                speeches.append(script.speech(_sentences(script, outcomes)))
+        return speeches
+
     def stream(self, text: str, **options: Any) -> Iterator[Speech]:
         """Yield each sentence as soon as it is made. Joined, their samples are those of `speak`."""
         return _sentences(self._writer.write(text, **options))
@@ -99,9 +117,9 @@ class Voice:
         return self._writer.write(text, **options).mel()
 
 
-def _sentences(script: Script) -> Iterator[Speech]:
+def _sentences(script: Script, outcomes: Iterable[Outcome] | None = None) -> Iterator[Speech]:
     """Within a long text, a sentence that is left out would otherwise go unnoticed."""
-    for sentence in script.sentences():
+    for sentence in script.sentences(outcomes):
         if not sentence.samples.any():
             log.warning("The model ended at once, and left out %.200r. Try another seed.", sentence.text)
         yield sentence

@@ -19,39 +19,33 @@ from torch import Tensor, nn
 
 from lockstep.device_errors import is_device_error
 from lockstep.executor.distributed.ranks import Ranks
-from lockstep.frontend.audio import resample
 from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.corpus.unnamed_languages import unlabelled_texts
 from lockstep.frontend.progress import progress
-from lockstep.frontend.speaker.encoder import RATE
 from lockstep.frontend.speaker.voices import UNNAMED
 from lockstep.frontend.text.identification import main_language, plain_language
+from lockstep.length_groups import even_groups
 from lockstep.models import ModelError
 
 from ..core.errors import SetupError, UsageError
 from ..core.family import Family
-from ..core.speech import Request, levelled
+from ..core.speech import Request, Speech, levelled
 from ..inference.samples import prompts_for, request_for, sample_of
-from ..inference.speaker import Script, mel_of
+from ..inference.speaker import Script, mel_of, speak_scripts
 from .distances import mel_cepstral_distortion
-from .metric_models import MetricModels
+from .metric_models import AT_ONCE_SECONDS, Clip, MetricModels
 from .scores import Example, Examples, means_of
 
 log = logging.getLogger("lockstep.tools")
 
 T = TypeVar("T")
 
-#: Speech that is no longer than this has ended at once. It is measured as `SILENCE_SECONDS` of silence.
-AT_ONCE_SECONDS, SILENCE_SECONDS = 0.1, 0.5
-#: Speech has run away below this share of its recording's length, or above this multiple and a second.
-SHORTEST, LONGEST = 1 / 3, 2
+#: The requests that one rank speaks and measures together. There are fewer if the model speaks one by one,
+#: so that more ranks take part.
+_TOGETHER, _TOGETHER_UNBATCHED = 16, 4
 #: Each request has seeds of its own, or all would be lucky or unlucky together. Its pieces count upwards.
 _SEEDS_APART = 1000
 _MEL_INCHES = (3.2, 1.4)
-
-
-def is_runaway(seconds: float, expected: float, ended: bool) -> bool:
-    return not (ended and max(AT_ONCE_SECONDS, SHORTEST * expected) < seconds <= LONGEST * expected + 1)
 
 
 @contextmanager
@@ -63,6 +57,16 @@ def one_thread(device: torch.device) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextmanager
+def _as_silence(name: str, utt: str) -> Iterator[None]:
+    try:
+        yield
+    except (ModelError, UsageError) as error:
+        if isinstance(error, SetupError) or is_device_error(error):
+            raise
+        log.warning("%s cannot speak %s, which counts as silence: %s", name, utt, error)
 
 
 @dataclass
@@ -86,18 +90,9 @@ class _Item:
     def mel(self) -> Tensor:
         return mel_of(self.family, self.real)
 
-    @cached_property
-    def voice(self) -> Tensor:
-        """This is the (D,) embedding of the prompt."""
-        return self.family.data.encoder.embed(self.request.prompt.samples(RATE))[0]
-
-    @torch.no_grad()
-    def vocoded(self) -> Tensor:
-        return levelled(self.family.resynthesize(self.real))
-
 
 class SpeechBench:
-    """A SpeechBench speaks and metrics a fixed sample of the CV data. All ranks must call its methods."""
+    """A SpeechBench speaks and measures a fixed sample of the CV data. All ranks must call its methods."""
 
     def __init__(
         self,
@@ -119,6 +114,15 @@ class SpeechBench:
                 "similarity needs two utterances of one speaker in the CV data. Name the speakers there."
             )
         self._items = {row: self._item(row, prompt, number) for number, (row, prompt) in enumerate(pairs)}
+        items, most = (
+            list(self._items.values()),
+            _TOGETHER if family.speech_batch > 1 else _TOGETHER_UNBATCHED,
+        )
+        #: They go by the sample alone and never by the ranks, since a batch changes the rounding.
+        self._groups = [
+            [items[number] for number in group]
+            for group in even_groups([len(item.request.text) for item in items], most)
+        ]
         #: The languages that the recogniser is told, each with one of its texts.
         self.languages: dict[str, str] = {}
         if models.recognizer is not None:
@@ -133,27 +137,29 @@ class SpeechBench:
     def measure(self, model: nn.Module | None, name: str, interrupted: Callable[[], bool] = bool) -> Examples:
         """Return the examples in the sample's order. `name` is for messages. An idle rank needs no model."""
 
-        def measured(item: _Item) -> Example:
+        def measured(items: list[_Item]) -> list[Example]:
             if interrupted():
-                return {}
-            request, (wav, ended) = item.request, self._speak(model, item, name)
-            labels = {"speaker": request.speaker, "text": request.text, "prompt": request.prompt.name}
-            return labels | self._values(item, wav, ended, item.seconds / request.settings.speed)
+                return [{} for _ in items]
+            examples = self._values(items, self._speak(model, items, name))
+            return [
+                {"speaker": request.speaker, "text": request.text, "prompt": request.prompt.name} | example
+                for request, example in zip((item.request for item in items), examples, strict=True)
+            ]
 
-        return self._shared("Synthesising", measured, list(self._items.values()))
+        return self._in_order(self._shared("Synthesising", measured, self._groups))
 
     def trial_run(self, model: nn.Module) -> None:
-        """Speak and measure the longest request on this rank alone, to show the memory that takes."""
-        item = max(self._items.values(), key=lambda each: len(each.request.text))
-        self._values(item, *self._speak(model, item, "The trial"), item.seconds)
+        """Speak and measure the longest requests on this rank alone, to show the memory that takes."""
+        self._values(self._groups[0], self._speak(model, self._groups[0], "The trial"))
 
     @cached_property
     def ceiling(self) -> dict[str, float]:
-        def measured(item: _Item) -> Example:
-            return self._values(item, item.vocoded(), True, item.seconds)
+        def measured(items: list[_Item]) -> list[Example]:
+            pairs = zip(items, self._vocoded(items), strict=True)
+            return self._values(items, [self._clip(item, wav, True, item.seconds) for item, wav in pairs])
 
-        examples = self._shared("Measuring the recordings", measured, list(self._items.values()))
-        return means_of(examples, self._metrics)
+        examples = self._shared("Measuring the recordings", measured, self._groups)
+        return means_of(self._in_order(examples), self._metrics)
 
     def audio(
         self, model: nn.Module, name: str, utts: Sequence[str], originals: bool
@@ -163,15 +169,20 @@ class SpeechBench:
         rows = pc.index_in(pa.array(utts, ids.type), ids).drop_null().to_pylist()
         prompts = prompts_for(self._corpus, rows)
 
-        def media(item: _Item) -> dict[str, str]:
-            wavs = {"synthesised": self._speak(model, item, name)[0]}
-            if originals:
-                prompt = item.request.prompt.samples(self._rate)
-                wavs |= {"prompt": prompt, "real": item.real, "vocoded": item.vocoded()}
-            return self._media(wavs)
+        def media(items: list[_Item]) -> list[dict[str, str]]:
+            found = []
+            for item, clip in zip(items, self._speak(model, items, name), strict=True):
+                wavs = {"synthesised": clip.samples}
+                if originals and item.utt in utts:
+                    prompt = item.request.prompt.samples(self._rate)
+                    wavs |= {"prompt": prompt, "real": item.real, "vocoded": self._vocoded([item])[0]}
+                found.append(self._media(wavs) if item.utt in utts else {})
+            return found
 
-        items = [self._items.get(row) or self._item(row, prompts[row], 0) for row in rows]
-        return self._shared("Speaking for the page", media, items)
+        groups = [group for group in self._groups if any(item.utt in utts for item in group)]
+        groups += [[self._item(row, prompts[row], 0)] for row in rows if row not in self._items]
+        found = self._shared("Speaking for the page", media, groups)
+        return {utt: found[utt] for utt in utts if utt in found}
 
     def _item(self, row: int, prompt: int, number: int) -> _Item:
         settings = self._family.recipe.synthesis
@@ -192,53 +203,57 @@ class SpeechBench:
     def _usual_language(self) -> str:
         return main_language(unlabelled_texts(self._corpus.table))
 
-    def _shared(self, title: str, work: Callable[[_Item], T], items: list[_Item]) -> dict[str, T]:
-        """Run `work` on this rank's share of the items, and return all ranks' results by utterance."""
-        ranks, results = self._ranks, {}
-        own = items[ranks.rank :: ranks.world_size]
-        with progress(title, len(own)) as advance, one_thread(self._family.device):
-            for item in own:
-                results[item.utt] = work(item)
-                advance(1)
-        results = {utt: result for theirs in ranks.all_gather(results) for utt, result in theirs.items()}
-        return {item.utt: results[item.utt] for item in items}
+    def _shared(
+        self, title: str, work: Callable[[list[_Item]], list[T]], groups: list[list[_Item]]
+    ) -> dict[str, T]:
+        """Run `work` on this rank's share of the groups, and return all ranks' results by utterance."""
+        ranks, results = self._ranks, dict[str, T]()
+        own = groups[ranks.rank :: ranks.world_size]
+        with progress(title, sum(map(len, own))) as advance, one_thread(self._family.device):
+            for items in own:
+                results.update(zip((item.utt for item in items), work(items), strict=True))
+                advance(len(items))
+        return {utt: result for theirs in ranks.all_gather(results) for utt, result in theirs.items()}
 
-    def _speak(self, model: Any, item: _Item, name: str) -> tuple[Tensor, bool]:
-        """Return the (N,) samples, and whether the model came to an end by itself."""
-        request, name_of_voice = item.request, item.request.speaker or UNNAMED
-        if self._by_name and name_of_voice in self._family.speakers:
-            request = replace(request, prompt=None, speaker=name_of_voice)
-        try:
-            speech = Script.of(self._family, model, request).speech()
-        except SetupError:
-            raise
-        except (ModelError, UsageError) as error:  # A diverged checkpoint should rank last, not end the job.
-            if is_device_error(error):
-                raise
-            log.warning("%s cannot speak %s, which counts as silence: %s", name, item.utt, error)
-            return torch.zeros(0), True
-        return torch.from_numpy(speech.samples), speech.ended
+    def _in_order(self, examples: Examples) -> Examples:
+        return {item.utt: examples[item.utt] for item in self._items.values()}
 
-    def _values(self, item: _Item, wav: Tensor, ended: bool, expected: float) -> Example:
-        """Return each metric's value and weight. `expected` is how many seconds the text should take."""
-        request, seconds, models = item.request, len(wav) / self._rate, self._models
-        mute, values = seconds <= AT_ONCE_SECONDS, Example()
-        wav = torch.zeros(round(SILENCE_SECONDS * self._rate)) if mute else wav
-        wav_16k = resample(wav, self._rate, RATE)
-        if "runaway" in self._metrics:
-            values["runaway"] = float(is_runaway(seconds, expected, ended)), 1
-        if "similarity" in self._metrics and request.prompt.name != item.utt:
-            values["similarity"] = float(self._family.data.encoder.embed(wav_16k)[0] @ item.voice), 1
+    @torch.no_grad()
+    def _vocoded(self, items: list[_Item]) -> list[Tensor]:
+        return list(map(levelled, self._family.resynthesize_many([item.real for item in items])))
+
+    def _speak(self, model: Any, items: list[_Item], name: str) -> list[Clip]:
+        """A diverged checkpoint should rank last, not end the job. So what it cannot say is silence."""
+        scripts: dict[str, Script] = {}
+        speeches: dict[str, Speech] = {}
+        for item in items:
+            request, name_of_voice = item.request, item.request.speaker or UNNAMED
+            if self._by_name and name_of_voice in self._family.speakers:
+                request = replace(request, prompt=None, speaker=name_of_voice)
+            with _as_silence(name, item.utt):
+                scripts[item.utt] = Script.of(self._family, model, request)
+        for (utt, script), outcomes in zip(scripts.items(), speak_scripts([*scripts.values()]), strict=True):
+            with _as_silence(name, utt):
+                speeches[utt] = script.speech(script.sentences(outcomes))
+        clips = []
+        for item in items:
+            speech, expected = speeches.get(item.utt), item.seconds / item.request.settings.speed
+            wav = torch.zeros(0) if speech is None else torch.from_numpy(speech.samples)
+            clips.append(self._clip(item, wav, speech is None or speech.ended, expected))
+        return clips
+
+    def _clip(self, item: _Item, wav: Tensor, ended: bool, expected: float) -> Clip:
+        request = item.request
+        prompt = None if request.prompt.name == item.utt else request.prompt
+        language = "" if self._models.recognizer is None else self._language_of(request)
+        return Clip(wav, self._rate, request.text, language, prompt, expected, ended)
+
+    def _values(self, items: list[_Item], clips: list[Clip]) -> list[Example]:
+        examples = self._models.measure(clips, lambda: self._family.data.encoder)
         if "mcd" in self._metrics:
-            values["mcd"] = mel_cepstral_distortion(mel_of(self._family, wav), item.mel), 1
-        if models.naturalness is not None:
-            values["mos"] = 1.0 if mute else models.naturalness(wav_16k), 1
-        if (recognizer := models.recognizer) is None:
-            return values
-        language = self._language_of(request)
-        heard = "" if mute else recognizer.transcribe(wav_16k, request.text, language)  # It invents words.
-        rates = recognizer.error_rates(request.text, heard, language)
-        return values | {key: rate for key, rate in rates.items() if key in self._metrics} | {"heard": heard}
+            for item, clip, values in zip(items, clips, examples, strict=True):
+                values["mcd"] = mel_cepstral_distortion(mel_of(self._family, clip.padded), item.mel), 1
+        return examples
 
     def _media(self, wavs: dict[str, Tensor]) -> dict[str, str]:
         """Return in base64 each clip as FLAC under its name, and its mel as JPEG under `NAME_mel`."""

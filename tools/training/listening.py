@@ -25,7 +25,7 @@ from ..core.networks import CPU, build_model
 from ..core.speech import Request
 from ..inference.samples import request_for, sample_of
 from ..inference.speaker import Script, mel_of
-from ..scoring.speech import AT_ONCE_SECONDS, SILENCE_SECONDS
+from ..scoring.metric_models import AT_ONCE_SECONDS, SILENCE_SECONDS
 
 log = logging.getLogger("lockstep.tools")
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from lockstep.models.lm.preference import TokenScoring
 
 from ..errors import UsageError
-from ..speech import Request, Speech
+from ..speech import Request, Speech, seeded
 from .model import M, Model
 
 
@@ -30,6 +30,14 @@ class Sampling(Model[M]):
     def decode(self, request: Request, sample: Any) -> Tensor | Speech:
         """Return the sound of a sample, as `speak` would give it."""
         raise NotImplementedError(f"{type(self).__name__} needs a method `decode` for GRPO.")
+
+    def decode_many(self, requests: Sequence[Request], samples: Sequence[Any]) -> Sequence[Tensor | Speech]:
+        """Return what `decode` would for each sample. Override this instead of it to decode in batches."""
+        results = []
+        for request, sample in zip(requests, samples, strict=True):
+            with seeded(request, self.device):
+                results.append(self.decode(request, sample))
+        return results
 
     @property
     def can_sample(self) -> bool:

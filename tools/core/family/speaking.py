@@ -10,7 +10,7 @@ from torch import Tensor
 from lockstep.frontend.mel import MelSpectrogram
 
 from ..errors import UsageError
-from ..speech import Request, Speech
+from ..speech import Request, Speech, seeded
 from ..vocoders import load_vocoder
 from ..voices import prompt_encoder, speaker_of
 from .data import Preprocessing
@@ -42,9 +42,25 @@ class Speaking(Preprocessing[M]):
         """Return (N,) samples at `sample_rate`. The model is in eval mode, and torch is seeded."""
         raise NotImplementedError
 
+    def speak_many(self, model: M, requests: Sequence[Request]) -> Sequence[Tensor | Speech]:
+        """Return what `speak` would for each request. Override this instead of it to speak in batches.
+
+        Each result must go by its request's seed alone. Its neighbours may change only the rounding.
+        """
+        results = []
+        for request in requests:
+            with seeded(request, self.device):
+                results.append(self.speak(model, request))
+        return results
+
+    @property
+    def speech_batch(self) -> int:
+        """The most requests that `speak_many` gets at once."""
+        return 1 if type(self).speak_many is Speaking.speak_many else 32
+
     @property
     def speaks(self) -> bool:
-        return type(self).speak is not Speaking.speak
+        return type(self).speak is not Speaking.speak or type(self).speak_many is not Speaking.speak_many
 
     @property
     def sample_rate(self) -> int:
@@ -80,6 +96,10 @@ class Speaking(Preprocessing[M]):
     def resynthesize(self, samples: Tensor) -> Tensor:
         """Send a recording through the parts that are not trained. That gives the metrics' ceiling."""
         return samples
+
+    def resynthesize_many(self, recordings: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return what `resynthesize` would for each recording. Override this instead of it for batches."""
+        return [self.resynthesize(samples) for samples in recordings]
 
     @cached_property
     def spectrogram(self) -> MelSpectrogram:

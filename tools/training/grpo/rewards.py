@@ -6,16 +6,12 @@ from typing import SupportsFloat
 
 import torch
 
-from lockstep.frontend.audio import resample
-from lockstep.frontend.speaker.encoder import RATE
-
 from ...core import plugins
 from ...core.errors import UsageError
 from ...core.family import Family
 from ...core.metrics import SPEECH_METRICS
 from ...core.speech import Request, Speech
-from ...scoring.metric_models import MetricModels
-from ...scoring.speech import AT_ONCE_SECONDS, SILENCE_SECONDS, is_runaway
+from ...scoring.metric_models import Clip, MetricModels
 
 #: The metrics that the log has besides those of the rewards.
 _TAKEN = {"loss", "reward", "kl", "equal_groups", "weight", "lr", "grad_norm", "epoch", *SPEECH_METRICS}
@@ -39,47 +35,46 @@ class Rewards:
             else:
                 self._functions[metric], self._weights[metric] = plugins.find(name), weight
         try:
-            self._metric_models = MetricModels(self._weights, listening.asr_model, listening.asr_language)
+            self._metric_models = MetricModels(
+                {*self._weights, "runaway"}, listening.asr_model, listening.asr_language
+            )
         except UsageError as error:
             raise UsageError(
                 f"{str(error).replace('--asr_', 'listening.asr_')}\n"
                 "Or leave that metric out of train_conf.grpo.rewards."
             ) from None
         self._metric_models.to(family.device)
-        self._encoder = family.data.encoder if "similarity" in self._weights else None
+        _ = "similarity" in self._weights and family.data.encoder  # Missing weights should fail now.
 
-    def measure(self, speeches: Sequence[Speech], request: Request, seconds: float) -> list[dict[str, float]]:
+    def measure(
+        self, speeches: Sequence[Speech], requests: Sequence[Request], seconds: Sequence[float]
+    ) -> list[dict[str, float]]:
         """Return each sample's metrics, with their weighted sum as `reward`.
 
-        The text should take `seconds`.
+        Each text should take its `seconds`.
         """
-        metrics = [{"runaway": float(is_runaway(each.seconds, seconds, each.ended))} for each in speeches]
-        mute = [each.seconds <= AT_ONCE_SECONDS for each in speeches]
-        wavs = [
-            torch.zeros(round(SILENCE_SECONDS * RATE))
-            if silent
-            else resample(torch.from_numpy(speech.samples), speech.sample_rate, RATE)
-            for speech, silent in zip(speeches, mute, strict=True)
+        language_of, found = self._family.recipe.text.normalizer.named_language, []
+        clips = [
+            Clip(
+                torch.from_numpy(speech.samples),
+                speech.sample_rate,
+                request.text,
+                language_of(request.language),
+                request.prompt,
+                expected,
+                speech.ended,
+            )
+            for speech, request, expected in zip(speeches, requests, seconds, strict=True)
         ]
-        if (recognizer := self._metric_models.recognizer) is not None:
-            language = self._family.recipe.text.normalizer.named_language(request.language)
-            audible = [wav for wav, silent in zip(wavs, mute, strict=True) if not silent]
-            heard = iter(recognizer.transcribe_readings(audible, request.text, language))
-            for own, silent in zip(metrics, mute, strict=True):
-                rates = recognizer.error_rates(request.text, "" if silent else next(heard), language)
-                own |= {name: rate for name, (rate, _) in rates.items() if name in self._weights}
-        if self._encoder is not None and request.prompt is not None:
-            voice = self._encoder.embed(request.prompt.samples(RATE))[0]
-            for own, wav in zip(metrics, wavs, strict=True):
-                own["similarity"] = float(self._encoder.embed(wav)[0] @ voice)
-        for own, speech, wav, silent in zip(metrics, speeches, wavs, mute, strict=True):
-            if self._metric_models.naturalness is not None:
-                own["mos"] = 1.0 if silent else self._metric_models.naturalness(wav)
+        examples = self._metric_models.measure(clips, lambda: self._family.data.encoder)
+        for example, speech, request in zip(examples, speeches, requests, strict=True):
+            own = {name: value[0] for name, value in example.items() if not isinstance(value, str)}
             own |= {name: function(speech, request) for name, function in self._functions.items()}
-            own |= {name: _number(name, value, request) for name, value in own.items()}
+            own = {name: _number(name, value, request) for name, value in own.items()}
             # A text without words has no error rate, in any of its samples.
             own["reward"] = math.fsum(weight * own.get(name, 0) for name, weight in self._weights.items())
-        return metrics
+            found.append(own)
+        return found
 
 
 def _number(name: str, value: SupportsFloat | str, request: Request) -> float:

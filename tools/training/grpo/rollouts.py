@@ -8,13 +8,14 @@ from torch import nn
 
 from lockstep.executor import Executor, Hook
 from lockstep.executor.forward import autocast
-from lockstep.executor.seeding import seed_all, seed_of
+from lockstep.executor.seeding import seed_of
 from lockstep.frontend.loading.batching import Batch
 
 from ...core.speech import Speech
 from ...inference.speaker import as_speech
 from ...scoring.losses import full_precision
-from ...scoring.speech import SILENCE_SECONDS, one_thread
+from ...scoring.metric_models import SILENCE_SECONDS
+from ...scoring.speech import one_thread
 from ..listening import whole_model
 from .data import Group, GrpoData
 from .objective import Rollout, temperature_of
@@ -60,13 +61,13 @@ class Rollouts(Hook):
 
     def _rewarded(self, group: Group, samples: list[object]) -> Rollout:
         """The decoder adds the same noise to all samples, so that their tokens alone tell them apart."""
-        family, request, speeches = self._family, group.request, []
+        family, request, count = self._family, group.request, len(samples)
         with one_thread(family.device), full_precision():
-            for sample in samples:
-                seed_all(family.device, request.settings.seed)
-                speeches.append(as_speech(family, request, family.decode(request, sample)))
+            sounds = family.decode_many([request] * count, samples)
+            speeches = [as_speech(family, request, sound) for sound in sounds]
             prompted = replace(request, prompt=self._data.recording(group.prompt))
-            metrics = self._rewards.measure(speeches, prompted, self._data.expected_seconds(request.text))
+            seconds = self._data.expected_seconds(request.text)
+            metrics = self._rewards.measure(speeches, [prompted] * count, [seconds] * count)
         if self.executor.model.training:
             ranked = sorted(map(_Heard, speeches, metrics), key=lambda each: each.metrics["reward"])
             self._shown = max(filter(None, [self._shown, (ranked[-1], ranked[0])]), key=_spread)

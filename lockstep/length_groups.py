@@ -1,0 +1,37 @@
+"""These functions run a network on items of unequal lengths, in batches that need little padding."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def length_groups(lengths: Sequence[int], budget: float) -> list[list[int]]:
+    """Return the items' numbers in groups of similar lengths, the longest first.
+
+    Padded to its longest item, a group stays within `budget`. An item that exceeds it is alone.
+    """
+    groups: list[list[int]] = []
+    for number in sorted(range(len(lengths)), key=lambda number: -lengths[number]):
+        if not groups or (len(groups[-1]) + 1) * lengths[groups[-1][0]] > budget:
+            groups.append([])
+        groups[-1].append(number)
+    return groups
+
+
+def even_groups(lengths: Sequence[int], most: int) -> list[list[int]]:
+    """Return the items' numbers, the longest first, in the fewest equal groups of at most `most`."""
+    order = sorted(range(len(lengths)), key=lambda number: -lengths[number])
+    count = -(-len(order) // most)
+    return [order[len(order) * n // count : len(order) * (n + 1) // count] for n in range(count)]
+
+
+def map_groups(
+    run: Callable[[list[T]], Sequence[R]], items: Sequence[T], groups: Sequence[Sequence[int]]
+) -> list[R]:
+    """Call `run` on each group of `items`, and return its results in the order of `items`."""
+    results: dict[int, R] = {}
+    for group in groups:
+        results.update(zip(group, run([items[number] for number in group]), strict=True))
+    return [results[number] for number in range(len(items))]
