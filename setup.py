@@ -14,10 +14,11 @@ EXTRAS = {
     "8bit": ["torchao>=0.14"],
     "asr": ["opencc", "transformers>=4.50", "wetext>=0.1.8"],
     "bench": ["accelerate", "lightning", "onnx", "onnxruntime"],
-    "codecs": ["snac", "transformers>=5"],
+    "codecs": ["snac", "transformers>=4.57.3"],
     # What a CosyVoice checkout imports to train. Its code needs these older versions.
     "cosyvoice": [
-        *("HyperPyYAML>=1.2.3", "ruamel.yaml<0.19", "onnxruntime", "peft<0.18", "transformers==4.51.3"),
+        *("HyperPyYAML>=1.2.3", "ruamel.yaml<0.19", "onnxruntime", "peft<0.18"),
+        "transformers>=4.51.3,<5",
         *("conformer==0.3.2", "diffusers==0.29.0", "x-transformers==2.11.24", "openai-whisper", "pyworld"),
         *(
             "gdown",
@@ -43,6 +44,7 @@ EXTRAS = {
         *("anyascii", "distillmos", "praatio>=6", "pysubs2>=1.7", "silero-vad>=6"),
         *("opencc", "transformers>=4.50", "wetext>=0.1.8"),
     ],
+    "qwen3": ["qwen-tts==0.1.1"],  # It pins transformers 4.57.3.
     "s3": ["s3fs>=2025.3"],  # For another store, install its own package for fsspec, such as gcsfs.
     "tokenizers": ["tokenizers"],
     "vocos": [],  # Its download needs only what Lockstep itself installs.
@@ -52,7 +54,7 @@ DEV = [
     *(
         package
         for extra, packages in EXTRAS.items()
-        if extra not in ("bench", "cosyvoice")
+        if extra not in ("bench", "cosyvoice", "qwen3")
         for package in packages
     ),
     *("build", "hypothesis", "import-linter>=2.18", "pytest", "pytest-xdist", "ruff"),
