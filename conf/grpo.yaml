@@ -3,7 +3,7 @@
 format_version: 1
 
 train_conf:
-  grpo: {}
+  grpo: {holdout: 0.1}
   max_epoch: 1
   max_steps: null
   batches_per_step: 8
@@ -16,11 +16,11 @@ train_conf:
   scheduler_conf: {warmup_steps: 0}
   grad_clip: 1.0
   ema_decay: null
-  early_stop_patience: null
+  early_stop_patience: 4
   estimate_train_loss: false
   monitor: loss
   save_per_epoch: 0
-  save_per_step: 50
+  save_per_step: 25
   cv_per_step: null
   cv_per_epoch: null
   keep_last: 5

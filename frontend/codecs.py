@@ -3,7 +3,7 @@
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
 from pathlib import Path
@@ -13,8 +13,12 @@ import torch
 from torch import Tensor
 
 from lockstep.device_errors import is_device_error
+from lockstep.length_groups import length_groups, map_groups
 
 from .errors import DataError
+
+#: The padded seconds that are decoded at once. Each takes about 30 MB.
+_CPU_SECONDS, _GPU_SECONDS = 12, 80
 
 
 class PublishedCodec(ABC):
@@ -87,7 +91,20 @@ class Mimi(PublishedCodec):
         return self.network.encode(samples[None, None], num_quantizers=self.slots).audio_codes[0].T
 
     def decode(self, codes: Tensor) -> Tensor:
-        return self.network.decode(codes.T[None]).audio_values[0, 0]
+        return self.decode_many([codes])[0]
+
+    def decode_many(self, clips: Sequence[Tensor]) -> list[Tensor]:
+        """Decode in batches. A causal decoder never sees the padding after a clip's end."""
+
+        def run(group: list[Tensor]) -> list[Tensor]:
+            padded = torch.nn.utils.rnn.pad_sequence(group, batch_first=True)
+            samples = self.network.decode(padded.mT).audio_values[:, 0]
+            hop = samples.shape[1] // padded.shape[1]
+            return [row[: len(codes) * hop] for row, codes in zip(samples, group, strict=True)]
+
+        seconds = _CPU_SECONDS if self.device.type == "cpu" else _GPU_SECONDS
+        budget = seconds * self.frame_rate * self.network.config.use_causal_conv
+        return map_groups(run, clips, length_groups(list(map(len, clips)), budget))
 
     def _load(self) -> Any:
         from transformers import MimiModel

@@ -1,6 +1,6 @@
 """These functions run a network on items of unequal lengths, in batches that need little padding."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -25,6 +25,11 @@ def even_groups(lengths: Sequence[int], most: int) -> list[list[int]]:
     order = sorted(range(len(lengths)), key=lambda number: -lengths[number])
     count = -(-len(order) // most)
     return [order[len(order) * n // count : len(order) * (n + 1) // count] for n in range(count)]
+
+
+def equal_groups(keys: Sequence[Hashable]) -> list[list[int]]:
+    """Return the numbers of the items that have the same key, such as a setting that a batch must share."""
+    return [[number for number, key in enumerate(keys) if key == each] for each in dict.fromkeys(keys)]
 
 
 def map_groups(

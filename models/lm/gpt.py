@@ -90,6 +90,7 @@ class Sampler:
         ):
             if not 0 <= value < math.inf:
                 raise ModelError(f"{name} must be 0 or more, not {value}")
+        self.max_new_tokens = max_new_tokens
         self.temperature = temperature
         self.top_k = top_k
         self.generator = torch.Generator().manual_seed(seed % 2**64)

@@ -107,8 +107,9 @@ def sample_from(
         end = scores.shape[1] - 1
         noise = [torch.rand(end + 1, generator=generators[n], dtype=torch.float64) for n in live]
         choices = (scores - (-torch.stack(noise).log()).log()).argmax(1)
-        for number, choice, row in zip(live, choices.tolist(), scores, strict=True):
-            drawn[number].append((choice, float(row[choice])))
+        chosen = scores.gather(1, choices[:, None])[:, 0].tolist()
+        for number, choice, score in zip(live, choices.tolist(), chosen, strict=True):
+            drawn[number].append((choice, score))
         limits = torch.tensor([draws[number].most_frames * slots for number in live])
         going = ((choices < end) & (step + 1 < limits)).nonzero()[:, 0]
         if live := [live[at] for at in going.tolist()]:

@@ -1,6 +1,6 @@
 """This model leads from a text and a speaker embedding to speech tokens, by the transformer of `gpt.py`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -55,7 +55,6 @@ class SpeechTokenLM(Standardising):
         targets = targets.masked_fill(position > lengths[:, None], IGNORED)
         return self.head(self._states(text, text_lengths, embedding, speech)), targets
 
-    @torch.no_grad()
     def generate(
         self,
         text: Tensor,
@@ -71,20 +70,37 @@ class SpeechTokenLM(Standardising):
 
         With a `frame` of so many tokens, the boundary can only follow a whole frame.
         """
-        if text.ndim != 1 or len(text) == 0 or embedding.ndim != 1:
-            raise ModelError("give one text of at least one token, and one speaker embedding")
-        check_ids("text token", text, self.text_embedding.num_embeddings)
         sampler = Sampler(max_new_tokens, temperature, top_k, seed)
+        return self.generate_many([(text, embedding)], [sampler], frame)[0]
+
+    @torch.no_grad()
+    def generate_many(
+        self, inputs: Sequence[tuple[Tensor, Tensor]], samplers: Sequence[Sampler], frame: int = 0
+    ) -> list[Tensor]:
+        """Return what `generate` gives for each text and embedding. A row that ends leaves the batch."""
+        for text, embedding in inputs:
+            if text.ndim != 1 or len(text) == 0 or embedding.ndim != 1:
+                raise ModelError("give one text of at least one token, and one speaker embedding")
+            check_ids("text token", text, self.text_embedding.num_embeddings)
         device = self.embedding_mean.device
-        prompt = (text.to(device)[None], torch.tensor([len(text)], device=device), embedding.to(device)[None])
-        speech = torch.zeros(1, 0, dtype=torch.long, device=device)
-        for step in range(max_new_tokens):
-            logits = self.head(self._states(*prompt, speech)[0, -1])
-            token = sampler.draw(logits[:-1] if frame and (not step or step % frame) else logits)
-            if token == self.boundary:
+        prompts = (
+            nn.utils.rnn.pad_sequence([text.to(device) for text, _ in inputs], batch_first=True),
+            torch.tensor([len(text) for text, _ in inputs], device=device),
+            torch.stack([embedding.to(device) for _, embedding in inputs]),
+        )
+        drawn: list[list[int]] = [[] for _ in inputs]
+        for step in range(max(sampler.max_new_tokens for sampler in samplers)):
+            live = [n for n, row in enumerate(drawn) if len(row) == step < samplers[n].max_new_tokens]
+            if not live:
                 break
-            speech = F.pad(speech, (0, 1), value=token)
-        return speech[0]
+            speech = torch.tensor([drawn[row] for row in live], dtype=torch.long, device=device)
+            texts, lengths, voices = (each[live] for each in prompts)
+            logits = self.head(self._states(texts, lengths, voices, speech)[:, -1]).cpu()
+            may_end = not frame or (step > 0 and step % frame == 0)
+            for row, scores in zip(live, logits if may_end else logits[:, :-1], strict=True):
+                if (token := samplers[row].draw(scores)) != self.boundary:
+                    drawn[row].append(token)
+        return [torch.tensor(row, dtype=torch.long, device=device) for row in drawn]
 
     def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
         return perplexity_of(means)

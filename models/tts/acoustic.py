@@ -1,22 +1,26 @@
 """The text-to-mel models share this: it reads a speech batch, aligns it, and reports losses per frame."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lockstep.length_groups import length_groups, map_groups
 from lockstep.row_random import RowRandom
 
 from ..config import AcousticConfig
 from ..layers.basic import length_mask
 from ..layers.statistics import Standardising
-from .aligner import Aligner, Layout
+from .aligner import Aligner, Layout, lay_out
 from .decoder import FrameDecoder
 
 Batch = Mapping[str, Any]
 Device = torch.device | str
+
+#: The padded frames that synthesis decodes at once. On a CPU, more would only add padding.
+_CPU_FRAMES, _GPU_FRAMES = 3000, 32000
 
 
 @dataclass(frozen=True)
@@ -87,5 +91,29 @@ class AcousticModel(Standardising):
         result |= {name: value.detach().sum() / weight for name, value in sums.items()}
         return result | {"per_example": total.detach() / frames, "per_example_weight": frames}
 
-    def _synthesis(self, mel: Tensor, layout: Layout) -> Synthesis:
-        return Synthesis(self._raw_mel(mel[0]), layout.durations[0])
+    def _synthesize(
+        self,
+        texts: Sequence[Tensor],
+        voice: Tensor,
+        speeds: Sequence[float],
+        decode: Callable[[list[int], list[int], Layout, Tensor], Tensor],
+    ) -> list[Synthesis]:
+        """Lay the texts out, and decode them in groups of similar lengths.
+
+        `decode(rows, frames, layout, voice)` returns the standardised mels (B, T, n_mels) of those rows.
+        """
+        hidden, means, durations = self.aligner.predict(texts, voice, speeds)
+        lengths = durations.sum(1).tolist()
+
+        def run(rows: list[int]) -> list[Synthesis]:
+            frames, tokens = [lengths[row] for row in rows], max(len(texts[row]) for row in rows)
+            own = rows, slice(tokens)
+            layout = lay_out(hidden[own], means[own], durations[own], max(frames))
+            mels = self._raw_mel(decode(rows, frames, layout, voice[rows]))
+            return [
+                Synthesis(mel[: lengths[row]], durations[row, : len(texts[row])])
+                for row, mel in zip(rows, mels, strict=True)
+            ]
+
+        budget = _CPU_FRAMES if voice.is_cpu else _GPU_FRAMES
+        return map_groups(run, range(len(texts)), length_groups(lengths, budget))

@@ -1,6 +1,7 @@
 """This module has the text encoder, its alignment with a mel, and the durations that it learns from that."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -62,19 +63,25 @@ class Aligner(nn.Module):
             deviance = target * (target.log() - log_durations - 1) + log_durations.exp()
             return layout, squared_error(layout.prior, mel, layout.mask), (deviance * tokens).sum(1)
 
-    def predict(self, text: Tensor, voice: Tensor, speed: float) -> Layout:
-        """Lay one text (L,) in a voice (1, width) out by its predicted durations."""
-        if text.ndim != 1 or len(text) == 0:
-            raise ModelError(f"the text must be one row of at least one token, not {tuple(text.shape)}")
-        if int(text.min()) < 0 or int(text.max()) >= self.embedding.num_embeddings:
+    def predict(
+        self, texts: Sequence[Tensor], voice: Tensor, speeds: Sequence[float]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the states, means and durations of texts (L,) in voices (B, width), for `lay_out`."""
+        for text, speed in zip(texts, speeds, strict=True):
+            if text.ndim != 1 or len(text) == 0:
+                raise ModelError(f"the text must be one row of at least one token, not {tuple(text.shape)}")
+            if not 0 < speed < math.inf:
+                raise ModelError(f"speed must be above 0, not {speed}")
+        padded = nn.utils.rnn.pad_sequence(list(texts), batch_first=True)
+        if int(padded.min()) < 0 or int(padded.max()) >= self.embedding.num_embeddings:
             raise ModelError(
                 f"token ids must lie in 0..{self.embedding.num_embeddings - 1}; "
                 "encode the text with this checkpoint's vocabulary"
             )
-        if not 0 < speed < math.inf:
-            raise ModelError(f"speed must be above 0, not {speed}")
-        hidden, means, ends = self.predict_ends(text.to(voice.device)[None], voice, speed)
-        frames = float(ends[0, -1])
+        mask = length_mask(torch.tensor(list(map(len, texts)), device=voice.device), padded.shape[1])
+        speed_column = torch.tensor(speeds, dtype=torch.float32, device=voice.device)[:, None]
+        hidden, means, ends = self.predict_ends(padded.to(voice.device), mask, voice, speed_column)
+        frames = float(ends.max())
         if math.isnan(frames):
             raise ModelError("the predicted durations are not numbers; check the weights and the prompt")
         if frames > MAX_FRAMES:
@@ -82,15 +89,16 @@ class Aligner(nn.Module):
                 f"the speech would take {frames:.0f} frames, over the limit of {MAX_FRAMES}; "
                 "split the text or raise the speed"
             )
-        return lay_out(hidden, means, F.pad(ends.long(), (1, 0)).diff(), int(frames))
+        return hidden, means, F.pad(ends.long(), (1, 0)).diff()
 
     def predict_ends(
-        self, text: Tensor, voice: Tensor, speed: float | Tensor
+        self, text: Tensor, mask: Tensor, voice: Tensor, speed: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return for one text (1, L) its states, its means, and (1, L) the frame after each token's last."""
-        hidden, means, log_durations = self._encode(text, torch.ones_like(text, dtype=torch.bool), voice)
+        """Return for texts (B, L) their states, their means, and (B, L) the frame after each token's last."""
+        hidden, means, log_durations = self._encode(text, mask, voice)
+        durations = (log_durations.exp() / speed).clamp(min=1) * mask
         # Rounding the ends, not the durations, keeps the errors from adding up.
-        return hidden, means, ((log_durations.exp() / speed).clamp(min=1).double().cumsum(1) + 0.5).floor()
+        return hidden, means, (durations.double().cumsum(1) + 0.5).floor()
 
     def flops(self, examples: int, tokens: int, frames: int) -> float:
         """Return the forward and backward operations, without those of the search."""

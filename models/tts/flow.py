@@ -1,11 +1,14 @@
 """This model turns text into a mel by conditional flow matching, in the voice of a speaker embedding."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lockstep.length_groups import equal_groups, map_groups
 from lockstep.row_random import RowRandom
 
 from ..config import FlowConfig
@@ -16,6 +19,18 @@ from .aligner import Layout, squared_error
 
 _TIME_FEATURES = 32
 _RESIDUAL_STD = 0.5  # roughly how far a standardised mel lies from its token's mean
+
+
+class FlowInputs(NamedTuple):
+    """These are the arguments of one call of `synthesize`."""
+
+    text: Tensor
+    embedding: Tensor
+    steps: int
+    guidance: float
+    temperature: float
+    speed: float
+    seed: int
 
 
 class FlowMatchingTTS(AcousticModel):
@@ -57,7 +72,6 @@ class FlowMatchingTTS(AcousticModel):
             flow = self._flow_error(mel, random.normal("noise", *mel.shape[1:]), time, layout, voice)
         return self._report({"flow_loss": flow, **sums}, layout)
 
-    @torch.no_grad()
     def synthesize(
         self,
         text: Tensor,
@@ -74,37 +88,61 @@ class FlowMatchingTTS(AcousticModel):
         `guidance` is how far to go beyond the conditioned velocity, away from that with the condition
         dropped: 0 is none. `temperature` scales the starting noise. The global random state is left alone.
         """
-        if steps < 1:
-            raise ModelError(f"steps must be at least 1, not {steps}")
-        for name, value in (("guidance", guidance), ("temperature", temperature)):
+        inputs = FlowInputs(text, embedding, steps, guidance, temperature, speed, seed)
+        return self.synthesize_many([inputs])[0]
+
+    @torch.no_grad()
+    def synthesize_many(self, inputs: Sequence[FlowInputs]) -> list[Synthesis]:
+        """Return what `synthesize` gives for each, to rounding."""
+        for each in inputs:
+            self._check(each)
+        return map_groups(self._solve, inputs, equal_groups([(x.steps, x.guidance > 0) for x in inputs]))
+
+    def _check(self, inputs: FlowInputs) -> None:
+        if inputs.steps < 1:
+            raise ModelError(f"steps must be at least 1, not {inputs.steps}")
+        for name, value in (("guidance", inputs.guidance), ("temperature", inputs.temperature)):
             if not 0 <= value < math.inf:
                 raise ModelError(f"{name} must be 0 or more, not {value}")
-        if guidance and not self.config.condition_dropout:
+        if inputs.guidance and not self.config.condition_dropout:
             raise ModelError("a model trained with condition_dropout 0 cannot be guided; set guidance to 0")
-        if embedding.ndim != 1:
-            raise ModelError(f"the speaker embedding must be one vector, not {tuple(embedding.shape)}")
+        if inputs.embedding.ndim != 1:
+            raise ModelError(f"the speaker embedding must be one vector, not {tuple(inputs.embedding.shape)}")
 
-        device = self.mel_mean.device
-        voice = self.speaker(self._standard_embedding(embedding.to(device))[None])
-        layout = self.aligner.predict(text, voice, speed)
-        x = temperature * torch.randn(layout.prior.shape, generator=_generator(seed)).to(device)
-        if guidance:
-            layout, voice = self.with_blank(layout, voice)
-        for step in range(steps):
-            x = x + self.guided_velocity(x, step / steps, layout, voice, guidance) / steps
-        return self._synthesis(x, layout)
+    def _solve(self, inputs: list[FlowInputs]) -> list[Synthesis]:
+        """All `inputs` have the same steps, and all or none are guided."""
+        device, steps = self.mel_mean.device, inputs[0].steps
+
+        def decode(rows: list[int], frames: list[int], layout: Layout, voice: Tensor) -> Tensor:
+            own, n_mels = [inputs[row] for row in rows], layout.prior.shape[2]
+            noises = [
+                each.temperature * torch.randn(count, n_mels, generator=_generator(each.seed))
+                for each, count in zip(own, frames, strict=True)
+            ]
+            x = nn.utils.rnn.pad_sequence(noises, batch_first=True).to(device)
+            guidance = x.new_tensor([each.guidance for each in own])[:, None, None]
+            if own[0].guidance:
+                layout, voice = self.with_blank(layout, voice)
+            for step in range(steps):
+                x = x + self.guided_velocity(x, step / steps, layout, voice, guidance) / steps
+            return x
+
+        embeddings = torch.stack([each.embedding.to(device) for each in inputs])
+        voice = self.speaker(self._standard_embedding(embeddings))
+        return self._synthesize([x.text for x in inputs], voice, [x.speed for x in inputs], decode)
 
     def with_blank(self, layout: Layout, voice: Tensor) -> tuple[Layout, Tensor]:
-        """Turn one example into a batch of two: itself, and itself with the condition dropped."""
-        pair = Layout(*(torch.cat([part, part]) for part in layout))
-        return _keep_condition(pair, voice, torch.tensor([True, False], device=voice.device))
+        """Double a batch: itself, and then itself with the condition dropped."""
+        keep = torch.arange(2 * len(voice), device=voice.device) < len(voice)
+        return _keep_condition(Layout(*(torch.cat([x, x]) for x in layout)), voice.repeat(2, 1), keep)
 
     def guided_velocity(
-        self, x: Tensor, time: float | Tensor, layout: Layout, voice: Tensor, guidance: float | Tensor
+        self, x: Tensor, time: float | Tensor, layout: Layout, voice: Tensor, guidance: Tensor
     ) -> Tensor:
-        """Return the velocity of (1, T, n_mels) at one time. Guidance needs what `with_blank` gives."""
-        velocity = self._velocity(x.expand_as(layout.prior), x.new_zeros(len(voice)) + time, layout, voice)
-        return velocity[:1] + guidance * (velocity[:1] - velocity[-1:])
+        """Return the velocity of (B, T, n_mels) at one time. Guidance needs what `with_blank` gives."""
+        rows, times = len(x), x.new_zeros(len(voice)) + time
+        velocity = self._velocity(x.repeat(len(voice) // rows, 1, 1), times, layout, voice)
+        return velocity[:rows] + guidance * (velocity[:rows] - velocity[-rows:])
 
     def _voice(self, batch: Batch, device: Device, random: RowRandom | None = None) -> Tensor:
         embedding = self._standard_embedding(batch["embedding"].to(device, non_blocking=True))

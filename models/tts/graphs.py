@@ -23,7 +23,7 @@ class EncoderGraph(nn.Module):
         else:
             batch = {f"{name}_id": voice[number, None] for number, name in enumerate(LABELS)}
         style = self.model._voice(batch, ids.device)
-        hidden, means, ends = self.model.aligner.predict_ends(ids[None], style, speed)
+        hidden, means, ends = self.model.aligner.predict_ends(ids[None], ids[None] >= 0, style, speed)
         ends = ends[0].long()
         return ends - nn.functional.pad(ends, (1, 0))[:-1], hidden[0], means[0], style[0]
 

@@ -1,5 +1,8 @@
 """This model turns text and labels into a mel, and learns by masked squared error."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
@@ -9,6 +12,16 @@ from .acoustic import AcousticModel, Batch, Device, Synthesis
 from .aligner import Layout, squared_error
 
 LABELS = ("speaker", "language", "emotion")
+
+
+class RegressionInputs(NamedTuple):
+    """These are the arguments of one call of `synthesize`."""
+
+    text: Tensor
+    speaker: int
+    language: int
+    emotion: int
+    speed: float
 
 
 class MelRegression(AcousticModel):
@@ -38,20 +51,24 @@ class MelRegression(AcousticModel):
         error = squared_error(self._decode(layout, voice), mel, layout.mask)
         return self._report({"mel_loss": error, **sums}, layout)
 
-    @torch.no_grad()
     def synthesize(
         self, text: Tensor, *, speaker: int = 0, language: int = 0, emotion: int = 0, speed: float = 1.0
     ) -> Synthesis:
         """Speak text (L,) with the given label ids. Call it in eval mode."""
+        return self.synthesize_many([RegressionInputs(text, speaker, language, emotion, speed)])[0]
+
+    @torch.no_grad()
+    def synthesize_many(self, inputs: Sequence[RegressionInputs]) -> list[Synthesis]:
+        """Return what `synthesize` gives for each, to rounding."""
+        texts, *columns, speeds = zip(*inputs, strict=True)
         labels = {}
-        for name, label in zip(LABELS, (speaker, language, emotion), strict=True):
+        for name, ids in zip(LABELS, columns, strict=True):
             known = getattr(self, name).num_embeddings - 1
-            if not 0 <= label <= known:
-                raise ModelError(f"{name} id {label} is outside 0..{known}, the ids that this model knows")
-            labels[f"{name}_id"] = torch.tensor([label])
+            if wrong := [label for label in ids if not 0 <= label <= known]:
+                raise ModelError(f"{name} id {wrong[0]} is outside 0..{known}, the ids that this model knows")
+            labels[f"{name}_id"] = torch.tensor(ids)
         voice = self._voice(labels, self.mel_mean.device)
-        layout = self.aligner.predict(text, voice, speed)
-        return self._synthesis(self._decode(layout, voice), layout)
+        return self._synthesize(texts, voice, speeds, lambda _rows, _frames, *laid: self._decode(*laid))
 
     def _voice(self, batch: Batch, device: Device) -> Tensor:
         speaker, language, emotion = (batch[f"{name}_id"].to(device, non_blocking=True) for name in LABELS)

@@ -7,6 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
+def _masked(x: Tensor, mask: Tensor | None) -> Tensor:
+    return x if mask is None else x * mask
+
+
 class _Block(nn.Module):
     def __init__(self, width: int, hidden: int, scale: float) -> None:
         super().__init__()
@@ -21,10 +25,10 @@ class _Block(nn.Module):
     def reset_parameters(self) -> None:
         nn.init.constant_(self.gamma, self.scale)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
         """Transform (B, T, width), and keep that shape."""
         # Seen as (B, width, 1, T) the input is already channels-last, which is several times quicker.
-        weight, image = self.dwconv.weight.view(-1, 1, 1, 7), x.mT[:, :, None]
+        weight, image = self.dwconv.weight.view(-1, 1, 1, 7), _masked(x, mask).mT[:, :, None]
         mixed = F.conv2d(image, weight, self.dwconv.bias, padding=(0, 3), groups=len(weight))[:, :, 0].mT
         return x + self.gamma * self.pwconv2(F.gelu(self.pwconv1(self.norm(mixed))))
 
@@ -41,9 +45,15 @@ class ConvNeXt(nn.Module):
         self.final_layer_norm = nn.LayerNorm(width, eps=1e-6)
         self.out = nn.Linear(width, outputs)
 
-    def outputs(self, mel: Tensor) -> Tensor:
-        """Turn log-mels (B, T, n_mels) into (B, T, outputs), in fp32, since a phase needs all its bits."""
-        x = self.final_layer_norm(self.convnext(self.norm(self.embed(mel.mT).mT)))
+    def outputs(self, mel: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Turn log-mels (B, T, n_mels) into (B, T, outputs), in fp32, since a phase needs all its bits.
+
+        A convolution sees nothing where `mask` (T, 1) is 0, as beyond the ends of a clip.
+        """
+        x = self.norm(self.embed(_masked(mel, mask).mT).mT)
+        for block in self.convnext:
+            x = block(x, mask)
+        x = self.final_layer_norm(x)
         with torch.autocast("cuda" if mel.is_cuda else "cpu", enabled=False):
             return self.out(x.float())
 

@@ -4,7 +4,7 @@ Griffin-Lim finds a good phase for true magnitudes. What makes it sound rough is
 guesses from a mel, which has no harmonics above the lowest few.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -38,9 +38,9 @@ class Correction(ConvNeXt):
         model.load_state_dict({name: value.float() for name, value in weights.items()}, assign=True)
         return model.eval()
 
-    def forward(self, mel: Tensor) -> Tensor:
+    def forward(self, mel: Tensor, mask: Tensor | None = None) -> Tensor:
         """Turn log-mels (B, T, n_mels) into a factor (B, T, bins) for each of Griffin-Lim's magnitudes."""
-        return self.outputs((mel - _LEVEL) / _SPREAD).clamp(max=_LARGEST_LOG_FACTOR).exp()
+        return self.outputs((mel - _LEVEL) / _SPREAD, mask).clamp(max=_LARGEST_LOG_FACTOR).exp()
 
 
 class CorrectedGriffinLim(nn.Module):
@@ -75,6 +75,6 @@ class CorrectedGriffinLim(nn.Module):
         result = {"loss": distances.mean(), "weight": mel.new_full((), len(mel))}
         return result if self.training else result | {"per_example": distances.detach()}
 
-    def vocode(self, mel: Tensor) -> Tensor:
-        """Turn a log-mel (T, n_mels) into a waveform (N,)."""
-        return self.plain.corrected(self.generator)(mel)
+    def vocode(self, mels: Sequence[Tensor]) -> list[Tensor]:
+        """Turn log-mels (T, n_mels) into waveforms (N,)."""
+        return self.plain.corrected(self.generator).many(mels)

@@ -2,12 +2,13 @@
 
 import copy
 import math
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import ModelError
+from .joined import overlap_add, vocode_joined
 
 _INVERSION_STEPS = 64
 _PHASE_FRAMES = 256
@@ -52,30 +53,38 @@ class GriffinLim:
         other.correction = correction
         return other
 
-    @torch.no_grad()
     def __call__(self, mel: Tensor) -> Tensor:
         """Turn a log-mel (T, n_mels) into a waveform (N,) whose analysis has T frames. It is not clipped."""
-        if mel.ndim != 2 or len(mel) == 0 or mel.shape[1] != len(self.filters):
-            raise ModelError(
-                f"the vocoder takes a mel of (frames, {len(self.filters)}), not {tuple(mel.shape)}"
-            )
-        if mel.isnan().any():
-            raise ModelError("the mel holds values that are not numbers; check the model's weights")
-        magnitude = self.magnitude(mel)
+        return self.many([mel])[0]
+
+    @torch.no_grad()
+    def many(self, mels: Sequence[Tensor]) -> list[Tensor]:
+        """Return the waveform of each log-mel, computed in batches."""
+        sizes = len(self.filters), self.n_fft, self.hop_length
+        return vocode_joined(mels, self._search_phase, self._span, sizes)
+
+    def _span(self, frames: int) -> slice:
+        samples = frames * self.hop_length - (self.hop_length // 2 if self.center else 0)
+        return slice(self.padding, self.padding + samples)
+
+    def _search_phase(self, mel: Tensor, mask: Tensor, frames: list[int]) -> Tensor:
+        magnitude, hop = self.magnitude(mel, mask) * mask, self.hop_length
         window = torch.hann_window(self.n_fft, device=mel.device)
-        coverage = self._overlap_add(window.square().expand(len(mel), -1)).clamp(min=1e-2)
+        coverage = overlap_add(window.square() * mask, hop).clamp(min=1e-2)
 
         def waveform(spectrum: Tensor) -> Tensor:
-            frames = torch.fft.irfft(magnitude * spectrum.sgn(), self.n_fft)
-            return self._overlap_add(frames * window) / coverage
+            real, imaginary = spectrum.real, spectrum.imag  # Several times quicker than `sgn`.
+            scale = (real * real).addcmul_(imaginary, imaginary).clamp_(min=1e-24).rsqrt_().mul_(magnitude)
+            windows = torch.fft.irfft(torch.complex(real * scale, imaginary * scale), self.n_fft)
+            return overlap_add(windows.mul_(window), hop).div_(coverage)
 
-        estimate = previous = torch.polar(magnitude, self.first_phase(len(mel)).to(mel.device))
+        phase = torch.cat([self.first_phase(count) for count in frames]).to(mel.device)
+        estimate = previous = torch.polar(magnitude, phase)
         for _ in range(self.iterations):
-            rebuilt = torch.fft.rfft(waveform(estimate).unfold(0, self.n_fft, self.hop_length) * window)
-            estimate, previous = rebuilt + self.momentum * (rebuilt - previous), rebuilt
-
-        samples = len(mel) * self.hop_length - (self.hop_length // 2 if self.center else 0)
-        return waveform(estimate)[self.padding : self.padding + samples]
+            rebuilt = torch.fft.rfft(waveform(estimate).unfold(0, self.n_fft, hop)[: len(mel)] * window)
+            pair = torch.view_as_real(previous), torch.view_as_real(rebuilt)
+            estimate, previous = torch.view_as_complex(torch.lerp(*pair, 1 + self.momentum)), rebuilt
+        return waveform(estimate)
 
     def first_phase(self, frames: int) -> Tensor:
         """Return (frames, bins) scattered angles.
@@ -84,16 +93,11 @@ class GriffinLim:
         """
         return self._phases[torch.arange(frames) % _PHASE_FRAMES]
 
-    def magnitude(self, mel: Tensor) -> Tensor:
+    def magnitude(self, mel: Tensor, mask: Tensor | None = None) -> Tensor:
         """Return a non-negative spectrum (T, bins) with this log-mel, by Richardson-Lucy steps."""
         mel, filters = mel.float().clamp(max=_LOUDEST_LOG_MEL), self.filters.to(mel.device)
         shares, bands = filters / filters.sum(0).clamp(min=1e-12), mel.exp()
         magnitude = mel.new_ones(mel.shape[0], filters.shape[1])
         for _ in range(_INVERSION_STEPS):
             magnitude = magnitude * ((bands / (magnitude @ filters.T).clamp(min=1e-12)) @ shares)
-        return magnitude if self.correction is None else magnitude * self.correction(mel[None])[0]
-
-    def _overlap_add(self, frames: Tensor) -> Tensor:
-        """Turn (T, n_fft) into ((T - 1) * hop_length + n_fft,)."""
-        size = (len(frames) - 1) * self.hop_length + self.n_fft
-        return F.fold(frames.T, (1, size), (1, self.n_fft), stride=(1, self.hop_length)).flatten()
+        return magnitude if self.correction is None else magnitude * self.correction(mel[None], mask)[0]

@@ -4,17 +4,17 @@ It reads the files of the `vocos` package. Their class names are only compared, 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import yaml
 from torch import Tensor
 
 from ..errors import ModelError
 from .convnext import ConvNeXt, sizes_in
+from .joined import overlap_add, vocode_joined
 
 PUBLISHED = "charactr/vocos-mel-24khz"
 _FILES = ("config.yaml", "pytorch_model.bin")
@@ -74,40 +74,37 @@ class Vocos(ConvNeXt):
             ) from None
         return model
 
-    @torch.no_grad()
     def forward(self, mel: Tensor) -> Tensor:
         """Turn a log-mel (T, n_mels) into a waveform (N,). It is not clipped."""
-        if mel.ndim != 2 or len(mel) == 0 or mel.shape[1] != self.embed.in_channels:
-            raise ModelError(
-                f"the vocoder takes a mel of (frames, {self.embed.in_channels}), not {tuple(mel.shape)}"
-            )
-        if not mel.isfinite().all():
-            raise ModelError("the mel holds values that are not numbers; check the model's weights")
-        return self.generate(mel.float()[None])[0]
+        return self.many([mel])[0]
 
-    def spectrum(self, mel: Tensor) -> tuple[Tensor, Tensor]:
+    @torch.no_grad()
+    def many(self, mels: Sequence[Tensor]) -> list[Tensor]:
+        """Return the waveform of each log-mel, computed in batches."""
+        sizes = self.embed.in_channels, self.n_fft, self.hop_length
+        return vocode_joined(mels, lambda mel, mask, _: self._samples(mel[None], mask)[0], self._span, sizes)
+
+    def spectrum(self, mel: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Turn log-mels (B, T, n_mels) into real and imaginary parts (B, T, n_fft // 2 + 1), in fp32."""
-        log_magnitude, phase = self.outputs(mel).chunk(2, dim=2)
+        log_magnitude, phase = self.outputs(mel, mask).chunk(2, dim=2)
         magnitude = log_magnitude.clamp(max=math.log(_LARGEST_MAGNITUDE)).exp()
         return magnitude * phase.cos(), magnitude * phase.sin()
 
     def generate(self, mel: Tensor) -> Tensor:
         """Turn log-mels (B, T, n_mels) into waveforms (B, N), with gradients."""
-        window, count = torch.hann_window(self.n_fft, device=mel.device), mel.shape[1]
-        frames = torch.fft.irfft(torch.complex(*self.spectrum(mel)), self.n_fft) * window
-        frames = torch.cat([frames, window.square().expand(1, count, -1)])
-        sums, size = _overlap_add(frames, self.hop_length), (count - 1) * self.hop_length + self.n_fft
+        return self._samples(mel, None)[:, self._span(mel.shape[1])]
+
+    def _samples(self, mel: Tensor, mask: Tensor | None) -> Tensor:
+        window = torch.hann_window(self.n_fft, device=mel.device).expand(mel.shape[1], -1)
+        window = window if mask is None else window * mask
+        frames = torch.fft.irfft(torch.complex(*self.spectrum(mel, mask)), self.n_fft) * window
+        coverage = overlap_add(window.square(), self.hop_length).clamp(min=1e-11)
+        return overlap_add(frames, self.hop_length) / coverage
+
+    def _span(self, frames: int) -> slice:
+        size = (frames - 1) * self.hop_length + self.n_fft
         start = (self.n_fft if self.center else self.n_fft - self.hop_length) // 2
-        samples = min(max(size - 2 * start, self.hop_length), count * self.hop_length)
-        sums = sums[:, start : start + samples]
-        return sums[:-1] / sums[-1].clamp(min=1e-11)
-
-
-def _overlap_add(frames: Tensor, hop: int) -> Tensor:
-    """Turn (B, T, window) into (B, N) and perhaps some zeros. This is quicker than `F.fold`."""
-    parts = F.pad(frames, (0, -frames.shape[2] % hop)).unflatten(2, (-1, hop)).unbind(2)
-    shifted = [F.pad(part, (0, 0, n, len(parts) - 1 - n)) for n, part in enumerate(parts)]
-    return sum(shifted[1:], shifted[0]).flatten(1)
+        return slice(start, start + min(max(size - 2 * start, self.hop_length), frames * self.hop_length))
 
 
 def _fetch(source: str, name: str) -> Path:

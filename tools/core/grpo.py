@@ -32,6 +32,8 @@ class GrpoSection(Section):
     }
     #: The reward that one nat of a sample's divergence from the starting weights costs.
     kl: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.002
+    #: Without --cv_data, this share of the sentences serves for CV. The recipe `grpo` sets it.
+    holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.0
     #: By default `synthesis.temperature`.
     temperature: PositiveFloat | None = None
     #: Whether the first launch is still to set the learning rate by the model's size.
@@ -61,7 +63,6 @@ def defaults(own: Mapping[Key, object], given: Settings) -> Settings:
     """Return GRPO's defaults for the keys that the user's `own` files and `given` overrides leave open."""
     chosen = {*leaves(given.values), *own_keys(own)}
     values = leaves(read_recipe(FOLDER / "grpo.yaml").values)
-    del values[KEY]
     values[(*KEY, "lr_by_size")] = not {_RATE, ("train_conf", "source_lr_share")} & chosen
     values |= dict.fromkeys(_ENDS) if _ENDS & chosen else {}  # The user's own end is the only one.
     chosen |= {("train_conf", "batches_per_step")} if ("train_conf", "accum_grad") in chosen else set()

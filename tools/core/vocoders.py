@@ -16,12 +16,14 @@ from . import exported
 from .errors import UsageError
 from .runs import resolved
 
+Vocoder = GriffinLim | Vocos
+
 
 def griffin_lim(mel: MelConfig) -> GriffinLim:
     return GriffinLim(MelSpectrogram(mel).filters, mel.n_fft, mel.hop_length, mel.center)
 
 
-def load_vocoder(name: str, mel: MelConfig, device: torch.device) -> GriffinLim | Vocos:
+def load_vocoder(name: str, mel: MelConfig, device: torch.device) -> Vocoder:
     """Return what turns a log-mel (T, n_mels) on `device` into samples (N,). It must be made for `mel`."""
     if name == "griffin_lim":
         return griffin_lim(mel)

@@ -147,9 +147,7 @@ def assemble(
         conf = conf.with_step_size(step_size)
         start.settings |= conf.model_dump(include={"accum_grad", "batches_per_step"})
     run_steps = _run_steps(recipe, loaders.train, step_size)
-    evaluator, by_loss = (
-        (None, {}) if rollouts else _speech_evaluator(family, cv, parts, resolved, start, ranks)
-    )
+    evaluator, by_loss = _speech_evaluator(family, cv, parts, resolved, start, ranks)
     if evaluator is not None:
         corpus, batches = family.data.corpus_of(train), loaders.train.total_batches
         mix = loaders.train.mix if recipe.data.is_weighted else None
@@ -335,7 +333,13 @@ def _speech_evaluator(
 
     Where a metric on speech is only the default of a new run and cannot be had, the run goes by its loss.
     """
-    conf = family.recipe.train_conf
+    conf, changes = family.recipe.train_conf, dict[str, Any]()
+    if cv is None and not resolved.sets("train_conf", "early_stop_patience"):
+        changes["early_stop_patience"] = None
+    if conf.grpo:  # Its own CV speaks, and gives the rewards.
+        if cv is None:
+            log.warning("No texts are held out, so nothing shows if this run goes wrong. Give --cv_data.")
+        return None, changes
     if base_metric(conf.monitor) not in SPEECH_METRICS:
         return None, {}
     if conf.monitor.rpartition("/")[0] not in ("", *parts):
@@ -351,10 +355,7 @@ def _speech_evaluator(
         if chosen:
             raise UsageError(f"{error}\nOr set train_conf.monitor=loss instead of {conf.monitor}.") from None
         log.warning("This run chooses its best file by the loss, and not by %s. %s", conf.monitor, error)
-    changes: dict[str, Any] = {"monitor": "loss", "monitor_mode": "min"}
-    if cv is None and not resolved.sets("train_conf", "early_stop_patience"):
-        changes["early_stop_patience"] = None
-    return None, changes
+    return None, changes | {"monitor": "loss", "monitor_mode": "min"}
 
 
 def _started_from(start: _Start, ranks: Ranks) -> dict[str, object]:

@@ -12,6 +12,7 @@ from lockstep.executor.differences import differences
 from lockstep.frontend.codecs import without_bars
 from lockstep.frontend.errors import BadClip
 from lockstep.frontend.text.markup import without_markup
+from lockstep.length_groups import equal_groups, map_groups
 from lockstep.models.lm.codec_lm import TOKEN_SCORING, CodecLM, Line, batch_of
 from lockstep.models.lm.preference import TokenScoring
 from lockstep.models.lm.sampling import Draw, Sample, sample
@@ -133,11 +134,15 @@ class CodecLm(CodecLmPreprocessing):
         scores = model.log_probabilities(batch, self.device, valid_only=True, temperature=temperature)[0]
         return scores.flatten()[batch["places"].to(scores.device)].split(batch["counts"].tolist())
 
-    def decode(self, request: Request, sample: Sample) -> Speech:
-        return self.speech_of(request, sample.codes, sample.ended)
+    def decode_many(self, requests: Sequence[Request], samples: Sequence[Sample]) -> list[Speech]:
+        return self.speeches_of(requests, [each.codes for each in samples], [each.ended for each in samples])
 
-    def speak(self, model: CodecLM, request: Request) -> Speech:
-        return self.decode(request, self.sample(model, [request], request.settings.temperature)[0])
+    def speak_many(self, model: CodecLM, requests: Sequence[Request]) -> list[Speech]:
+        def draw(group: list[Request]) -> list[Sample]:
+            return self.sample(model, group, group[0].settings.temperature)
+
+        groups = equal_groups([request.settings.temperature for request in requests])
+        return self.decode_many(requests, map_groups(draw, requests, groups))
 
     def generate(
         self, model: CodecLM, request: Request, max_tokens: int, *, temperature: float, top_k: int, seed: int

@@ -1,7 +1,7 @@
 """This is the recipe's codec, whether it is published or the user's own."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ from lockstep.conf.loader import RecipeError
 from lockstep.executor.forward import tf32
 from lockstep.executor.seeding import kept_random_state, seed_all
 from lockstep.frontend.cache import digest, file_hash
-from lockstep.frontend.codecs import CODECS, PublishedCodec
+from lockstep.frontend.codecs import CODECS, Mimi, PublishedCodec
 from lockstep.frontend.corpus.signatures import file_signature
 from lockstep.tools.core import plugins
 
@@ -85,6 +85,14 @@ class Codec:
         """Turn codes (frames, slots) into samples (N,). SNAC adds noise, which the seed decides."""
         with self.working(seed):
             return torch.as_tensor(self._codec.decode(codes.to(self.device))).float().cpu()
+
+    @torch.no_grad()
+    def decode_many(self, clips: Sequence[Tensor], seeds: Sequence[int]) -> list[Tensor]:
+        """Return what `decode` gives for each. Only Mimi draws no noise and is blind to padding."""
+        if not isinstance(self._codec, Mimi):
+            return list(map(self.decode, clips, seeds))
+        with self.working():
+            return [each.cpu() for each in self._codec.decode_many([x.to(self.device) for x in clips])]
 
     def _create(self) -> Any:
         settings = self.settings

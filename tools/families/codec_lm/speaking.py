@@ -1,7 +1,7 @@
 """The families that speak through a codec share these members."""
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -41,8 +41,8 @@ class CodecFamily(Family[M]):
     def sample_rate(self) -> int:
         return self.codec.sample_rate
 
-    def resynthesize(self, samples: Tensor) -> Tensor:
-        return self.codec.decode(self.codes_of(samples))
+    def resynthesize_many(self, recordings: Sequence[Tensor]) -> list[Tensor]:
+        return self.codec.decode_many(list(map(self.codes_of, recordings)), [0] * len(recordings))
 
     def export(self, model: M, folder: Path) -> Mapping[str, object] | None:
         super().export(model, folder)
@@ -61,10 +61,14 @@ class CodecFamily(Family[M]):
     def most_frames(self, text: str) -> int:
         return max(1, round((_LIMIT_SECONDS + _LIMIT_PER_BYTE * len(text.encode())) * self.codec.frame_rate))
 
-    def speech_of(self, request: Request, codes: Tensor, ended: bool) -> Speech:
-        """Return the sound of codes (frames, slots)."""
-        mel, rate = self.recipe.mel, self.sample_rate
-        samples = levelled(self.codec.decode(codes, request.settings.seed))
-        shown = resample(samples, rate, mel.sample_rate)
-        shown = torch.nn.functional.pad(shown, (0, max(0, mel.n_fft - len(shown))))
-        return Speech(samples.numpy(), rate, self.spectrogram(shown).numpy(), request.text, ended)
+    def speeches_of(
+        self, requests: Sequence[Request], codes: Sequence[Tensor], ended: Sequence[bool]
+    ) -> list[Speech]:
+        """Return the sound of each request's codes (frames, slots)."""
+        mel, rate, speeches = self.recipe.mel, self.sample_rate, []
+        sounds = self.codec.decode_many(codes, [request.settings.seed for request in requests])
+        for request, samples, has_ended in zip(requests, map(levelled, sounds), ended, strict=True):
+            shown = resample(samples, rate, mel.sample_rate)
+            shown = self.spectrogram(torch.nn.functional.pad(shown, (0, max(0, mel.n_fft - len(shown)))))
+            speeches.append(Speech(samples.numpy(), rate, shown.numpy(), request.text, has_ended))
+        return speeches

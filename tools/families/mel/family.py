@@ -5,7 +5,7 @@ import logging
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from lockstep.tools.core.family import Family
 from lockstep.tools.core.family.model import M
 from lockstep.tools.core.protocols import Synthesizes
 from lockstep.tools.core.speech import Request, Speech, levelled
+from lockstep.tools.core.vocoders import Vocoder
 from lockstep.tools.core.voices import check_name
 
 log = logging.getLogger("lockstep.tools")
@@ -108,32 +109,33 @@ class MelFamily(Family[M]):
             raise UsageError(f"Name a speaker: {listed}.")
         return voice
 
-    def arguments(self, request: Request) -> dict[str, object]:
+    def arguments(self, request: Request) -> dict[str, Any]:
         offered = request.settings.model_dump(exclude={"vocoder", "max_characters"}) | request.prepared[1]
         return {name: value for name, value in offered.items() if name in self.accepted}
 
-    def synthesize(self, model: M, request: Request) -> Any:
-        """Return the mel (T, n_mels), or an object with that as `mel` and with the tokens' `durations`."""
-        device, arguments = next(model.parameters()).device, self.arguments(request)
-        arguments |= {
-            name: value.to(device) for name, value in arguments.items() if isinstance(value, Tensor)
-        }
-        assert supports(model, Synthesizes)
-        return model.synthesize(torch.tensor(request.prepared[0], device=device), **arguments)
+    def synthesize(self, model: M, requests: Sequence[Request]) -> Sequence[Any]:
+        """Return for each its mel (T, n_mels), or an object with that as `mel` and with `durations`."""
+        raise NotImplementedError
+
+    def mels(self, model: M, requests: Sequence[Request]) -> list[Tensor]:
+        return [each if isinstance(each, Tensor) else each.mel for each in self.synthesize(model, requests)]
 
     def mel(self, model: M, request: Request) -> Tensor:
-        result = self.synthesize(model, request)
-        return result if isinstance(result, Tensor) else result.mel
+        return self.mels(model, [request])[0]
 
-    def vocode(self, mel: Tensor) -> Tensor:
-        return levelled(self.vocoder(mel.to(self.device)))
+    def vocode(self, mels: Sequence[Tensor]) -> list[Tensor]:
+        vocoder = cast(Vocoder, self.vocoder)
+        return list(map(levelled, vocoder.many([mel.to(self.device) for mel in mels])))
 
-    def speak(self, model: M, request: Request) -> Speech:
-        mel = self.mel(model, request)
-        return Speech(self.vocode(mel).numpy(), self.sample_rate, mel.cpu().numpy(), request.text)
+    def speak_many(self, model: M, requests: Sequence[Request]) -> list[Speech]:
+        mels = self.mels(model, requests)
+        return [
+            Speech(samples.numpy(), self.sample_rate, mel.cpu().numpy(), request.text)
+            for request, mel, samples in zip(requests, mels, self.vocode(mels), strict=True)
+        ]
 
-    def resynthesize(self, samples: Tensor) -> Tensor:
-        return self.vocode(self.spectrogram(samples))
+    def resynthesize_many(self, recordings: Sequence[Tensor]) -> list[Tensor]:
+        return self.vocode(list(map(self.spectrogram, recordings)))
 
     def pictures(self, model: M, request: Request) -> dict[str, np.ndarray]:
         """Return the alignment that the model predicts, and the one that training finds in the recording."""
@@ -141,7 +143,7 @@ class MelFamily(Family[M]):
 
         (ids, voice), vocabulary, paths = request.prepared, self.data.vocabulary, {}
         if (
-            supports(result := self.synthesize(model, request), _HasDurations)
+            supports(result := self.synthesize(model, [request])[0], _HasDurations)
             and result.durations is not None
         ):
             paths["predicted_alignment"] = (

@@ -114,7 +114,7 @@ def check_graphs(folder: Path, model: Any, family: MelFamily) -> None:
         expected = family.mel(model, request.piece(0, "", (ids.tolist(), voice)))
         mel = runtime.mel_of_ids(ids, given, noise)
         found = {"mel": float(abs(mel - expected.numpy()).max()) if mel.shape == expected.shape else np.inf}
-        found["speech"] = _distance(runtime.vocode(mel), family.vocode(expected), family)
+        found["speech"] = _distance(runtime.vocode(mel), family.vocode([expected])[0], family)
         for name, difference in found.items():
             if not difference <= limits[name]:
                 raise UsageError(

@@ -1,5 +1,6 @@
 """This family takes a `torch.nn.Module` that a recipe names. It speaks if that has a `synthesize`."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from lockstep.tools.core import plugins
 from lockstep.tools.core.family import Family
 from lockstep.tools.core.protocols import Generates, Synthesizes
 from lockstep.tools.core.recipe import Plugin
-from lockstep.tools.core.speech import Request
+from lockstep.tools.core.speech import Request, seeded
 
 from ..gpt import continued
 from ..mel.family import MelFamily
@@ -57,6 +58,24 @@ class OwnModel(MelFamily[nn.Module]):
     @property
     def speaks(self) -> bool:
         return self.recipe.dataset_name == "speech" and supports(self.network, Synthesizes)
+
+    @property
+    def speech_batch(self) -> int:
+        return 1
+
+    def synthesize(self, model: nn.Module, requests: Sequence[Request]) -> list[object]:
+        device, results = next(model.parameters()).device, []
+        assert supports(model, Synthesizes)
+        for request in requests:
+            arguments = {
+                name: value.to(device) if isinstance(value, torch.Tensor) else value
+                for name, value in self.arguments(request).items()
+            }
+            with seeded(request, self.device):
+                results.append(
+                    model.synthesize(torch.tensor(request.prepared[0], device=device), **arguments)
+                )
+        return results
 
     def export_onnx(self, model: nn.Module, folder: Path) -> None:
         Family.export_onnx(self, model, folder)

@@ -1,11 +1,16 @@
 """`mel_regression` turns text with speaker, language and emotion labels into a mel, in one pass."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor, nn
 
 from lockstep.models.config import MelRegressionConfig
+from lockstep.models.tts.acoustic import Synthesis
 from lockstep.models.tts.graphs import RegressionGraph
-from lockstep.models.tts.regression import MelRegression
+from lockstep.models.tts.regression import MelRegression, RegressionInputs
 from lockstep.tools.core.networks import on_meta
+from lockstep.tools.core.speech import Request
 
 from ..mel.family import MelFamily
 
@@ -21,6 +26,11 @@ class Regression(MelFamily[MelRegression]):
 
     def build(self) -> MelRegression:
         return on_meta(MelRegression, self)
+
+    def synthesize(self, model: MelRegression, requests: Sequence[Request]) -> list[Synthesis]:
+        return model.synthesize_many(
+            [RegressionInputs(torch.tensor(each.prepared[0]), **self.arguments(each)) for each in requests]
+        )
 
     def decoder_graph(self, model: MelRegression) -> tuple[nn.Module, dict[str, Tensor], list[str]]:
         return RegressionGraph(model), {}, ["mel"]

@@ -10,6 +10,7 @@ from torch import Tensor
 from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.text.markup import without_markup
 from lockstep.models.config import SpeechLMConfig
+from lockstep.models.lm.gpt import Sampler
 from lockstep.models.lm.preference import TokenScoring
 from lockstep.models.lm.speech_lm import TOKEN_SCORING, SpeechTokenLM
 from lockstep.tools.core.errors import UsageError
@@ -87,13 +88,15 @@ class SpeechLm(CodecFamily[SpeechTokenLM]):
             request = replace(request, text=without_markup(request.text))  # An emphasis may span sentences.
         return [replace(piece, prepared=inputs_of(self, piece)) for piece in request.sentences()]
 
-    def speak(self, model: SpeechTokenLM, request: Request) -> Speech:
-        slots, settings = self.codec.slots, request.settings
-        most, (text, voice) = self.most_frames(request.text) * slots, request.prepared
-        tokens = model.generate(
-            text, voice, most, frame=slots, temperature=settings.temperature, seed=settings.seed
-        )
-        return self.speech_of(request, tokens.view(-1, slots), ended=len(tokens) < most)
+    def speak_many(self, model: SpeechTokenLM, requests: Sequence[Request]) -> list[Speech]:
+        slots = self.codec.slots
+        samplers = [
+            Sampler(self.most_frames(each.text) * slots, each.settings.temperature, 0, each.settings.seed)
+            for each in requests
+        ]
+        drawn = model.generate_many([each.prepared for each in requests], samplers, slots)
+        ended = [len(tokens) < each.max_new_tokens for tokens, each in zip(drawn, samplers, strict=True)]
+        return self.speeches_of(requests, [tokens.view(-1, slots) for tokens in drawn], ended)
 
 
 def inputs_of(family: Family, request: Request) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 from torch import Tensor
 
@@ -10,12 +11,12 @@ from lockstep.executor.checkpoint.weights_files import load_weights
 from lockstep.models.config import VocoderConfig
 from lockstep.models.vocoders.correction import CorrectedGriffinLim
 from lockstep.models.vocoders.gan import VocosGAN
+from lockstep.tools.core import vocoders
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.family import Family
 from lockstep.tools.core.networks import on_meta
 from lockstep.tools.core.recipe import ModelSettings
 from lockstep.tools.core.speech import Request
-from lockstep.tools.core.vocoders import griffin_lim
 
 log = logging.getLogger("lockstep.tools")
 
@@ -33,7 +34,7 @@ class Vocoder(Family[CorrectedGriffinLim | VocosGAN]):
 
     def build(self) -> CorrectedGriffinLim | VocosGAN:
         if self.settings.kind == "griffin_lim":
-            return CorrectedGriffinLim(self.settings, griffin_lim(self.recipe.mel))
+            return CorrectedGriffinLim(self.settings, vocoders.griffin_lim(self.recipe.mel))
         return on_meta(VocosGAN, self)
 
     def load_pretrained(self, model: CorrectedGriffinLim | VocosGAN) -> bool:
@@ -47,12 +48,12 @@ class Vocoder(Family[CorrectedGriffinLim | VocosGAN]):
             raise UsageError("A vocoder does not turn text into a mel. Give it as --vocoder.")
         return [request]
 
-    def speak(self, model: CorrectedGriffinLim | VocosGAN, request: Request) -> Tensor:
-        assert request.recording is not None
-        mel = self.spectrogram(request.recording.samples(self.sample_rate))
-        vocode = model.vocode if isinstance(model, CorrectedGriffinLim) else model.generator
-        return vocode(mel.to(model.generator.out.weight.device))
+    def speak_many(self, model: CorrectedGriffinLim | VocosGAN, requests: Sequence[Request]) -> list[Tensor]:
+        recordings = [each.recording.samples(self.sample_rate) for each in requests if each.recording]
+        vocode = model.vocode if isinstance(model, CorrectedGriffinLim) else model.generator.many
+        return vocode([self.spectrogram(each).to(model.generator.out.weight.device) for each in recordings])
 
-    def resynthesize(self, samples: Tensor) -> Tensor:
-        """Send a recording through `synthesis.vocoder`, which is the one to beat."""
-        return self.vocoder(self.spectrogram(samples).to(self.device))
+    def resynthesize_many(self, recordings: Sequence[Tensor]) -> list[Tensor]:
+        """Send recordings through `synthesis.vocoder`, which is the one to beat."""
+        mels = [self.spectrogram(samples).to(self.device) for samples in recordings]
+        return cast(vocoders.Vocoder, self.vocoder).many(mels)

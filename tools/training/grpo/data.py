@@ -103,6 +103,19 @@ class GrpoData(Data[Texts]):
         kept = [number for number, row in enumerate(train.rows) if row.text not in held]
         return train if len(kept) in (0, len(train.rows)) else train.only(kept)
 
+    def hold_out(self, data: Texts) -> tuple[Texts, Texts | None]:
+        """Take a share of each source's sentences, up to `listening.requests`, if that makes two or more."""
+        grpo, held = self.recipe.train_conf.grpo, list[int]()
+        assert grpo is not None
+        for source in np.unique(data.origins):
+            distinct = {data.rows[row].text: row for row in np.flatnonzero(data.origins == source).tolist()}
+            count = min(self.recipe.listening.requests, int(grpo.holdout * len(distinct)))
+            held += np.random.default_rng(0).permutation(list(distinct.values()))[:count].tolist()
+        if len(held) < 2:
+            return data, None
+        cv = data.only(sorted(held))
+        return self.without(data, cv), cv
+
     def subset(self, data: Texts, count: int) -> Texts:
         return data.only(sorted(np.random.default_rng(0).permutation(len(data.rows))[:count].tolist()))
 

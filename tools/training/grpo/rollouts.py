@@ -56,22 +56,25 @@ class Rollouts(Hook):
             narrow = executor.model.training or self._conf.cv_autocast
             with autocast(executor.device, self._conf.precision, narrow):
                 samples = list(self._family.sample(model, requests, self._temperature))
-            rollouts = [self._rewarded(group, samples[n * count :][:count]) for n, group in enumerate(groups)]
+            heard = self._heard([group for group in groups for _ in range(count)], samples)
+        rollouts = []
+        for number, group in enumerate(groups):
+            own = slice(number * count, (number + 1) * count)
+            rollouts.append(Rollout(group.request, samples[own], [each.metrics for each in heard[own]]))
+            if executor.model.training:
+                ranked = sorted(heard[own], key=lambda each: each.metrics["reward"])
+                self._shown = max(filter(None, [self._shown, (ranked[-1], ranked[0])]), key=_spread)
         return {"utts": batch["utts"], "rollouts": rollouts}
 
-    def _rewarded(self, group: Group, samples: list[object]) -> Rollout:
-        """The decoder adds the same noise to all samples, so that their tokens alone tell them apart."""
-        family, request, count = self._family, group.request, len(samples)
+    def _heard(self, groups: list[Group], samples: list[object]) -> list[_Heard]:
+        """The decoder adds the same noise to a group's samples, so that only their tokens tell them apart."""
+        family, data, requests = self._family, self._data, [group.request for group in groups]
         with one_thread(family.device), full_precision():
-            sounds = family.decode_many([request] * count, samples)
-            speeches = [as_speech(family, request, sound) for sound in sounds]
-            prompted = replace(request, prompt=self._data.recording(group.prompt))
-            seconds = self._data.expected_seconds(request.text)
-            metrics = self._rewards.measure(speeches, [prompted] * count, [seconds] * count)
-        if self.executor.model.training:
-            ranked = sorted(map(_Heard, speeches, metrics), key=lambda each: each.metrics["reward"])
-            self._shown = max(filter(None, [self._shown, (ranked[-1], ranked[0])]), key=_spread)
-        return Rollout(request, samples, metrics)
+            sounds = family.decode_many(requests, samples)
+            speeches = [as_speech(family, *pair) for pair in zip(requests, sounds, strict=True)]
+            prompted = [replace(group.request, prompt=data.recording(group.prompt)) for group in groups]
+            seconds = [data.expected_seconds(request.text) for request in requests]
+            return list(map(_Heard, speeches, self._rewards.measure(speeches, prompted, seconds)))
 
     def on_fit_start(self, executor: Executor) -> None:
         self._shown = None  # That of the trial for memory.
