@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lockstep.products import linear
 from lockstep.row_random import RowDropout, RowRandom
 
-from .layers import attention_bias, give_fast_forward, linear, projected
+from .layers import attention_bias, give_fast_forward, projected
 
 #: On a CPU, longer rows go through attention in runs of about so many queries. A run needs fewer relative
 #: positions, and when streaming fewer keys. A GPU would lose more by the further launches.

@@ -8,11 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lockstep.products import linear
 from lockstep.tools.core.networks import extend
-
-_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-#: A product with a shorter side than this gains nothing from oneDNN.
-_LEAST_SIDE = 64
 
 
 class _TwoForwards(nn.Module):
@@ -39,20 +36,6 @@ def projected(x: Tensor, *layers: Any) -> Tensor:
         return linear(x, layers[0].weight, layers[0].bias)
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
     return linear(x, torch.cat([layer.weight for layer in layers]), bias)
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Return `F.linear`, as a convolution where that is faster.
-
-    torch's fp32 product on a CPU is MKL's, which leaves AVX-512 unused on AMD's processors. Its convolution
-    is oneDNN's, and twice as fast there. The dilation changes nothing, but keeps torch from choosing MKL.
-    """
-    is_plain = x.is_cpu and not torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling()
-    if not (_HAS_AVX512 and is_plain and min(x.numel() // x.shape[-1], *weight.shape) >= _LEAST_SIDE):
-        return F.linear(x, weight, bias)
-    image = x.reshape(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)
-    found = F.conv2d(image, weight[:, None, None].permute(0, 3, 1, 2), bias, dilation=2)
-    return found.permute(0, 2, 3, 1).view(*x.shape[:-1], -1)
 
 
 def attended(qkv: Tensor, heads: int, bias: Tensor | None) -> Tensor:
