@@ -10,7 +10,6 @@ import io
 import random
 import sys
 import time
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import soundfile
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lockstep.executor.memory.blocks import counting_activations
 from lockstep.tools import train
@@ -29,6 +27,7 @@ from lockstep.tools.families.cosyvoice.folder import YAMLS
 
 from . import small_cosyvoice
 from .cosyvoice_shards import EMBEDDING, RATE, TOKEN_RATE, find_checkout
+from .counting import Counting
 from .team import compare, in_turns
 
 #: A batch has 7 such clips under the YAML's own limit of 2,000 frames.
@@ -36,7 +35,6 @@ TOKENS, CLIPS = 140, 7
 SPEECH_TOKENS = 6561
 _QWEN = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "vocab_size": 151_936}
 _QWEN |= {"num_attention_heads": 14, "num_key_value_heads": 2}
-_HOST_READS = ("_local_scalar_dense", "nonzero", "masked_select", "is_nonzero")
 
 
 def built_parts(pretrained: Path, version: int = 2) -> dict[str, Any]:
@@ -101,19 +99,6 @@ def _row(utt: str, draw: np.random.Generator) -> dict[str, Any]:
 def flags(folder: Path, part: str) -> list[str]:
     data = [f"--{name}_data={folder / name}.parquet" for name in ("train", "cv")]
     return [f"--model={part}", f"--pretrained={folder / 'pretrained'}", *data]
-
-
-class Counting(TorchDispatchMode):
-    """Views are no work for a device, and do not count."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.counts: Counter[str] = Counter()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.counts["operators"] += not func.is_view
-        self.counts["host_reads"] += func.overloadpacket.__name__ in _HOST_READS
-        return func(*args, **kwargs or {})
 
 
 def step(folder: Path, part: str, rounds: int) -> dict[str, Any]:

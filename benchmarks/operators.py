@@ -21,6 +21,7 @@ from lockstep.tools.training.sharing import PASS_OVERHEAD
 
 from . import full_size
 from .cosyvoice_shards import write_shards
+from .counting import Counting
 from .team import compare
 
 BATCHES, STEPS, CARD_BYTES = 16, 2, 80e9
@@ -45,7 +46,7 @@ def _cut_short(batch: dict[str, Any]) -> dict[str, Any]:
 
 def _counted(model: Any, batches: list[Any], device: torch.device) -> int:
     model.zero_grad()
-    with full_size.Counting() as counting:
+    with Counting() as counting:
         for batch in batches:
             model(batch, device)["loss"].backward()
     return counting.counts["operators"]

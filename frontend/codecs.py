@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lockstep.device_errors import is_device_error
 from lockstep.length_groups import length_groups, map_groups
+from lockstep.products import fast_products
 
 from .errors import DataError
 
@@ -104,7 +105,8 @@ class Mimi(PublishedCodec):
 
         seconds = _CPU_SECONDS if self.device.type == "cpu" else _GPU_SECONDS
         budget = seconds * self.frame_rate * self.network.config.use_causal_conv
-        return map_groups(run, clips, length_groups(list(map(len, clips)), budget))
+        with fast_products(self.network):
+            return map_groups(run, clips, length_groups(list(map(len, clips)), budget))
 
     def _load(self) -> Any:
         from transformers import MimiModel

@@ -53,7 +53,8 @@ def fast_products(model: nn.Module) -> Iterator[None]:
     layers = [
         layer
         for layer in model.modules()
-        if type(layer) is nn.Linear
+        if isinstance(layer, nn.Linear)
+        and type(layer).forward is nn.Linear.forward
         and layer.weight.is_cpu
         and layer.weight.dtype == torch.float32
         and "forward" not in vars(layer)

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from lockstep.products import linear
+
 from ..errors import ModelError
 from .joined import overlap_add, vocode_joined
 
@@ -36,7 +38,7 @@ class GriffinLim:
             raise ModelError(f"mel filters must be (n_mels, {n_fft // 2 + 1}), not {tuple(filters.shape)}")
         if not 0 < hop_length < n_fft:
             raise ModelError(f"frames must overlap, but hop_length is {hop_length} and n_fft {n_fft}")
-        self.filters = filters.float()
+        self.filters = filters.float().contiguous()
         self.n_fft = n_fft
         self.hop_length = hop_length
         self.center = center
@@ -96,8 +98,8 @@ class GriffinLim:
     def magnitude(self, mel: Tensor, mask: Tensor | None = None) -> Tensor:
         """Return a non-negative spectrum (T, bins) with this log-mel, by Richardson-Lucy steps."""
         mel, filters = mel.float().clamp(max=_LOUDEST_LOG_MEL), self.filters.to(mel.device)
-        shares, bands = filters / filters.sum(0).clamp(min=1e-12), mel.exp()
+        shares, bands = (filters / filters.sum(0).clamp(min=1e-12)).T.contiguous(), mel.exp()
         magnitude = mel.new_ones(mel.shape[0], filters.shape[1])
         for _ in range(_INVERSION_STEPS):
-            magnitude = magnitude * ((bands / (magnitude @ filters.T).clamp(min=1e-12)) @ shares)
+            magnitude = magnitude * linear(bands / linear(magnitude, filters).clamp(min=1e-12), shares)
         return magnitude if self.correction is None else magnitude * self.correction(mel[None], mask)[0]

@@ -12,6 +12,8 @@ import torch
 import yaml
 from torch import Tensor
 
+from lockstep.products import fast_products
+
 from ..errors import ModelError
 from .convnext import ConvNeXt, sizes_in
 from .joined import overlap_add, vocode_joined
@@ -82,7 +84,10 @@ class Vocos(ConvNeXt):
     def many(self, mels: Sequence[Tensor]) -> list[Tensor]:
         """Return the waveform of each log-mel, computed in batches."""
         sizes = self.embed.in_channels, self.n_fft, self.hop_length
-        return vocode_joined(mels, lambda mel, mask, _: self._samples(mel[None], mask)[0], self._span, sizes)
+        with fast_products(self):
+            return vocode_joined(
+                mels, lambda mel, mask, _: self._samples(mel[None], mask)[0], self._span, sizes
+            )
 
     def spectrum(self, mel: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Turn log-mels (B, T, n_mels) into real and imaginary parts (B, T, n_fft // 2 + 1), in fp32."""

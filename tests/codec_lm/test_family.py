@@ -64,6 +64,14 @@ def small(base):
     return root / "small"
 
 
+def test_requests_with_other_seeds_and_temperatures_share_a_batch(base):
+    voice = lockstep.Voice.load(base.run, overrides=NAMED)
+    settings = [("good", 0, 1.0), ("one no yes", 1, 0.5), ("good", 2, 1.0), ("no", 3, 1.0)]
+    requests = [{"text": text, "seed": seed, "temperature": heat, **PROMPT} for text, seed, heat in settings]
+    for request, speech in zip(requests, voice.speak_many(requests), strict=True):
+        np.testing.assert_array_equal(speech.samples, voice.speak(**request).samples)
+
+
 def curve(run, name):
     points = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     return [point[name] for point in points if name in point]

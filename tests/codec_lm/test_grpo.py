@@ -187,6 +187,28 @@ def test_the_reward_rises_and_the_run_speaks_and_has_samples_to_hear(base, tmp_p
     assert trained.family.speakers == Trained.open(base.root / "source", CPU, overrides=NAMED).family.speakers
 
 
+def test_texts_are_held_out_by_default_and_a_run_that_gets_worse_stops_and_ships_its_best(base, tmp_path):
+    texts = [f"{one} {other}" for one in TEXTS[:5] for other in TEXTS[:6]]
+    (tmp_path / "texts.txt").write_text("\n".join(texts * 2))
+    words = [str(tmp_path / "texts.txt") if word.endswith("texts.txt") else word for word in base.words]
+    backwards = "train_conf={max_steps: 40, optim_conf: {lr: 0.3, args: {maximize: true}}, grpo: {kl: 0}}"
+    runs.fit(words, tmp_path / "run", backwards)
+    trained = Trained.open(tmp_path / "run", CPU, overrides=NAMED)
+    sizes = [trained.info["identity"][key]["sentences"] for key in ("train_data", "cv_data")]
+    assert sizes == [54, 3]
+    heard, conf = curve(tmp_path / "run", "CV/reward"), trained.family.recipe.train_conf
+    assert trained.info["step"] == np.argmax(heard) == len(heard) - 1 - conf.early_stop_patience
+    assert heard[-1] < heard[0] - 0.2
+
+
+def test_a_run_that_began_without_held_out_texts_resumes_without(base, tmp_path):
+    (tmp_path / "texts.txt").write_text("\n".join(f"{one} {other}" for one in TEXTS for other in TEXTS))
+    words = [str(tmp_path / "texts.txt") if word.endswith("texts.txt") else word for word in base.words]
+    runs.fit(words, tmp_path / "run", "train_conf={max_steps: 1, grpo: {holdout: 0}}")
+    runs.fit(words, tmp_path / "run", "train_conf.max_steps=2")
+    assert len(curve(tmp_path / "run", "TRAIN/reward")) == 2 and not curve(tmp_path / "run", "CV/reward")
+
+
 def test_equal_rewards_teach_nothing_and_are_counted(base, tmp_path):
     runs.fit(base.common, tmp_path, rewards("same"), "train_conf={max_steps: 1, grpo: {samples: 3}}")
     assert curve(tmp_path, "TRAIN/equal_groups") == [1]

@@ -16,6 +16,7 @@ from lockstep.length_groups import equal_groups, map_groups
 from lockstep.models.lm.codec_lm import TOKEN_SCORING, CodecLM, Line, batch_of
 from lockstep.models.lm.preference import TokenScoring
 from lockstep.models.lm.sampling import Draw, Sample, sample
+from lockstep.products import fast_products
 from lockstep.tools.core import exported
 from lockstep.tools.core.data import State
 from lockstep.tools.core.errors import UsageError
@@ -119,7 +120,8 @@ class CodecLm(CodecLmPreprocessing):
 
     def sample(self, model: CodecLM, requests: Sequence[Request], temperature: float) -> list[Sample]:
         """Sample for prepared requests in one batch. Each depends on its own seed and not on the others."""
-        return sample(model, [self._draw(request) for request in requests], temperature)
+        with fast_products(model):
+            return sample(model, [self._draw(request) for request in requests], temperature)
 
     def log_probabilities(
         self, model: CodecLM, requests: Sequence[Request], samples: Sequence[Sample], temperature: float

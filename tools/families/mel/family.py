@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lockstep.frontend.text.speaking import pieces_of
+from lockstep.products import fast_products
 from lockstep.protocols import supports
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.exported import DROPPED
@@ -118,7 +119,9 @@ class MelFamily(Family[M]):
         raise NotImplementedError
 
     def mels(self, model: M, requests: Sequence[Request]) -> list[Tensor]:
-        return [each if isinstance(each, Tensor) else each.mel for each in self.synthesize(model, requests)]
+        with fast_products(model):
+            results = self.synthesize(model, requests)
+        return [each if isinstance(each, Tensor) else each.mel for each in results]
 
     def mel(self, model: M, request: Request) -> Tensor:
         return self.mels(model, [request])[0]
