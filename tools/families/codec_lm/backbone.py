@@ -33,9 +33,8 @@ _NEW_SPREAD = 0.5
 def _transformers() -> Any:
     try:
         import transformers
-        import transformers.initialization
     except ImportError as error:
-        raise UsageError(f"codec_lm needs: pip install 'transformers>=5' ({error})") from None
+        raise UsageError(f"codec_lm needs: pip install 'transformers>=4.57.3' ({error})") from None
     return transformers
 
 
@@ -89,7 +88,7 @@ def _published_layout(source: str, name: str, slots: int, size: int, _stamps: tu
 def published_config(source: str) -> dict[str, Any]:
     """Return the configuration as it stands in config.json, for a run to keep."""
     with _loading(source):
-        config = _transformers().PreTrainedConfig.get_config_dict(source)[0]
+        config = _transformers().PretrainedConfig.get_config_dict(source)[0]
         if "model_type" not in config or "quantization_config" in config:
             raise ValueError("its weights are quantised" if config else "it has no config.json")
     return _without_code(config)
@@ -146,7 +145,11 @@ def context_of(config: "PreTrainedConfig") -> float:
 def build(settings: CodecLmSettings, config: "PreTrainedConfig", layout: Layout) -> CodecLM:
     """Build the model. Pretrained weights are left unset, since filling billions of them takes minutes."""
     from transformers import AutoModelForCausalLM
-    from transformers.initialization import no_init_weights
+
+    try:
+        from transformers.initialization import no_init_weights
+    except ImportError:  # Its place before version 5.
+        from transformers.modeling_utils import no_init_weights  # type: ignore[attr-defined, no-redef]
 
     with (
         _explained(f"build a causal language model of the type {config.model_type}", "Check `model`."),
