@@ -1,7 +1,7 @@
 """This is the recipe's codec, whether it is published or the user's own."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
 from pathlib import Path
@@ -27,8 +27,11 @@ _NEEDED = ("sample_rate", "frame_rate", "codebook_size", "encode", "decode")
 class Codec:
     """A Codec takes and gives CPU tensors, computes in fp32 on `device`, and keeps the random state."""
 
+    #: The codecs that go by a name. Any other name is that of a user's class.
+    published: Mapping[str, Callable[[str | None, int, torch.device], PublishedCodec]] = CODECS
+
     def __init__(self, settings: CodecSection, device: torch.device) -> None:
-        self.settings, self.device, self._own = settings, device, settings.name not in CODECS
+        self.settings, self.device, self._own = settings, device, settings.name not in self.published
         with self._seeded(0):
             self._codec = self._create()
         self.sample_rate, self.frame_rate = int(self._codec.sample_rate), float(self._codec.frame_rate)
@@ -97,7 +100,7 @@ class Codec:
     def _create(self) -> Any:
         settings = self.settings
         if not self._own:
-            return CODECS[settings.name](settings.weights, settings.codebooks, self.device)
+            return self.published[settings.name](settings.weights, settings.codebooks, self.device)
         codec = plugins.create(settings.name, args=settings.args, offered={"codebooks": settings.codebooks})
         if lacking := [name for name in _NEEDED if not hasattr(codec, name)]:
             raise RecipeError(f"The codec {settings.name} has no {', '.join(lacking)}. See docs/codec-lm.md.")
