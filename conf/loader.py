@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 BUNDLED = (
     *("demo", "digits", "finetune", "flow_base", "flow_large", "gpt_char"),
     *("mel_regression", "sentences", "speech_lm", "vocoder", "vocos"),
-    *("codec_lm", "codec_lm_orpheus", "codec_lm_small", "grpo"),
+    *("codec_lm", "codec_lm_orpheus", "codec_lm_small", "grpo", "qwen3_tts", "qwen3_tts_small"),
 )
 MAX_BYTES = 1 << 20
 

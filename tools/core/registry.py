@@ -23,6 +23,7 @@ BUILT_IN = {
     "codec_lm": "codec_lm:CodecLm",
     "speech_lm": "speech_lm:SpeechLm",
     "cosyvoice": "cosyvoice.family:CosyVoice",
+    "qwen3_tts": "qwen3_tts:Qwen3Tts",
 }
 DEFAULT = "flow_tts"
 #: Where built-in families define their `flags`. These modules import no torch, so that --help is quick.

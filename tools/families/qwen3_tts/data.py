@@ -1,0 +1,192 @@
+"""These members of `qwen3_tts` say what the model's inputs are, and lead from a speech corpus to batches."""
+
+import logging
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lockstep.conf.loader import RecipeError
+from lockstep.frontend.cache import digest
+from lockstep.frontend.features import Feature
+from lockstep.frontend.loading.batching import Batching
+from lockstep.frontend.speaker.voices import pack_voices, unpack_voice
+from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.family_batches import cached
+from lockstep.tools.core.rows import Rows
+
+from ..codec_lm.codes import codes_feature
+from ..codec_lm.prompts import Prompts
+from ..codec_lm.speaking import CodecFamily
+from . import encoders
+from . import folder as files
+from .batches import LineBatches, as_read
+from .layout import Layout
+from .network import Network
+from .settings import SPEECH_TOKENIZER, Qwen3CodecSection, Qwen3Settings
+from .voices import Voices
+
+log = logging.getLogger("lockstep.tools")
+
+_TEXTS = 50_000  # A new tokenizer is learnt from so many.
+
+
+class Qwen3Preprocessing(CodecFamily[Network]):
+    """The state has the `voices`, the `text_rows` that train, and for a new model its `tokenizer`."""
+
+    settings: Qwen3Settings
+    weight_unit = "frames"
+
+    @property
+    def source(self) -> Path | None:
+        return Path(self.settings.pretrained) if self.settings.pretrained else None
+
+    @property
+    def codec_section(self) -> Qwen3CodecSection:
+        section = self.recipe.section("codec")
+        assert isinstance(section, Qwen3CodecSection)
+        return section
+
+    @cached_property
+    def codec(self) -> encoders.Qwen3Codec:
+        section = self.codec_section
+        if self.source and section.weights is None:
+            section = section.model_copy(update={"weights": str(self.source / SPEECH_TOKENIZER)})
+        return encoders.Qwen3Codec(section, self.device)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if self.source:
+            return encoders.read_tokenizer(self.source)
+        return encoders.learnt_tokenizer(self.state["tokenizer"])
+
+    @cached_property
+    def config(self) -> files.Config:
+        """The content of the model's config.json."""
+        codec, changes = self.codec, self.settings.config
+        if not self.source:
+            return files.new_config(changes, codec.slots, codec.size, self.tokenizer.get_vocab())
+        talker = (config := files.read_config(self.source, changes))["talker_config"]
+        needed = talker["num_code_groups"], talker["vocab_size"] - files.CONTROL_ROWS
+        if needed != (codec.slots, codec.size):
+            raise RecipeError(
+                f"{self.source} writes {needed[0]} codebooks of {needed[1]}, and the codec has {codec.slots} "
+                f"of {codec.size}. Leave the section `codec` out, and give the folder as --pretrained."
+            )
+        return config
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.config, self.tokenizer)
+
+    @cached_property
+    def encoder(self) -> encoders.SpeakerEncoder | None:
+        """The speaker encoder. Of the published folders, only those of the type `base` have one."""
+        source = self.source
+        if (
+            source
+            and self.config["tts_model_type"] != "base"
+            and not (source / files.SPEAKER_ENCODER).is_file()
+        ):
+            return None
+        return encoders.SpeakerEncoder(source, self.config.get("speaker_encoder_config") or {}, self.device)
+
+    @property
+    def voices(self) -> Voices:
+        vectors = {name: unpack_voice(each) for name, each in self.packed_voices.items()}
+        return Voices(vectors, self.config["talker_config"]["hidden_size"])
+
+    @property
+    def packed_voices(self) -> dict[str, str]:
+        return self.state.get("voices", self._published_voices)
+
+    @cached_property
+    def _published_voices(self) -> dict[str, str]:
+        return pack_voices(files.read_voices(self.source, self.config)) if self.source else {}
+
+    @property
+    def collates(self) -> bool:
+        """It does so in `batching`. A run's identity must cover the rows' instructions."""
+        return True
+
+    def identity(self) -> dict[str, Any]:
+        is_learnt = self.source is None or "tokenizer" in self.state
+        words = (
+            "learnt"
+            if is_learnt
+            else digest(sorted(self.tokenizer.backend_tokenizer.get_vocab(False).items()))
+        )
+        return {"codec": self.codec.identity, "tokenizer": words, "text": super().identity()["text"]}
+
+    def loss_scale(self) -> dict[str, object]:
+        return super().loss_scale() | {"speech tokens": self.codec.identity}
+
+    def learn(self, rows: Rows) -> None:
+        state, vocabulary, corpus = self.state, self.data.vocabulary, rows.corpus
+        labelled = {(row.text, row.language): None for row in rows}
+        texts = [as_read(vocabulary, *each) for each in labelled]
+        if self.source is None and "tokenizer" not in state:
+            state["tokenizer"] = encoders.learn_tokenizer(
+                texts[:: 1 + len(texts) // _TEXTS], self.settings.text_tokens
+            )
+        self.check_type()
+
+        layout, known = self.layout, state.get("text_rows", [])
+        ids = {each for text in texts for each in layout.text_ids(text)}
+        ids |= {each for text in {row.instruct for row in rows} for each in layout.instruct_ids(text)}
+        state["text_rows"] = [*known, *sorted(ids - {*known})]  # A checkpoint's offsets keep their places.
+
+        languages = {vocabulary.normalizer.named_language(language) for _, language in labelled} - {""}
+        if unknown := sorted(each for each in languages if layout.language_id(each) is None):
+            log.info(
+                "The model has no id for %s, and gets those rows as the language Auto.", ", ".join(unknown)
+            )
+        clips = self.encoder and cached(self, corpus, "voice", self.encoder.feature)
+        if clips:
+            clips.fill(np.flatnonzero(rows.kept))
+        if self.settings.tts_model_type != "voice_design":
+            state["voices"] = pack_voices(self.voices.with_speakers(rows, clips))
+
+    def check_type(self) -> None:
+        if self.settings.tts_model_type == "base" and self.encoder is None:
+            raise UsageError(
+                f"{self.source} has no speaker encoder, so it cannot clone. Start from a Base model, or "
+                "leave model.tts_model_type out."
+            )
+
+    def features(self, train: bool) -> Mapping[str, Feature]:
+        section = self.codec_section
+        codes = codes_feature(self.codec, section.variants if train else 1, section.stretch)
+        return {"codes": codes} | ({"voice": self.encoder.feature} if self.encoder else {})
+
+    def batching(self, rows: Rows, train: bool) -> Batching:
+        corpus, settings, numbers = rows.corpus, self.settings, np.flatnonzero(rows.kept)
+        features = {name: cached(self, corpus, name, each) for name, each in self.features(train).items()}
+        for each in features.values():
+            each.fill(numbers)
+        self.leave_device()
+        clones = self.encoder and settings.tts_model_type != "voice_design"
+        prompts = Prompts(corpus, settings.prompt_share if train and clones and rows.kept.all() else 0)
+        batches = LineBatches(
+            corpus,
+            features,
+            prompts,
+            self.layout,
+            self.data.vocabulary,
+            self.voices,
+            settings,
+            self.codec.size,
+            train,
+        )
+        return Batching(
+            collate=batches.collate,
+            rows=numbers,
+            frames=prompts.frames,
+            shards_on_demand=True,
+            in_workers=False,
+        )
+
+    def leave_device(self) -> None:
+        self.codec.release()
