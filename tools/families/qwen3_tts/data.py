@@ -26,7 +26,7 @@ from .batches import LineBatches, as_read
 from .layout import Layout
 from .network import Network
 from .settings import SPEECH_TOKENIZER, Qwen3CodecSection, Qwen3Settings
-from .voices import Voices
+from .voices import Voices, some_vectors
 
 log = logging.getLogger("lockstep.tools")
 
@@ -34,7 +34,7 @@ _TEXTS = 50_000  # A new tokenizer is learnt from so many.
 
 
 class Qwen3Preprocessing(CodecFamily[Network]):
-    """The state has the `voices`, the `text_rows` that train, and for a new model its `tokenizer`."""
+    """The state has `voices` and the `text_rows` that train, and a new model's `tokenizer` and `statistics`."""
 
     settings: Qwen3Settings
     weight_unit = "frames"
@@ -91,7 +91,8 @@ class Qwen3Preprocessing(CodecFamily[Network]):
             and not (source / files.SPEAKER_ENCODER).is_file()
         ):
             return None
-        return encoders.SpeakerEncoder(source, self.config.get("speaker_encoder_config") or {}, self.device)
+        config = self.config.get("speaker_encoder_config") or {}
+        return encoders.SpeakerEncoder(source, config, self.device, self.state.get("statistics", ()))
 
     @property
     def voices(self) -> Voices:
@@ -128,9 +129,7 @@ class Qwen3Preprocessing(CodecFamily[Network]):
         labelled = {(row.text, row.language): None for row in rows}
         texts = [as_read(vocabulary, *each) for each in labelled]
         if self.source is None and "tokenizer" not in state:
-            state["tokenizer"] = encoders.learn_tokenizer(
-                texts[:: 1 + len(texts) // _TEXTS], self.settings.text_tokens
-            )
+            self._learn_encoders(rows, texts)
         self.check_type()
 
         layout, known = self.layout, state.get("text_rows", [])
@@ -148,6 +147,16 @@ class Qwen3Preprocessing(CodecFamily[Network]):
             clips.fill(np.flatnonzero(rows.kept))
         if self.settings.tts_model_type != "voice_design":
             state["voices"] = pack_voices(self.voices.with_speakers(rows, clips))
+
+    def _learn_encoders(self, rows: Rows, texts: list[str]) -> None:
+        """Give a new model its tokenizer, and the statistics of its speaker encoder."""
+        sample = texts[:: 1 + len(texts) // _TEXTS]
+        self.state["tokenizer"] = encoders.learn_tokenizer(sample, self.settings.text_tokens)
+        raw = encoders.SpeakerEncoder(None, self.config["speaker_encoder_config"], self.device, ())
+        if vectors := some_vectors(
+            cached(self, rows.corpus, "voice", raw.feature), np.flatnonzero(rows.kept)
+        ):
+            self.state["statistics"] = [np.mean(vectors, 0).tolist(), np.std(vectors, 0).tolist()]
 
     def check_type(self) -> None:
         if self.settings.tts_model_type == "base" and self.encoder is None:

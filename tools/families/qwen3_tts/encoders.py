@@ -3,7 +3,7 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from ..codec_lm.codec import Codec
 from . import folder as files
 from .package import modeling
 from .settings import SPEECH_TOKENIZER
+from .voices import SPREAD
 
 #: The speaker encoder's rate and mel, as the package's `extract_speaker_embedding` has them.
 RATE = 24000
@@ -90,10 +91,20 @@ class Qwen3Codec(Codec):
 
 
 class SpeakerEncoder:
-    """This is the package's speaker encoder. A new model, which has no `source`, gets seeded weights."""
+    """This is the package's speaker encoder. A new model, which has no `source`, gets seeded weights.
 
-    def __init__(self, source: Path | None, config: files.Config, device: torch.device) -> None:
-        self._source, self._config, self._device = source, config, device
+    Those give all clips nearly one vector. So their last layer is standardised by `statistics` (2, D), which
+    are the mean and the spread of some clips' vectors.
+    """
+
+    def __init__(
+        self,
+        source: Path | None,
+        config: files.Config,
+        device: torch.device,
+        statistics: Sequence[list[float]],
+    ) -> None:
+        self._source, self._config, self._device, self._statistics = source, config, device, statistics
 
     @cached_property
     def network(self) -> nn.Module:
@@ -104,6 +115,11 @@ class SpeakerEncoder:
         if self._source:
             weights = files.read_weights(self._source, files.ENCODER_PREFIX)
             load_weights(nn.ModuleDict({"speaker_encoder": network}), weights, self._source)
+        elif self._statistics:
+            mean, spread = torch.tensor(self._statistics)
+            gain = SPREAD / spread.clamp(min=1e-4)
+            network.fc.weight.data.mul_(gain[:, None, None])
+            network.fc.bias.data.sub_(mean).mul_(gain)
         return network.to(self._device).eval().requires_grad_(False)
 
     @cached_property
@@ -117,9 +133,10 @@ class SpeakerEncoder:
     @torch.no_grad()
     def embed(self, samples: Tensor) -> Tensor:
         """Turn samples (N,) at `RATE` into a vector (D,) of the talker's width, on the CPU."""
-        samples = F.pad(
-            samples.clamp(-1, 1), (0, max(0, RATE // 10 - len(samples)))
-        )  # It reflects its edges.
+        lacking = max(
+            0, RATE // 10 - len(samples)
+        )  # The network pads by reflection, which needs some length.
+        samples = F.pad(samples.clamp(-1, 1), (0, lacking))
         mel = modeling().mel_spectrogram(samples[None], sampling_rate=RATE, **_MEL)
         return self.network(mel.mT.to(self._device))[0].cpu()
 
@@ -151,6 +168,7 @@ def learnt_tokenizer(content: str) -> Any:
     vocabulary, merges = json.loads(content)
     with tempfile.TemporaryDirectory() as name:
         files.write_json(Path(name, files.CONFIG), {})
+        files.write_json(Path(name, "tokenizer_config.json"), {"tokenizer_class": "Qwen2Tokenizer"})
         files.write_json(Path(name, "vocab.json"), vocabulary)
         lines = "".join(f"{left} {right}\n" for left, right in merges)
         Path(name, "merges.txt").write_text(f"#version: 0.2\n{lines}", "utf-8")

@@ -12,7 +12,7 @@ from lockstep.tools.core.errors import SetupError
 @cache
 def modeling() -> ModuleType:
     """Return the module of the package's model classes. The package's other modules can then be imported."""
-    logging.getLogger("sox").setLevel(logging.ERROR)  # SoX and flash-attn serve a codec that is not used.
+    logging.getLogger("sox").disabled = True  # SoX and flash-attn serve a codec that is not used.
     try:
         with redirect_stdout(io.StringIO()):
             from qwen_tts.core.models import modeling_qwen3_tts

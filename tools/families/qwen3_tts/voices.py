@@ -19,8 +19,9 @@ log = logging.getLogger("lockstep.tools")
 
 #: The talker's table has about a thousand free rows, and each name makes a checkpoint's YAML larger.
 MOST_VOICES = 500
-#: The spread of a made-up vector where there is no voice to go by, and the clips in a speaker's mean.
-_SPREAD, _CLIPS = 0.05, 200
+#: The spread of a vector's values where there is no voice to go by. A frame's embedding has about as much.
+SPREAD = 0.05
+_CLIPS = 200
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Voices:
             list(self.vectors.values()),
             np.random.default_rng(hash64(name)).normal(size=self.width),
         )
-        vector = np.mean(known, 0) + np.std(known, 0) * noise if len(known) > 1 else _SPREAD * noise
+        vector = np.mean(known, 0) + np.std(known, 0) * noise if len(known) > 1 else SPREAD * noise
         return torch.from_numpy(vector).float()
 
     def with_speakers(self, rows: Rows, clips: CachedFeature | None) -> dict[str, np.ndarray]:
@@ -56,11 +57,17 @@ class Voices:
             if known is None and len(vectors) >= MOST_VOICES:
                 continue
             vector = vectors.pop(known) if known else self.vector_of(name).numpy()
-            numbers = groups[label][:: -(-len(groups[label]) // _CLIPS)]
-            own = [each for each in clips.get(numbers) if not isinstance(each, BadClip)] if clips else []
+            own = some_vectors(clips, groups[label]) if clips else []
             vectors[name] = np.mean(own, 0) if own else vector
         if unnamed := len({*spelt.values()} - vectors.keys()):
             log.info(
                 "A model has up to %d names, so the %d smallest speakers get none.", MOST_VOICES, unnamed
             )
         return vectors
+
+
+def some_vectors(clips: CachedFeature, numbers: np.ndarray) -> list[np.ndarray]:
+    """Return the vectors of an even sample of these rows, less the broken ones."""
+    return [
+        each for each in clips.get(numbers[:: -(-len(numbers) // _CLIPS)]) if not isinstance(each, BadClip)
+    ]
