@@ -14,7 +14,7 @@ from lockstep.conf.loader import RecipeError
 from lockstep.executor.memory.blocks import recompute
 from lockstep.row_random import RowRandom
 
-from .folder import CONTROL_ROWS, TEXT_TABLE, Config
+from .folder import CONTROL_ROWS, Config
 from .package import modeling
 from .settings import Qwen3Settings
 
@@ -26,13 +26,16 @@ OFFSETS = "text_offsets.weight"
 
 
 class Network(nn.Module):
-    """The text table is frozen, in bf16 as it is published. Its `text_rows` train through an offset each.
+    """The text table, a third of the 0.6B, stays in its file. Its `text_rows` train through an offset each.
 
-    So the other rows have no gradient and no optimizer state. The table is a third of the 0.6B.
+    So the other rows take no memory, on a device, in an optimizer or in a checkpoint.
     """
 
-    def __init__(self, config: Config, settings: Qwen3Settings, text_rows: Sequence[int]) -> None:
+    def __init__(
+        self, config: Config, settings: Qwen3Settings, table: Tensor, text_rows: Sequence[int]
+    ) -> None:
         super().__init__()
+        self._rows_of = lambda ids: table[ids].float()  # A deep copy of the model shares a function.
         self.talker = _talker(config, is_new=settings.pretrained is None)
         self.share, self.predictor_weight = settings.predictor_share, settings.predictor_weight
         talker = self.talker.config
@@ -40,10 +43,9 @@ class Network(nn.Module):
         self.text_offsets = nn.Embedding.from_pretrained(
             torch.zeros(len(text_rows), talker.text_hidden_size), freeze=False
         )
-        #: These stay on the host: the id of each offset, and for each id its offset's number or -1.
-        self.text_rows = torch.tensor(text_rows, dtype=torch.long)
-        self.offset_of = torch.full((talker.text_vocab_size,), -1)
-        self.offset_of[self.text_rows] = torch.arange(len(text_rows))
+        #: On the host, for each id the number of its offset, or -1.
+        self.offset_of = torch.full((len(table),), -1)
+        self.offset_of[list(text_rows)] = torch.arange(len(text_rows))
         #: LoRA trains these in full. New tokens need `OFFSETS` here.
         self.untrained_keys: list[str] = []
         self.independent_rows = not (
@@ -137,7 +139,7 @@ class Network(nn.Module):
         moved = partial(Tensor.to, device=device, non_blocking=True)
         offsets = self.offset_of[ids]
         own = (offsets >= 0).nonzero()[:, 0]
-        rows = self.talker.model.text_embedding(moved(ids)).float()
+        rows = moved(self._rows_of(ids))
         return self.talker.text_projection(
             rows.index_add(0, moved(own), self.text_offsets(moved(offsets[own])))
         )
@@ -150,19 +152,6 @@ class Network(nn.Module):
     def valid(self, logits: Tensor, may_end: Tensor) -> Tensor:
         """Narrow the talker's logits to (N, size + 1): the codes, and where `may_end` (N,) the end mark."""
         return torch.cat([logits[:, : self.size], logits[:, self.end].where(may_end, -math.inf)[:, None]], 1)
-
-    def package_weights(self) -> dict[str, Tensor]:
-        """Return the weights under the package's keys on the CPU, with the offsets in the text table."""
-        weights = {key: value.to("cpu", torch.float32, copy=True) for key, value in self.state_dict().items()}
-        weights[TEXT_TABLE].index_add_(0, self.text_rows, weights.pop(OFFSETS))
-        return weights
-
-    def own_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return the reverse of `package_weights`. The offsets take what bf16 would round off their rows."""
-        if TEXT_TABLE not in weights or len(weights[TEXT_TABLE]) != len(self.offset_of):
-            return dict(weights)  # Loading says what is wrong with them.
-        rows = weights[TEXT_TABLE][self.text_rows].float()
-        return {**weights, OFFSETS: rows - rows.bfloat16().float()}
 
 
 def _talker(config: Config, is_new: bool) -> Any:
@@ -179,9 +168,7 @@ def _talker(config: Config, is_new: bool) -> Any:
             talker = package.Qwen3TTSTalkerForConditionalGeneration(settings)
     except (TypeError, ValueError, LookupError, AttributeError, RuntimeError, ArithmeticError) as error:
         raise RecipeError(f"Cannot build Qwen3-TTS's talker: {error!r:.300}. Check model.config.") from None
-    table = torch.empty_like(talker.model.text_embedding.weight, dtype=torch.bfloat16)
-    # At the usual spread of 0.02, the text would come out of its projection far weaker than the codes.
-    talker.model.text_embedding = nn.Embedding.from_pretrained(table.normal_() if is_new else table)
+    del talker.model.text_embedding
     return talker
 
 
