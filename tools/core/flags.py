@@ -41,6 +41,32 @@ def add_pretrained(parser: Parser, required: bool = False) -> None:
     parser.add_argument("--pretrained", required=required, metavar="DIR|ID", help=purpose)
 
 
+def add_voice(parser: Parser) -> None:
+    """Add the flags that say which model speaks, in which voice, and how."""
+    add = parser.add_argument
+    purpose = (
+        "a weights file, a run's folder or an exported one; with --pretrained, one for each trained part"
+    )
+    add("--checkpoint", action="extend", nargs="+", default=[], type=Path, metavar="FILE|DIR", help=purpose)
+    add_pretrained(parser)
+    add("--prompt", type=Path, metavar="WAV", help="a recording of the voice to speak in")
+    add("--prompt_text", metavar="TEXT", help="what is said in the prompt, for a model that continues it")
+    add("--instruct", metavar="TEXT", help="how to say the text, for a model that takes instructions")
+    add("--speaker", metavar="NAME", help="a speaker of the training data, in place of a prompt")
+    add("--language", metavar="NAME", help="of the text; by default the speaker's")
+    add("--emotion", metavar="NAME", help="for a model that was trained on labels")
+    add_settings(parser)
+    add("--config", help="a recipe to lay over the stored one; a model of your own needs it")
+    parser.add_device()
+
+
+def voice_options(parser: Parser, args: argparse.Namespace) -> tuple[ModelOptions, dict[str, str | None]]:
+    """Return the model that the flags of `add_voice` name, and the words and labels of a request."""
+    if not args.checkpoint and args.pretrained is None:
+        parser.error("the following arguments are required: --checkpoint or --pretrained")
+    return model_options(args, args.checkpoint), {name: vars(args)[name] for name in (*WORDS, *LABELS)}
+
+
 def model_options(args: argparse.Namespace, checkpoints: Sequence[Path] = ()) -> ModelOptions:
     """Collect those of the flags on the model that a command has. Synthesis settings become overrides."""
     given = {name: value for name, value in vars(args).items() if value is not None}
