@@ -48,11 +48,9 @@ def read_audio(path: str | os.PathLike[str], rate: int) -> Tensor:
     return resample(torch.from_numpy(samples), own_rate, rate)
 
 
-def write_audio(path: str | os.PathLike[str], wav: Tensor, rate: int, comment: str = "") -> None:
-    """Write (N,) samples, clipped to [-1, 1], in the format that the suffix names: whole, or not at all."""
-    samples, encoded = wav.detach().float().cpu().clamp(-1, 1).numpy(), io.BytesIO()
-    target, kind = Path(os.path.realpath(path)), Path(path).suffix[1:].upper()
-    scratch = target.with_name(f".{target.name}.partial")
+def encode_audio(wav: Tensor, rate: int, kind: str, name: object, comment: str = "") -> bytes:
+    """Return (N,) samples, clipped to [-1, 1], as a file of a `kind` such as wav. `name` is for errors."""
+    samples, encoded, kind = wav.detach().float().cpu().clamp(-1, 1).numpy(), io.BytesIO(), kind.upper()
     try:
         channels = samples.shape[1] if samples.ndim > 1 else 1
         with soundfile.SoundFile(encoded, "w", rate, channels, format=kind) as sound:
@@ -63,10 +61,20 @@ def write_audio(path: str | os.PathLike[str], wav: Tensor, rate: int, comment: s
             if comment and kind == "WAV":
                 sound.comment = comment
     except (ValueError, TypeError, soundfile.SoundFileError) as error:
-        raise DataError(f"cannot write {path}: {error}. Give a path that ends in .wav or .flac.") from error
+        raise DataError(f"cannot write {name}: {error}. Write it as .wav or .flac.") from error
+    return encoded.getvalue()
+
+
+def write_audio(
+    path: str | os.PathLike[str], wav: Tensor, rate: int, comment: str = "", kind: str | None = None
+) -> None:
+    """Write (N,) samples, by default in the format that the suffix names: whole, or not at all."""
+    encoded = encode_audio(wav, rate, kind or Path(path).suffix[1:], path, comment)
+    target = Path(os.path.realpath(path))
+    scratch = target.with_name(f".{target.name}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        scratch.write_bytes(encoded.getbuffer())
+        scratch.write_bytes(encoded)
         scratch.replace(target)
     except OSError as error:
         raise DataError(f"cannot write {path}: {error.strerror}. Check the path and the space.") from error

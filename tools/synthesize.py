@@ -8,49 +8,54 @@ from pathlib import Path
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
+from lockstep.conf.loader import parse_overrides
+from lockstep.decoding import open_text
 from lockstep.tools.cli import run
 from lockstep.tools.core.arguments import Parser
-from lockstep.tools.core.flags import LABELS, WORDS, add_pretrained, add_settings, model_options
+from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.flags import add_voice, voice_options
 from lockstep.tools.inference.options import SynthesizeOptions
 
 
 def parse(argv: Sequence[str]) -> SynthesizeOptions:
     parser = Parser("synthesize", __doc__)
     add = parser.add_argument
-    purpose = (
-        "a weights file, a run's folder or an exported one; with --pretrained, one for each trained part"
-    )
-    add("--checkpoint", action="extend", nargs="+", default=[], type=Path, metavar="FILE|DIR", help=purpose)
-    add_pretrained(parser)
     add("--text")
-    add("--prompt", type=Path, metavar="WAV", help="a recording of the voice to speak in")
-    add("--prompt_text", metavar="TEXT", help="what is said in the prompt, for a model that continues it")
-    add("--instruct", metavar="TEXT", help="how to say the text, for a model that takes instructions")
+    add("--text_file", type=Path, metavar="FILE", help="a file with the text, in place of --text")
     add("--out", type=Path, metavar="WAV")
     add("--requests", type=Path, metavar="JSONL", help="rows with utt, text, and prompt or speaker")
     add("--out_dir", type=Path, help="takes UTT.wav for each request")
-    add("--speaker", metavar="NAME", help="a speaker of the training data, in place of a prompt")
-    add("--language", metavar="NAME", help="of the text; by default the speaker's")
-    add("--emotion", metavar="NAME", help="for a model that was trained on labels")
-    add_settings(parser)
-    add("--config", help="a recipe to lay over the stored one; a model of your own needs it")
-    parser.add_device()
+    add_voice(parser)
     args = parser.parse(argv)
-    if not args.checkpoint and args.pretrained is None:
-        parser.error("the following arguments are required: --checkpoint or --pretrained")
-    given = {name for name in ("text", "out", "requests", "out_dir") if getattr(args, name) is not None}
-    if given not in ({"text", "out"}, {"requests", "out_dir"}):
-        parser.error("give either --text and --out, or --requests and --out_dir")
+    model, request = voice_options(parser, args)
+    names = ("text", "text_file", "out", "requests", "out_dir")
+    given = {name for name in names if vars(args)[name] is not None}
+    if given not in ({"text", "out"}, {"text_file", "out"}, {"requests", "out_dir"}):
+        parser.error("give either --text and --out, or --text_file and --out, or --requests and --out_dir")
     return SynthesizeOptions(
-        model=model_options(args, args.checkpoint),
-        text=args.text,
+        model=model,
+        text=args.text if args.text_file is None else _read_text(args.text_file, args.overrides),
         out=args.out,
         requests=args.requests,
         out_dir=args.out_dir,
         prompt=args.prompt,
-        request={name: vars(args)[name] for name in (*WORDS, *LABELS)},
+        request=request,
         device=args.device,
     )
+
+
+def _read_text(path: Path, overrides: Sequence[str]) -> str:
+    """Read a text file. Only this command's own `data.encoding` counts, not that of the model's corpus."""
+    section = parse_overrides(overrides).values.get("data")
+    encoding = section.get("encoding") if isinstance(section, dict) else None
+    try:
+        with open_text(path, UsageError, encoding and str(encoding)) as file:
+            text = file.read()
+    except LookupError:
+        raise UsageError(f"data.encoding={encoding} is no text encoding. Examples: gbk, cp1251.") from None
+    if not text.strip():
+        raise UsageError(f"{path} holds no text. Give another --text_file.")
+    return text
 
 
 def main(argv: Sequence[str]) -> None:

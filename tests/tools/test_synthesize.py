@@ -55,6 +55,30 @@ def test_sentences_are_spoken_one_by_one_and_unknown_characters_reported(speech_
     assert "unknown to the model in 'Hello. Goo€d!': '.', '€', '!'" in caplog.text
 
 
+def test_a_text_file_is_read_as_people_save_it(speech_run, tmp_path):
+    file, out = tmp_path / "text.txt", tmp_path / "b.wav"
+    words = [f"--checkpoint={speech_run.folder}", f"--text_file={file}", f"--out={out}", "--speaker=alto"]
+    for encoding in ("utf-8-sig", "utf-16", "cp1252"):
+        file.write_bytes("Le café est très bon.\r\nÇa va déjà mieux.".encode(encoding))
+        assert synthesize.parse(words).text == "Le café est très bon.\nÇa va déjà mieux."
+    file.write_bytes("да".encode("cp1251"))
+    assert synthesize.parse([*words, "data.encoding=cp1251"]).text == "да"
+    for content, more, message in (
+        (b"\xe4", ["data.encoding=russian"], "no text encoding"),
+        (b" \r\n", [], "text.txt holds no text"),
+        (speech_run.prompt.read_bytes(), [], "text.txt is not a text file"),
+        (b"good", ["--text=good"], "give either"),
+    ):
+        file.write_bytes(content)
+        with pytest.raises(UsageError, match=message):
+            synthesize.parse([*words, *more])
+    file.write_bytes("hello\r\n\r\ngood\r\nmorning\r\n".encode("utf-16"))
+    synthesize.main([*words, "--device=cpu", "data.encoding=cp1251"])
+    text = "hello. good morning"
+    expected = speak(speech_run, tmp_path / "a.wav", "--speaker=alto", text=text, prompt=False)
+    assert np.array_equal(soundfile.read(out)[0], expected)
+
+
 def test_requests_find_prompts_beside_the_file_and_then_here(speech_run, tmp_path, monkeypatch):
     (tmp_path / "list").mkdir()
     monkeypatch.chdir(tmp_path)

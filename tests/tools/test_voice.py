@@ -1,6 +1,8 @@
 """lockstep.Voice."""
 
+import io
 import json
+import os
 import shutil
 
 import numpy as np
@@ -12,6 +14,7 @@ import yaml
 import lockstep
 from lockstep.conf import RecipeError
 from lockstep.executor.checkpoint.weights_files import read_info
+from lockstep.frontend.errors import DataError
 from lockstep.frontend.speaker.encoder import SpeakerEncoder
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.trained import resolved
@@ -44,6 +47,47 @@ def test_a_stream_is_made_sentence_by_sentence_and_adds_up_to_the_whole(voice, m
     assert (first.text, len(calls)) == ("Hello world.", 1)
     assert np.array_equal(np.concatenate([each.samples for each in (first, *stream)]), whole.samples)
     assert np.array_equal(voice.mel(text, speaker="alto"), whole.mel) and whole.mel.shape[1] == 40
+
+
+def test_many_requests_get_what_each_gets_alone(voice, speech_run):
+    requests = [
+        {"text": "Hello world. Thank you! One two", "speaker": "alto", "seed": 3},
+        {"text": "good", "prompt": speech_run.prompt, "speed": 0.8},
+        {"text": "good morning", "speaker": "bass", "steps": 3},
+    ]
+    together = voice.speak_many({"utt": number, **each} for number, each in enumerate(requests))
+    for request, speech in zip(requests, together, strict=True):
+        alone = voice.speak(**request)
+        assert (speech.text, len(speech.samples)) == (request["text"], len(alone.samples))
+        np.testing.assert_allclose(speech.mel, alone.mel, atol=1e-3)
+    assert voice.speak_many([]) == []
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [("good", "a request is a dict"), ({"text": "good", "speaker": "x"}, "no speaker 'x'")],
+)
+def test_a_fault_among_many_requests_is_named_by_its_place(voice, bad, message):
+    with pytest.raises(UsageError, match=rf"requests\[1\]: .*{message}"):
+        voice.speak_many([{"text": "good", "speaker": "alto"}, bad])
+
+
+def test_speech_is_saved_to_open_files(voice, tmp_path):
+    speech, memory = voice.speak("good", speaker="alto"), io.BytesIO()
+    speech.save(tmp_path / "a.wav")
+    speech.save(memory)
+    assert memory.getvalue() == (tmp_path / "a.wav").read_bytes()
+    reader, writer = os.pipe()
+    with open(reader, "rb") as source:
+        with open(writer, "wb") as pipe:
+            speech.save(pipe, format="flac")
+        piped = source.read()
+    with open(tmp_path / "b.flac", "wb") as file:
+        speech.save(file)
+    assert piped[:4] == b"fLaC" and piped == (tmp_path / "b.flac").read_bytes()
+    np.testing.assert_allclose(soundfile.read(io.BytesIO(piped))[0], speech.samples, atol=1e-4)
+    with open(tmp_path / "c.m4a", "wb") as file, pytest.raises(DataError, match="c.m4a.*as .wav or .flac"):
+        speech.save(file)
 
 
 def test_a_named_speaker_needs_no_speaker_encoder(speech_run, monkeypatch):

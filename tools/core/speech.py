@@ -4,14 +4,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lockstep.executor.seeding import kept_random_state, seed_all
-from lockstep.frontend.audio import decode_opening, resample, write_audio
+from lockstep.frontend.audio import AUDIO_SUFFIXES, decode_opening, encode_audio, resample, write_audio
 from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.text.sentences import split_sentences, spoken_length
 from lockstep.models.errors import ModelError
@@ -105,9 +105,18 @@ class Speech:
     def seconds(self) -> float:
         return len(self.samples) / self.sample_rate
 
-    def save(self, path: AnyPath) -> None:
-        """Write the samples in the format that the suffix names, such as .wav or .flac."""
-        write_audio(path, torch.from_numpy(self.samples), self.sample_rate)
+    def save(self, path: AnyPath | IO[bytes], format: str | None = None) -> None:
+        """Write the samples to a path, or to an open binary file, which stays open and need not seek.
+
+        The `format`, such as wav or flac, is by default the name's suffix. An open file without one gets WAV.
+        """
+        samples = torch.from_numpy(self.samples)
+        if isinstance(path, str | os.PathLike):
+            return write_audio(path, samples, self.sample_rate, kind=format)
+        name = str(getattr(path, "name", "the open file"))
+        suffix = os.path.splitext(name)[1].lower()
+        kind = format or (suffix[1:] if suffix in AUDIO_SUFFIXES else "wav")
+        path.write(encode_audio(samples, self.sample_rate, kind, name))
 
 
 @contextmanager
