@@ -89,7 +89,7 @@ class Voice:
     ) -> Speech:
         """Say `text` in the voice of a recording or of a named speaker. With one speaker, give neither."""
         script = self._writer.write(text, prompt=prompt, speaker=speaker, **options)
-        return script.speech(_sentences(script))
+        return script.speech(checked_sentences(script))
 
     def speak_many(self, requests: Iterable[Mapping[str, Any]]) -> list[Speech]:
         """Say many texts in batches. A request has `text` and any keywords of `speak`, and perhaps an `utt`.
@@ -105,20 +105,20 @@ class Voice:
         speeches = []
         for number, (script, outcomes) in enumerate(zip(scripts, speak_scripts(scripts), strict=True)):
             with naming(f"requests[{number}]: "):
-                speeches.append(script.speech(_sentences(script, outcomes)))
+                speeches.append(script.speech(checked_sentences(script, outcomes)))
         return speeches
 
     def stream(self, text: str, **options: Any) -> Iterator[Speech]:
         """Yield each sentence as soon as it is made. Joined, their samples are those of `speak`."""
-        return _sentences(self._writer.write(text, **options))
+        return checked_sentences(self._writer.write(text, **options))
 
     def mel(self, text: str, **options: Any) -> np.ndarray:
         """Return the (T, n_mels) log-mel of `speak`, without running the vocoder."""
         return self._writer.write(text, **options).mel()
 
 
-def _sentences(script: Script, outcomes: Iterable[Outcome] | None = None) -> Iterator[Speech]:
-    """Within a long text, a sentence that is left out would otherwise go unnoticed."""
+def checked_sentences(script: Script, outcomes: Iterable[Outcome] | None = None) -> Iterator[Speech]:
+    """Yield a script's sentences, and warn of any that the model leaves out, which a long text would hide."""
     for sentence in script.sentences(outcomes):
         if not sentence.samples.any():
             log.warning("The model ended at once, and left out %.200r. Try another seed.", sentence.text)

@@ -1,0 +1,1 @@
+"""This package is `lockstep serve`: a voice behind OpenAI's speech API."""
