@@ -44,6 +44,7 @@ EXTRAS = {
         *("opencc", "transformers>=4.50", "wetext>=0.1.8"),
     ],
     "s3": ["s3fs>=2025.3"],  # For another store, install its own package for fsspec, such as gcsfs.
+    "serve": ["fastapi>=0.115", "uvicorn>=0.30"],
     "tokenizers": ["tokenizers"],
     "vocos": [],  # Its download needs only what Lockstep itself installs.
     "wandb": ["wandb"],
@@ -60,6 +61,7 @@ DEV = [
     "setuptools>=70.1",  # A test builds a wheel with it, offline.
     *("datasets", "lhotse", "webdataset"),  # We read what they write.
     *("HyperPyYAML>=1.2.3", "ruamel.yaml<0.19"),  # For the stand-in of CosyVoice.
+    "openai",  # The tests of `serve` call it as apps do.
     "torchdata",  # We resume its loader by that loader's own state.
     "vocos",  # Our Vocos is tested against that package.
 ]

@@ -24,6 +24,7 @@ TOOLS = {
     "status": "say whether a run is running, finished, stopped, failed or dead",
     "score": "score checkpoints on CV data",
     "synthesize": "turn text into speech with a checkpoint",
+    "serve": "serve a voice through OpenAI's speech API",
     "export": "write a checkpoint as one folder that speaks anywhere",
     "generate": "continue a text with a language model",
     "average": "average the weights of several checkpoints",

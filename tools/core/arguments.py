@@ -29,6 +29,7 @@ EXAMPLES = {
     "status": "exp/voice",
     "score": "--checkpoint exp/voice --cv_data me/cv --rank_by wer --html scores.html",
     "synthesize": '--checkpoint exp/voice --speaker ann --text "Hello." --out hello.wav',
+    "serve": "--checkpoint exp/voice --speaker ann --port 8000",
     "export": "--checkpoint exp/voice --out my-voice --onnx",
     "generate": '--checkpoint exp/gpt --text "ROMEO:" --max_tokens 300',
     "average": "--src_path exp/voice --dst_model exp/voice/average.pt --num 5 --val_best",
