@@ -25,7 +25,8 @@ class Voices:
 
     def __init__(self, writer: ScriptWriter, prompt: Path | None, request: Mapping[str, str | None]) -> None:
         self.family, speaker, speakers = writer.family, request.get("speaker"), writer.family.speakers
-        write: Callable[..., Script] = partial(writer.write, **request)
+        write: Callable[..., Script] = writer.write
+        write = partial(write, **request)
         self._writers = {name: partial(write, speaker=name, prompt_text=None) for name in speakers}
         self._default: Callable[..., Script] | None = None
         if prompt or speaker or request.get("prompt_text") or len(speakers) <= 1:
