@@ -29,6 +29,11 @@ def speak(run, out, *more, text="good morning", prompt=True):
     return wav
 
 
+def same_to_rounding(batched, alone):
+    """A batch changes the rounding of a mel, and Griffin-Lim amplifies that."""
+    return len(batched) == len(alone) and np.linalg.norm(batched - alone) < 0.05 * np.linalg.norm(alone)
+
+
 def test_each_setting_has_its_effect(speech_run, tmp_path):
     out = tmp_path / "new" / "a.wav"
     plain = speak(speech_run, out)
@@ -93,7 +98,7 @@ def test_requests_find_prompts_beside_the_file_and_then_here(speech_run, tmp_pat
         ["--checkpoint", checkpoint, "--requests", "list/r.jsonl", "--out-dir", "out", "--device=cpu"]
     )
     alone = speak(speech_run, tmp_path / "alone.wav")
-    assert every(np.array_equal(soundfile.read(f"out/{utt}.wav")[0], alone) for utt in "1b")
+    assert every(same_to_rounding(soundfile.read(f"out/{utt}.wav")[0], alone) for utt in "1b")
 
 
 def test_a_request_has_its_own_settings_and_speaker(speech_run, tmp_path):
@@ -103,10 +108,10 @@ def test_a_request_has_its_own_settings_and_speaker(speech_run, tmp_path):
     words = ["--checkpoint", speech_run.folder / "best.pt", "--prompt", speech_run.prompt, "--device=cpu"]
     synthesize.main(list(map(str, [*words, "--requests", tmp_path / "r.jsonl", "--out_dir", tmp_path])))
     wavs = {utt: soundfile.read(tmp_path / f"{utt}.wav")[0] for utt in own}
-    assert len({wav.tobytes() for wav in wavs.values()}) == len(own)
     for utt, more in own.items():
         flags = [f"--{key}={value}" for key, value in more.items()]
-        assert np.array_equal(wavs[utt], speak(speech_run, tmp_path / "a.wav", *flags, prompt=utt != "named"))
+        alone = speak(speech_run, tmp_path / "a.wav", *flags, prompt=utt != "named")
+        assert [name for name in own if same_to_rounding(wavs[name], alone)] == [utt]
 
 
 @pytest.mark.parametrize(

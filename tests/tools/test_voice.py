@@ -39,14 +39,15 @@ def test_it_says_what_the_command_says(voice, speech_run, tmp_path):
 
 
 def test_a_stream_is_made_sentence_by_sentence_and_adds_up_to_the_whole(voice, monkeypatch):
-    text, calls, original = "Hello world. Thank you! One two", [], MelFamily.synthesize
+    text, calls, original = "Hello world. Thank you! One two", [], MelFamily.speak_many
     whole = voice.speak(text, speaker="alto")
-    monkeypatch.setattr(MelFamily, "synthesize", lambda *a: calls.append(1) or original(*a))
+    monkeypatch.setattr(MelFamily, "speak_many", lambda *a: calls.extend(a[2]) or original(*a))
     stream = voice.stream(text, speaker="alto")
     first = next(stream)
     assert (first.text, len(calls)) == ("Hello world.", 1)
     assert np.array_equal(np.concatenate([each.samples for each in (first, *stream)]), whole.samples)
-    assert np.array_equal(voice.mel(text, speaker="alto"), whole.mel) and whole.mel.shape[1] == 40
+    np.testing.assert_allclose(voice.mel(text, speaker="alto"), whole.mel, atol=1e-4)
+    assert whole.mel.shape[1] == 40
 
 
 def test_many_requests_get_what_each_gets_alone(voice, speech_run):
