@@ -54,7 +54,7 @@ class _Enough(BaseException):
 
 
 def write(folder: Path, tiny: bool) -> None:
-    """Write the model, and the clips with a list for each side. The tokenizer makes a token of each letter."""
+    """Write the model, and the clips with a list for each side. Each letter of a text is one token."""
     sizes, draw, own, theirs = (
         qwen3_folder.TINY if tiny else qwen3_folder.FULL,
         np.random.default_rng(0),

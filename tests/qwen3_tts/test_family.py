@@ -114,6 +114,24 @@ def test_the_loss_is_that_of_the_packages_own_forwards(run, voice):
     torch.testing.assert_close(model(batch, CPU)["loss"], first + 0.3 * rest)
 
 
+def test_a_step_reads_no_value_from_the_device(run):
+    """Tensors on the meta device have no values, and do not mix with those of the host."""
+    (family, model), meta = parts.opened(run), torch.device("meta")
+    batch = family.layout.batch(lines_of(family)) | {"seeds": torch.arange(3)}
+    model.to(meta).train()(batch, meta)["loss"].backward()
+    assert every(parameter.grad is not None for parameter in model.parameters())
+
+
+@pytest.mark.gpu
+def test_a_gpu_trains_in_bf16_and_draws_the_cpus_codes(root, run, tmp_path):
+    parts.fit(root, tmp_path, *parts.SHORT, "--device=cuda", "train_conf.precision=bf16")
+    assert every(value.isfinite().all() for value in runs.weights(tmp_path).values())
+    family, model = parts.opened(run)
+    requests = [prepared(family, "hello", speaker="alto")]
+    expected = family.sample(model, requests, 1.0)[0].codes
+    assert torch.equal(family.sample(model.cuda(), requests, 1.0)[0].codes, expected)
+
+
 def test_a_share_of_the_frames_takes_each_equally_often():
     frames, counts = torch.tensor([7, 1, 5]), torch.tensor([3, 1, 5])
     drawn = torch.stack([_spread(frames, counts, torch.full((3,), (n + 0.5) / 35)) for n in range(35)])
@@ -293,7 +311,9 @@ def test_a_new_model_with_mimi_speaks_through_the_packages_generate(root, tmp_pa
         assert len(theirs) > 1 and torch.equal(ours[:24], theirs)
 
 
-def test_mistakes_are_named(root, run, tmp_path):
+def test_mistakes_are_named(root, run, voice, tmp_path):
+    with pytest.raises(UsageError, match="trained on another text table"):
+        parts.opened(run, f"model.pretrained={voice}")
     with pytest.raises(RecipeError, match="Give a model of Qwen3-TTS as --pretrained"):
         parts.fit(root, tmp_path / "a", "--config=qwen3_tts", "train_conf.max_steps=1", source=None)
     with pytest.raises(RecipeError, match="Did you mean hidden_size"):

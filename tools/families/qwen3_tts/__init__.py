@@ -26,7 +26,7 @@ from .batches import as_read
 from .data import Qwen3Preprocessing
 from .encoders import RATE
 from .layout import Line
-from .network import Network
+from .network import OFFSETS, Network
 from .sampling import sample
 from .settings import SPEECH_TOKENIZER, Qwen3CodecSection, Qwen3Settings
 
@@ -76,7 +76,7 @@ class Qwen3Tts(Qwen3Preprocessing):
         return {"model": {"pretrained": str(folder)}, "codec": codec}
 
     def build(self) -> Network:
-        return Network(self.config, self.settings, self.state.get("text_rows", ()))
+        return Network(self.config, self.settings, self.text_table, self.state.get("text_rows", ()))
 
     def load_pretrained(self, model: Network) -> bool:
         if self.source:
@@ -84,14 +84,17 @@ class Qwen3Tts(Qwen3Preprocessing):
         return self.source is not None
 
     def load_export(self, model: Network, folder: Path) -> None:
-        self.load(model, model.own_weights(files.read_weights(folder, "talker.")), folder)
+        """The folder's text table has the offsets in it."""
+        weights = files.read_weights(folder, "talker.")
+        weights.pop(files.TEXT_TABLE, None)
+        self.load(model, weights | {OFFSETS: torch.zeros(model.text_offsets.weight.shape)}, folder)
 
     # The export
 
     def export(self, model: Network, folder: Path) -> Mapping[str, object]:
         """Write a folder in the package's layout, of the type `model.tts_model_type`."""
         self.check_type()
-        kind, weights, voices = self.settings.tts_model_type, model.package_weights(), self.voices
+        kind, weights, voices = self.settings.tts_model_type, self._package_weights(model), self.voices
         names = self.speakers if kind == "custom_voice" else []
         config = files.with_voices(self.config, names) | {"tts_model_type": kind}
         table, rows = weights[files.CODE_TABLE], config["talker_config"]["spk_id"]
@@ -108,9 +111,16 @@ class Qwen3Tts(Qwen3Preprocessing):
         sampling = {"do_sample": temperature > 0, "subtalker_dosample": temperature > 0}
         heat = dict.fromkeys(("temperature", "subtalker_temperature"), temperature or 1.0)
         files.write_json(folder / files.GENERATION, {**self._generation, **sampling, **heat})
+        self.state["fingerprint"] = self.fingerprint(weights[files.TEXT_TABLE])
         self.tokenizer.save_pretrained(folder)
         self.codec.export(folder / SPEECH_TOKENIZER)
         return {"model.pretrained": Path(), "codec.weights": Path(SPEECH_TOKENIZER)}
+
+    def _package_weights(self, model: Network) -> dict[str, Tensor]:
+        weights = {key: value.to("cpu", copy=True) for key, value in model.state_dict().items()}
+        table = self.text_table.to(torch.float32, copy=True)
+        table[self.state.get("text_rows", [])] += weights.pop(OFFSETS)
+        return weights | {files.TEXT_TABLE: table}
 
     def export_notes(self) -> Sequence[str]:
         notes = [f"The package qwen-tts speaks with this folder {_CALLS[self.settings.tts_model_type]}."]

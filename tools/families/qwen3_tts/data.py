@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from lockstep.conf.loader import RecipeError
 from lockstep.frontend.cache import digest
@@ -34,7 +36,10 @@ _TEXTS = 50_000  # A new tokenizer is learnt from so many.
 
 
 class Qwen3Preprocessing(CodecFamily[Network]):
-    """The state has `voices` and the `text_rows` that train, and a new model's `tokenizer` and `statistics`."""
+    """The state has the `voices`, the `text_rows` that train, and their `fingerprint` in the text table.
+
+    For a new model it also has the `tokenizer`, and the speaker encoder's `statistics`.
+    """
 
     settings: Qwen3Settings
     weight_unit = "frames"
@@ -80,6 +85,29 @@ class Qwen3Preprocessing(CodecFamily[Network]):
     @cached_property
     def layout(self) -> Layout:
         return Layout(self.config, self.tokenizer)
+
+    @cached_property
+    def text_table(self) -> Tensor:
+        """The frozen (V, D) table, which no checkpoint holds. A new model's is seeded."""
+        talker = self.config["talker_config"]
+        shape = talker["text_vocab_size"], talker["text_hidden_size"]
+        if self.source:
+            table = files.read_weights(self.source, files.TEXT_TABLE).get(files.TEXT_TABLE)
+        else:  # At the usual spread of 0.02, the text would leave its projection far weaker than the codes.
+            table = torch.from_numpy(np.random.default_rng(0).standard_normal(shape, np.float32))
+        if table is None or table.shape != shape:
+            raise UsageError(
+                f"{self.source} has no text table of {shape}. Check model.config, or copy it again."
+            )
+        if self.state.get("fingerprint") not in (None, self.fingerprint(table)):
+            raise UsageError(
+                f"These weights were trained on another text table than {self.source or 'a new model'} has. "
+                "Set model.pretrained to the folder that their run started from, as it was then."
+            )
+        return table
+
+    def fingerprint(self, table: Tensor) -> str:
+        return digest(table[self.state.get("text_rows", [])[:64]].tolist())
 
     @cached_property
     def encoder(self) -> encoders.SpeakerEncoder | None:
@@ -132,10 +160,11 @@ class Qwen3Preprocessing(CodecFamily[Network]):
             self._learn_encoders(rows, texts)
         self.check_type()
 
-        layout, known = self.layout, state.get("text_rows", [])
+        layout, table, known = self.layout, self.text_table, state.get("text_rows", [])
         ids = {each for text in texts for each in layout.text_ids(text)}
         ids |= {each for text in {row.instruct for row in rows} for each in layout.instruct_ids(text)}
         state["text_rows"] = [*known, *sorted(ids - {*known})]  # A checkpoint's offsets keep their places.
+        state["fingerprint"] = self.fingerprint(table)
 
         languages = {vocabulary.normalizer.named_language(language) for _, language in labelled} - {""}
         if unknown := sorted(each for each in languages if layout.language_id(each) is None):
