@@ -32,7 +32,7 @@ _WORDS = ["assistant", "user", "good", "hello"]
 def write(folder: Path, sizes: dict[str, Any], codebooks: int = 16, spread: float = 0.02) -> None:
     """Write a Base model in bf16. Its codec is tiny at any size, and its tokenizer has a few words."""
     from qwen_tts.core.models import Qwen3TTSConfig, Qwen3TTSForConditionalGeneration
-    from transformers.modeling_utils import no_init_weights
+    from transformers.modeling_utils import no_init_weights  # type: ignore[attr-defined]
 
     size, talker = sizes["codebook_size"], sizes["talker"]
     _write_codec(folder / "speech_tokenizer", size, codebooks)

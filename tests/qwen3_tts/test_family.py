@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -114,9 +115,10 @@ def test_the_loss_is_that_of_the_packages_own_forwards(run, voice):
     torch.testing.assert_close(model(batch, CPU)["loss"], first + 0.3 * rest)
 
 
-def test_a_step_reads_no_value_from_the_device(run):
+def test_a_step_reads_no_value_from_the_device(run, monkeypatch):
     """Tensors on the meta device have no values, and do not mix with those of the host."""
     (family, model), meta = parts.opened(run), torch.device("meta")
+    monkeypatch.setattr(torch, "autocast", lambda **_: nullcontext())  # It does not know that device.
     batch = family.layout.batch(lines_of(family)) | {"seeds": torch.arange(3)}
     model.to(meta).train()(batch, meta)["loss"].backward()
     assert every(parameter.grad is not None for parameter in model.parameters())

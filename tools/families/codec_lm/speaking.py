@@ -1,7 +1,7 @@
 """The families that speak through a codec share these members."""
 
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -23,7 +23,7 @@ _CODEC_FOLDER = "codec"
 
 
 class CodecFamily(Family[M]):
-    request_keys = ("seed", "max_characters", "temperature")
+    request_keys: Collection[str] = ("seed", "max_characters", "temperature")
 
     @cached_property
     def codec(self) -> Codec:

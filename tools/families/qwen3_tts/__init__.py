@@ -49,7 +49,7 @@ class Qwen3Tts(Qwen3Preprocessing):
     # A language model learns a few clips by heart within some epochs.
     finetune_settings = {**Family.finetune_settings, "train_conf.max_epoch": 15}
     loss_settings = ("streaming_share", "predictor_weight")
-    request_keys = ("seed", "max_characters", "temperature", "instruct")
+    request_keys = (*Qwen3Preprocessing.request_keys, "instruct")
 
     def __init__(self, recipe: Recipe, device: torch.device, state: State) -> None:
         if recipe.dataset_name != self.dataset or recipe.text.kind != "characters":
@@ -96,7 +96,7 @@ class Qwen3Tts(Qwen3Preprocessing):
         self.check_type()
         kind, weights, voices = self.settings.tts_model_type, self._package_weights(model), self.voices
         names = self.speakers if kind == "custom_voice" else []
-        config = files.with_voices(self.config, names) | {"tts_model_type": kind}
+        config = files.with_voices({**self.config, "tts_model_type": kind}, names)
         table, rows = weights[files.CODE_TABLE], config["talker_config"]["spk_id"]
         table[list(self.config["talker_config"]["spk_id"].values())] = 0  # No dropped voice may stay behind.
         for name in names:

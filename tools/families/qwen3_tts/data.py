@@ -171,7 +171,7 @@ class Qwen3Preprocessing(CodecFamily[Network]):
             log.info(
                 "The model has no id for %s, and gets those rows as the language Auto.", ", ".join(unknown)
             )
-        clips = self.encoder and cached(self, corpus, "voice", self.encoder.feature)
+        clips = cached(self, corpus, "voice", self.encoder.feature) if self.encoder else None
         if clips:
             clips.fill(np.flatnonzero(rows.kept))
         if self.settings.tts_model_type != "voice_design":

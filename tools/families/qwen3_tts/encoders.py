@@ -148,7 +148,7 @@ class SpeakerEncoder:
 def read_tokenizer(folder: Path) -> Any:
     """Load a tokenizer as the package does, whose flag changes how it cuts texts into words."""
     modeling()
-    from transformers import Qwen2TokenizerFast
+    from transformers import Qwen2TokenizerFast  # type: ignore[attr-defined]
 
     try:
         return Qwen2TokenizerFast.from_pretrained(folder, fix_mistral_regex=True)

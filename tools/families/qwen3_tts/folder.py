@@ -60,8 +60,10 @@ def read_config(folder: Path, changes: Config) -> Config:
 def new_config(changes: Config, codebooks: int, size: int, text_ids: Mapping[str, int]) -> Config:
     """Return the configuration of a new model, for codebooks of `size` and a tokenizer's vocabulary."""
     predictor = _LAYERS | {"num_hidden_layers": 5}
-    talker = _LAYERS | {"num_hidden_layers": 28, "text_hidden_size": 2048, "code_predictor_config": predictor}
-    talker = _changed(talker, changes)
+    talker = _changed(
+        {**_LAYERS, "num_hidden_layers": 28, "text_hidden_size": 2048, "code_predictor_config": predictor},
+        changes,
+    )
     talker["code_predictor_config"] |= {"vocab_size": size, "num_code_groups": codebooks}
     rope = {"rope_type": "default", "interleaved": True, "mrope_section": [talker["head_dim"] // 2, 0, 0]}
     talker |= {f"codec_{name}_id": size + number for number, name in enumerate(_CONTROLS)}

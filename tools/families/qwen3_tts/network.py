@@ -157,7 +157,7 @@ class Network(nn.Module):
 def _talker(config: Config, is_new: bool) -> Any:
     """Build the talker. Pretrained weights are left unset, since filling them takes time and memory."""
     package = modeling()
-    from transformers.modeling_utils import no_init_weights
+    from transformers.modeling_utils import no_init_weights  # type: ignore[attr-defined]
 
     try:
         settings = package.Qwen3TTSTalkerConfig(**config["talker_config"])
