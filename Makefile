@@ -47,8 +47,9 @@ test-f5: .venv/installed-f5
 		"huggingface_hub<1" "tokenizers<0.23" "peft<0.18"
 	touch $@
 
+# The main venv's huggingface_hub names a plugin of pytest, which the older one lacks.
 test-qwen3: .venv/installed-qwen3
-	.venv/qwen3/bin/python -m pytest tests/qwen3_tts
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv/qwen3/bin/python -m pytest tests/qwen3_tts
 
 # It installs nothing, and runs in the active environment, which may be the one for CosyVoice.
 gpu-check:
