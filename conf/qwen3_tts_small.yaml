@@ -39,7 +39,7 @@ synthesis:
   temperature: 0.5
 
 train_conf:
-  max_steps: 3000
+  max_steps: 1800
   batches_per_step: 2
   optim: adamw
   optim_conf: {lr: 3e-3, betas: [0.9, 0.98], weight_decay: 0.1, decay_vectors: false}

@@ -164,7 +164,7 @@ def test_it_is_the_same_run_on_two_ranks_sharded_and_after_a_kill(root, run, tmp
     launch(fit_both_ways, 2, root, tmp_path)
     assert launch(fit_until_killed, 1, root, tmp_path / "killed", check=False).codes == [-signal.SIGKILL]
     parts.fit(root, tmp_path / "killed", *parts.SHORT)
-    assert "step 2" in (tmp_path / "killed/train.log").read_text()
+    assert "_step_2: step 2," in (tmp_path / "killed/train.log").read_text()
     torch.testing.assert_close(runs.weights(tmp_path / "killed"), runs.weights(run), rtol=0, atol=0)
     for name in ("ddp", "fsdp"):
         torch.testing.assert_close(runs.weights(tmp_path / name), runs.weights(run), rtol=0, atol=2e-4)
