@@ -45,7 +45,7 @@ class Processes(Generic[Task, Result]):
         self._workers: list[Any] = []
         self.pids: list[int] = []
         # At exit, multiprocessing sends its children a signal that these ignore, and waits for them.
-        self._dismiss = multiprocessing.util.Finalize(self, self._work.over.write, [b"1"], exitpriority=0)
+        self._dismiss = multiprocessing.util.Finalize(self, self._work.over.write, [b"\1"], exitpriority=0)
 
     def map(self, tasks: Iterable[Task], ahead: int) -> Iterator[Result]:
         if self._results is None:

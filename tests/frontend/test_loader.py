@@ -203,6 +203,7 @@ for killed in (True, False):
 @linux
 def test_busy_workers_neither_outlive_a_killed_parent_nor_block_its_exit(tmp_path):
     subprocess.run([sys.executable, "-c", BUSY_WORKERS, tmp_path / "pids"], check=True, timeout=120)
+    assert time.time() - (tmp_path / "pids").stat().st_mtime < 15, "the exit has waited for the workers"
     pids, deadline = (tmp_path / "pids").read_text().split(), time.monotonic() + 30
     while any(map(alive, pids)) and time.monotonic() < deadline:
         time.sleep(0.05)
