@@ -145,7 +145,8 @@ class Mirror:
         with self._done:
             wanted, self._progress = self._begun + 1, time.monotonic()
             self.nudge()
-            while not self._done.wait_for(lambda: self._ended >= wanted or self._fatal is not None, 10):
+            period = min(patience or 10, 10)
+            while not self._done.wait_for(lambda: self._ended >= wanted or self._fatal is not None, period):
                 log.info("Waiting for the upload to %s.", self._store.address)
                 if self._trouble and patience and time.monotonic() - self._progress > patience:
                     raise ExecutorError(
