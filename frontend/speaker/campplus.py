@@ -106,7 +106,7 @@ class _Frozen(nn.Module):
     def keep(self, **tensors: Tensor) -> None:
         for name, tensor in tensors.items():
             # Weight decay leaves values so small that their products are subnormal, which CPUs are slow at.
-            tensor = tensor.masked_fill(tensor.abs() < 1e-20, 0).float()
+            tensor = F.hardshrink(tensor.float(), 1e-20)
             layout = torch.channels_last if tensor.dim() == 4 else torch.contiguous_format
             self.register_buffer(name, tensor.clone(memory_format=layout), persistent=False)
 
