@@ -4,6 +4,7 @@ A tool's own file only parses its flags. It imports the code that does the work 
 and a mistyped flag do not wait for torch.
 """
 
+import gc
 import importlib
 import logging
 import os
@@ -62,6 +63,24 @@ def run(tool: Callable[[Sequence[str]], None], argv: Sequence[str] | None = None
         from lockstep.executor.distributed.ranks import leave_job
 
         leave_job()
+
+
+def import_torch() -> None:
+    """Import torch for a tool that has parsed its flags, and keep the garbage collector off its objects.
+
+    They last as long as the process. Yet each full collection would visit them all: several times during the
+    imports, between the steps of a fine-tune, and at the exit.
+    """
+    if "torch" in sys.modules:  # Then there may be models too, and what is frozen is never collected.
+        return
+    gc.disable()
+    try:
+        import torch  # noqa: F401
+    finally:
+        gc.freeze()
+        gc.enable()
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 10 * old)  # More imports follow, such as dynamo and transformers.
 
 
 def _report(error: Exception) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from lockstep.tools.cli import run
+from lockstep.tools.cli import import_torch, run
 from lockstep.tools.core.arguments import Parser
 from lockstep.tools.core.flags import add_pretrained, add_settings, model_options
 from lockstep.tools.inference.options import ExportOptions
@@ -43,6 +43,7 @@ def parse(argv: Sequence[str]) -> ExportOptions:
 def main(argv: Sequence[str]) -> None:
     options = parse(argv)
     logging.getLogger("lockstep.tools").info("Loading PyTorch and %s.", options.model.checkpoints[0])
+    import_torch()
     from lockstep.tools.inference.exporting import export
 
     export(options)

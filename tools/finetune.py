@@ -9,7 +9,7 @@ from pathlib import Path
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from lockstep.tools.cli import run
+from lockstep.tools.cli import import_torch, run
 from lockstep.tools.core.arguments import Parser, positive
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.flags import add_pretrained, model_options
@@ -88,6 +88,7 @@ def main(argv: Sequence[str]) -> None:
         if not (os.path.exists(path) or os.path.exists(path.rpartition(":")[0])):  # As in DATA:SPLIT.
             raise UsageError(f"The data {path} does not exist. Check the path.")
     logging.getLogger("lockstep.tools").info("Loading PyTorch and %s.", options.model.pretrained)
+    import_torch()
     from lockstep.tools.finetuning.command import finetune
 
     finetune(options)

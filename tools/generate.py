@@ -7,7 +7,7 @@ from pathlib import Path
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from lockstep.tools.cli import run
+from lockstep.tools.cli import import_torch, run
 from lockstep.tools.core.arguments import Parser, positive
 from lockstep.tools.core.flags import add_stored_embeddings
 from lockstep.tools.core.options import ModelOptions
@@ -51,6 +51,7 @@ def parse(argv: Sequence[str]) -> GenerateOptions:
 
 def main(argv: Sequence[str]) -> None:
     options = parse(argv)
+    import_torch()
     from lockstep.tools.inference.generation import generate
 
     generate(options)

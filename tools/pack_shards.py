@@ -7,7 +7,7 @@ from pathlib import Path
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from lockstep.tools.cli import run
+from lockstep.tools.cli import import_torch, run
 from lockstep.tools.core.arguments import Parser, positive
 from lockstep.tools.preparation.options import PackOptions
 
@@ -35,6 +35,7 @@ def parse(argv: Sequence[str]) -> PackOptions:
 
 def main(argv: Sequence[str]) -> None:
     options = parse(argv)
+    import_torch()
     from lockstep.tools.preparation.packing import pack
 
     pack(options)

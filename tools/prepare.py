@@ -13,7 +13,7 @@ from pathlib import Path
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from lockstep.tools.cli import run
+from lockstep.tools.cli import import_torch, run
 from lockstep.tools.core.arguments import Parser, positive
 from lockstep.tools.core.metrics import ASR_MODEL
 from lockstep.tools.preparation.recordings.command import prepare
@@ -54,6 +54,7 @@ def parse(argv: Sequence[str]) -> PrepareOptions:
     for key in (override.partition("=")[0] for override in args.overrides):
         if key not in KEYS:
             parser.error(f"{key} means nothing to prepare, which takes {', '.join(KEYS)}")
+    import_torch()
     from lockstep.tools.core.recipe import load_recipe
 
     recipe = load_recipe("flow_base", args.overrides)

@@ -8,7 +8,7 @@ from pathlib import Path
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from lockstep.tools.cli import run
+from lockstep.tools.cli import import_torch, run
 from lockstep.tools.core.arguments import Parser, positive
 from lockstep.tools.core.flags import add_pretrained, add_settings, model_options
 from lockstep.tools.core.metrics import ASR_MODEL, SPEECH_METRICS, base_metric
@@ -86,6 +86,7 @@ def parse(argv: Sequence[str]) -> ScoreOptions:
 def main(argv: Sequence[str]) -> None:
     options = parse(argv)
     logging.getLogger("lockstep.tools").info("Loading PyTorch and the checkpoints.")
+    import_torch()
     from lockstep.tools.scoring.command import score
     from lockstep.tools.scoring.table import summary_of
 

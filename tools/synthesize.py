@@ -8,7 +8,7 @@ from pathlib import Path
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from lockstep.tools.cli import run
+from lockstep.tools.cli import import_torch, run
 from lockstep.tools.core.arguments import Parser
 from lockstep.tools.core.flags import LABELS, WORDS, add_pretrained, add_settings, model_options
 from lockstep.tools.inference.options import SynthesizeOptions
@@ -57,6 +57,7 @@ def main(argv: Sequence[str]) -> None:
     options = parse(argv)
     model = options.model.pretrained or options.model.checkpoints[0]
     logging.getLogger("lockstep.tools").info("Loading PyTorch and %s.", model)
+    import_torch()
     from lockstep.tools.inference.requests import synthesize
 
     synthesize(options)

@@ -12,7 +12,7 @@ from pathlib import Path
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from lockstep.tools.cli import run
+from lockstep.tools.cli import import_torch, run
 from lockstep.tools.core.arguments import Parser, positive
 from lockstep.tools.core.flags import add_pretrained, model_options
 from lockstep.tools.core.options import RunStart
@@ -130,6 +130,7 @@ def main(argv: Sequence[str]) -> None:
     options = parse(argv)
     if not options.print_config:
         log.info("Loading PyTorch and the recipe.")
+    import_torch()
     from lockstep.tools.training.command import train
 
     train(options)

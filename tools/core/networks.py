@@ -1,12 +1,13 @@
 """This module builds a family's model, with the same initial weights however it is built."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, TypeVar, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from lockstep.conf.loader import RecipeError
 from lockstep.executor.protocols import ResetsParameters, supports
@@ -61,8 +62,24 @@ def on_meta(kind: Callable[..., M], family: "Family") -> M:
         raise RecipeError(
             f"The model {family.settings.name} needs {', '.join(missing)}, which this dataset does not tell."
         )
-    with torch.device("meta"):
+    with torch.device("meta"), _SkipNormalInit():
         return kind(family.settings, **{name: sizes[name] for name in needed})
+
+
+class _SkipNormalInit(TorchFunctionMode):
+    """This mode skips `normal_` on meta tensors, where it sets nothing and imports dynamo, which is slow."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if func is nn.init.normal_ and isinstance(tensor := kwargs.get("tensor"), Tensor) and tensor.is_meta:
+            return tensor
+        return func(*args, **kwargs)
 
 
 def extend(model: nn.Module, mixin: type[M]) -> M:
