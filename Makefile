@@ -17,10 +17,10 @@ demo: .venv/installed
 	.venv/bin/lockstep demo
 
 test: setup
-	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile
+	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 test-quick: setup
-	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile -m "not slow"
+	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder -m "not slow"
 
 # F5-TTS gets a venv that borrows the main one's packages, and adds only what its model and its loader import.
 # All its requirements would bring gradio, and older versions of transformers and huggingface_hub.

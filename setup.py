@@ -55,7 +55,7 @@ DEV = [
         if extra not in ("bench", "cosyvoice")
         for package in packages
     ),
-    *("build", "hypothesis", "import-linter>=2.18", "pytest", "pytest-xdist", "ruff"),
+    *("build", "hypothesis", "import-linter>=2.18", "pytest", "pytest-xdist>=3.8", "ruff"),
     *("mypy", "types-PyYAML", "types-tqdm"),
     "setuptools>=70.1",  # A test builds a wheel with it, offline.
     *("datasets", "lhotse", "webdataset"),  # We read what they write.

@@ -27,7 +27,7 @@ LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platf
 _context = multiprocessing.get_context("forkserver")
 _preloaded = ["pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.utils.tensorboard"]
 _preloaded += ["lockstep.tools.training.command", "lockstep.tools.scoring.command"]
-_context.set_forkserver_preload(_preloaded)
+_context.set_forkserver_preload([*_preloaded, "tests.rank_server"])
 
 
 def preload(*modules):
@@ -37,7 +37,7 @@ def preload(*modules):
     """
     if not torch.cuda.device_count():
         _preloaded.extend(modules)
-        _context.set_forkserver_preload(_preloaded)
+        _context.set_forkserver_preload([*_preloaded, "tests.rank_server"])
 
 
 def free_port():
@@ -66,6 +66,9 @@ def _rank_main(function, args, rank, environment, folder):
     multiprocessing.set_start_method("fork", force=True)
     logging.basicConfig(level=logging.INFO, format="%(message)s", force=True)
     torch.set_num_threads(1)
+    if sys.platform == "linux":
+        # Under this policy a waking thread preempts none. On busy cores, gloo's threads then waste less.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     code = 1
     try:
         (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*args)))

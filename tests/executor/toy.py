@@ -134,14 +134,26 @@ def whole(tensor):
     return (tensor.full_tensor() if is_sharded(tensor) else tensor).detach().cpu().clone()
 
 
+def wholes(tensors):
+    """As `whole` for each value of a dict, but with one collective for all."""
+    shards = {key: whole(value.to_local()) for key, value in tensors.items() if is_sharded(value)}
+    parts = [None] * world_size()
+    if shards:
+        torch.distributed.all_gather_object(parts, shards)
+    return {
+        key: torch.cat([part[key] for part in parts]) if key in shards else whole(value)
+        for key, value in tensors.items()
+    }
+
+
 def snapshot(executor):
     """Everything that has to agree between ranks and between runs, as one flat dict of tensors."""
-    state = {key: whole(value) for key, value in executor.model.state_dict().items()}
+    state = executor.model.state_dict()
     for name, parameter in executor.model.named_parameters():
         moments = executor.optimizer.state.get(parameter, {})
-        state |= {f"{name}:{key}": whole(value) for key, value in moments.items()}
+        state |= {f"{name}:{key}": value for key, value in moments.items()}
     counters = executor.step, executor.scheduler.last_epoch, executor.optimizer.param_groups[0]["lr"]
-    return {**state, "counters": torch.tensor(counters, dtype=torch.float64)}
+    return {**wholes(state), "counters": torch.tensor(counters, dtype=torch.float64)}
 
 
 def train(model_dir=None, batches=11, cv=True, **options):
