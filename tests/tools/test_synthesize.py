@@ -29,6 +29,11 @@ def speak(run, out, *more, text="good morning", prompt=True):
     return wav
 
 
+def same_to_rounding(batched, alone):
+    """A batch changes the rounding of a mel, and Griffin-Lim amplifies that."""
+    return len(batched) == len(alone) and np.linalg.norm(batched - alone) < 0.05 * np.linalg.norm(alone)
+
+
 def test_each_setting_has_its_effect(speech_run, tmp_path):
     out = tmp_path / "new" / "a.wav"
     plain = speak(speech_run, out)
@@ -55,6 +60,30 @@ def test_sentences_are_spoken_one_by_one_and_unknown_characters_reported(speech_
     assert "unknown to the model in 'Hello. Goo€d!': '.', '€', '!'" in caplog.text
 
 
+def test_a_text_file_is_read_as_people_save_it(speech_run, tmp_path):
+    file, out = tmp_path / "text.txt", tmp_path / "b.wav"
+    words = [f"--checkpoint={speech_run.folder}", f"--text_file={file}", f"--out={out}", "--speaker=alto"]
+    for encoding in ("utf-8-sig", "utf-16", "cp1252"):
+        file.write_bytes("Le café est très bon.\r\nÇa va déjà mieux.".encode(encoding))
+        assert synthesize.parse(words).text == "Le café est très bon.\nÇa va déjà mieux."
+    file.write_bytes("да".encode("cp1251"))
+    assert synthesize.parse([*words, "data.encoding=cp1251"]).text == "да"
+    for content, more, message in (
+        (b"\xe4", ["data.encoding=russian"], "no text encoding"),
+        (b" \r\n", [], "text.txt holds no text"),
+        (speech_run.prompt.read_bytes(), [], "text.txt is not a text file"),
+        (b"good", ["--text=good"], "give either"),
+    ):
+        file.write_bytes(content)
+        with pytest.raises(UsageError, match=message):
+            synthesize.parse([*words, *more])
+    file.write_bytes("hello\r\n\r\ngood\r\nmorning\r\n".encode("utf-16"))
+    synthesize.main([*words, "--device=cpu", "data.encoding=cp1251"])
+    text = "hello. good morning"
+    expected = speak(speech_run, tmp_path / "a.wav", "--speaker=alto", text=text, prompt=False)
+    assert np.array_equal(soundfile.read(out)[0], expected)
+
+
 def test_requests_find_prompts_beside_the_file_and_then_here(speech_run, tmp_path, monkeypatch):
     (tmp_path / "list").mkdir()
     monkeypatch.chdir(tmp_path)
@@ -69,7 +98,7 @@ def test_requests_find_prompts_beside_the_file_and_then_here(speech_run, tmp_pat
         ["--checkpoint", checkpoint, "--requests", "list/r.jsonl", "--out-dir", "out", "--device=cpu"]
     )
     alone = speak(speech_run, tmp_path / "alone.wav")
-    assert every(np.array_equal(soundfile.read(f"out/{utt}.wav")[0], alone) for utt in "1b")
+    assert every(same_to_rounding(soundfile.read(f"out/{utt}.wav")[0], alone) for utt in "1b")
 
 
 def test_a_request_has_its_own_settings_and_speaker(speech_run, tmp_path):
@@ -79,10 +108,10 @@ def test_a_request_has_its_own_settings_and_speaker(speech_run, tmp_path):
     words = ["--checkpoint", speech_run.folder / "best.pt", "--prompt", speech_run.prompt, "--device=cpu"]
     synthesize.main(list(map(str, [*words, "--requests", tmp_path / "r.jsonl", "--out_dir", tmp_path])))
     wavs = {utt: soundfile.read(tmp_path / f"{utt}.wav")[0] for utt in own}
-    assert len({wav.tobytes() for wav in wavs.values()}) == len(own)
     for utt, more in own.items():
         flags = [f"--{key}={value}" for key, value in more.items()]
-        assert np.array_equal(wavs[utt], speak(speech_run, tmp_path / "a.wav", *flags, prompt=utt != "named"))
+        alone = speak(speech_run, tmp_path / "a.wav", *flags, prompt=utt != "named")
+        assert [name for name in own if same_to_rounding(wavs[name], alone)] == [utt]
 
 
 @pytest.mark.parametrize(
