@@ -15,7 +15,7 @@ from pathlib import Path
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from lockstep.tools.cli import run
+from lockstep.tools.cli import import_torch, run
 from lockstep.tools.core.arguments import Parser
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.flags import add_voice, voice_options
@@ -52,6 +52,7 @@ def main(argv: Sequence[str]) -> None:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         model = options.model.pretrained or options.model.checkpoints[0]
         logging.getLogger("lockstep.tools").info("Loading PyTorch and %s.", model)
+        import_torch()
         from lockstep.tools.serving.command import serving
 
         with serving(options, port) as worker:
