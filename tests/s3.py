@@ -31,10 +31,8 @@ SECRET = "secret-of-the-test-server"
 
 
 @contextmanager
-def server(folder):
-    """Yields its process, with the bucket `bucket`. Clients find it by the environment."""
-    import fsspec
-
+def starting(folder):
+    """Yields the arguments of `connected` at once. For its first 15 s the server holds writes back."""
     (folder / "data").mkdir(parents=True)
     keys = [{"accessKey": "tester", "secretKey": SECRET}]
     identity = {"name": "tester", "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]}
@@ -64,21 +62,27 @@ def server(folder):
         subprocess.Popen(command, stdout=log, stderr=log, cwd=folder) as process,
     ):
         try:
-            with patch.dict(os.environ, environment):
-                fs, deadline = fsspec.filesystem("s3", skip_instance_cache=True), time.monotonic() + 90
-                while True:
-                    assert time.monotonic() < deadline and process.poll() is None, (
-                        folder / "log"
-                    ).read_text()
-                    with suppress(Exception):
-                        fs.makedirs("bucket", exist_ok=True)
-                        fs.pipe_file("bucket/ready", bytes(1))
-                        break
-                    time.sleep(0.2)
-                fs.clear_instance_cache()  # Its clients may know an earlier server.
-                yield process
+            yield process, environment, folder / "log"
         finally:
             process.kill()
+
+
+@contextmanager
+def connected(process, environment, log):
+    """Yields the server's process, with the bucket `bucket`. Clients find it by the environment."""
+    import fsspec
+
+    with patch.dict(os.environ, environment):
+        fs, deadline = fsspec.filesystem("s3", skip_instance_cache=True), time.monotonic() + 90
+        while True:
+            assert time.monotonic() < deadline and process.poll() is None, log.read_text()
+            with suppress(Exception):
+                fs.makedirs("bucket", exist_ok=True)
+                fs.pipe_file("bucket/ready", bytes(1))
+                break
+            time.sleep(0.2)
+        fs.clear_instance_cache()  # Its clients may have been made under another environment.
+        yield process
 
 
 def upload(folder, address):
@@ -172,7 +176,11 @@ def main():
     args = parser.parse_args()
     words = [*FLOW, "--device=cpu", "--num_workers=0", *(f"train_conf.{each}" for each in SETTINGS)]
     words += [f"train_conf.max_steps={12 * args.kills + 20}"]
-    with tempfile.TemporaryDirectory() as name, server((scratch := Path(name)) / "server") as process:
+    with (
+        tempfile.TemporaryDirectory() as name,
+        starting((scratch := Path(name)) / "server") as started,
+        connected(*started) as process,
+    ):
         with machine(scratch / "cache"):
             launch(runs.fit, 2, words, scratch / "unbroken", deadline=900)
         in_upload = kill_and_wipe(words, "s3://bucket/killed", scratch, args.kills, 2)

@@ -53,11 +53,21 @@ def regression_run(tmp_path_factory):
     return SpeechRun(root / "run", root / "cv", words)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def started_server(request, tmp_path_factory):
+    """One S3 server for all files, if a test needs it. It warms up while other tests run."""
+    if shutil.which("weed") and any("server" in item.fixturenames for item in request.session.items):
+        with s3.starting(tmp_path_factory.mktemp("s3")) as started:
+            yield started
+    else:
+        yield None
+
+
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    if not shutil.which("weed"):
+def server(started_server):
+    if started_server is None:
         pytest.skip("needs SeaweedFS's `weed` on PATH")
-    with s3.server(tmp_path_factory.mktemp("s3")) as process:
+    with s3.connected(*started_server) as process:
         yield process
 
 
