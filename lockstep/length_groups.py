@@ -1,5 +1,6 @@
 """These functions run a network on items of unequal lengths, in batches that need little padding."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
@@ -7,14 +8,16 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def length_groups(lengths: Sequence[int], budget: float) -> list[list[int]]:
+def length_groups(lengths: Sequence[int], budget: float, most_padding: float = math.inf) -> list[list[int]]:
     """Return the items' numbers in groups of similar lengths, the longest first.
 
     Padded to its longest item, a group stays within `budget`. An item that exceeds it is alone.
+    No item is shorter than its group's longest by more than `most_padding`.
     """
     groups: list[list[int]] = []
     for number in sorted(range(len(lengths)), key=lambda number: -lengths[number]):
-        if not groups or (len(groups[-1]) + 1) * lengths[groups[-1][0]] > budget:
+        longest = lengths[groups[-1][0]] if groups else 0
+        if not groups or (len(groups[-1]) + 1) * longest > budget or longest - lengths[number] > most_padding:
             groups.append([])
         groups[-1].append(number)
     return groups
