@@ -1,38 +1,34 @@
-"""This is CosyVoice's own inference, with any of its three networks exchanged."""
+"""This module loads what CosyVoice needs to speak, with any of its three networks exchanged."""
 
 import copy
 import importlib
-import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from xxhash import xxh3_128_intdigest
 
-from lockstep.device_errors import is_device_error
 from lockstep.executor import ExecutorError
 from lockstep.executor.checkpoint.weights_files import load_weights, read_weights
 from lockstep.executor.seeding import kept_random_state
-from lockstep.models.errors import ModelError
 from lockstep.tools.core.errors import SetupError
 
+from .batched.synthesis import Synthesis
 from .config import Yaml, explained, quiet, take_onnx_path
 from .folder import NETWORKS, Folder, Weights
-from .parts import fitted, text_table_size
-from .workarounds import Audio, hiding_gpus, opening_onnx, reading_audio, with_whole_mask, wrapping_steps
+from .inference import Inputs, Row, generator_of, kept_tokens, speaking
+from .parts import drop_text_head, fitted, text_table_size
+from .workarounds import Audio, hiding_gpus, opening_onnx, reading_audio
 
-#: Less speech than this is none, and is too short for the vocoders' windows.
-LEAST_SECONDS = 0.2
-NO_TOKENS = torch.zeros(1, 0, dtype=torch.int32)
 CPU = torch.device("cpu")
-
-#: What CosyVoice's frontend makes for its `tts`.
-Inputs = dict[str, Any]
+#: The features of so many prompts are kept.
+_KEPT_PROMPTS = 256
 
 
 def module_of(name: str, yaml: Path) -> ModuleType:
@@ -49,57 +45,6 @@ def speaker_table(folder: Folder) -> dict[str, Any]:
     return read_weights(path)[0] if path.is_file() else {}
 
 
-def speech_tokens(model: Any, inputs: Inputs) -> tuple[list[int], bool]:
-    """Return what the llm of one of CosyVoice's `model`s says, and whether it has ended by itself.
-
-    `tts` would run it in a thread, where an error is lost.
-    """
-    llm, written = model.llm, 0
-
-    def counting(**arguments: object) -> Iterator[int]:
-        nonlocal written
-        for token in llm.inference(**arguments):
-            written += 1
-            yield token
-
-    prompt = (inputs.get(key, NO_TOKENS) for key in ("prompt_text", "llm_prompt_speech_token"))
-    model.tts_speech_token_dict[""] = []
-    with patch.object(model, "llm", SimpleNamespace(inference=counting)):
-        model.llm_job(inputs["text"], *prompt, inputs.get("llm_embedding", torch.zeros(0, 192)), "")
-    ratio = inspect.signature(llm.inference).parameters["max_token_text_ratio"].default
-    return model.tts_speech_token_dict.pop(""), written < int(ratio * inputs["text"].shape[1])
-
-
-def said(model: Any, inputs: Inputs, speed: float = 1.0) -> tuple[Tensor, bool]:
-    """Return (N,) samples, none if the llm ends at once, and whether it has ended by itself."""
-    with speaking(), wrapping_steps(model.llm, with_whole_mask):
-        tokens, ended = speech_tokens(model, inputs)
-    return _sound_of(model, inputs, tokens, speed), ended
-
-
-def _sound_of(model: Any, inputs: Inputs, tokens: list[int], speed: float) -> Tensor:
-    if len(tokens) / max(speed, 1) < LEAST_SECONDS * model.flow.input_frame_rate:
-        return torch.zeros(0)
-    return _sound(model, inputs | {"source_speech_token": torch.tensor([tokens])}, speed)
-
-
-def _sound(model: Any, inputs: Inputs, speed: float = 1.0) -> Tensor:
-    with speaking():
-        return torch.cat([each["tts_speech"] for each in model.tts(**inputs, speed=speed)], 1)[0].clone()
-
-
-@contextmanager
-def speaking() -> Iterator[None]:
-    """Run CosyVoice's inference within this. Its failures become a `ModelError`."""
-    try:
-        with quiet(), hiding_gpus(), torch.autocast("cpu", enabled=False):
-            yield
-    except (AssertionError, RuntimeError) as error:  # Such as sampling from weights that have diverged.
-        if is_device_error(error):
-            raise
-        raise ModelError(f"CosyVoice fails to speak ({type(error).__name__}: {error})") from error
-
-
 class Engine:
     """An Engine builds each network when it first needs it. It changes no random state."""
 
@@ -114,6 +59,8 @@ class Engine:
         self.folder, self._yaml, self._weights, self._lent = folder, yaml, dict(weights or {}), lent
         self._networks: dict[str, nn.Module] = {}
         self._frontends: dict[torch.device, Any] = {}
+        self._prompts: dict[Hashable, Inputs] = {}
+        self._synthesis = Synthesis()
 
     @cached_property
     def values(self) -> dict[str, Any]:
@@ -144,39 +91,51 @@ class Engine:
         with reading_audio(module_of("frontend", self._yaml.path), self.values["sample_rate"]):
             yield frontend
 
-    def speak(
-        self, inputs: Inputs, speed: float, device: torch.device, lent: nn.Module | None = None
-    ) -> tuple[Tensor, bool]:
-        with _unchanged(lent) if lent is not None else nullcontext():
+    def prompt(self, frontend: Any, audio: Audio, text: str) -> Inputs:
+        """Return what `add_zero_shot_spk` stores. The features of the same samples are computed once."""
+        key = frontend, xxh3_128_intdigest(audio[0].contiguous().numpy()), audio[1]
+        known = self._prompts.pop(key, None)
+        self._prompts[key] = known or frontend.frontend_zero_shot(
+            "", "", audio, self.values["sample_rate"], ""
+        )
+        if len(self._prompts) > _KEPT_PROMPTS:
+            del self._prompts[next(iter(self._prompts))]
+        tokens, length = frontend._extract_text_token(text)
+        return self._prompts[key] | {"prompt_text": tokens, "prompt_text_len": length}
+
+    def speak(self, rows: Sequence[Row], device: torch.device, lent: nn.Module) -> list[Tensor]:
+        """Give each row its tokens, and return its (N,) samples. There are none if the llm ends at once."""
+        with _unchanged(lent):
             networks = [
-                _borrowed(lent) if lent is not None and part == self._lent else self._network(part, device)
-                for part in NETWORKS
+                _borrowed(lent) if part == self._lent else self._network(part, device) for part in NETWORKS
             ]
-            return said(self._model(networks, device), inputs, speed)
+            model = self._model(networks, device)
+            self._synthesis.write(model, rows)
+            return self._synthesis.sounds(model, rows)
 
-    def say(self, inputs: Inputs, tokens: list[int], speed: float, device: torch.device) -> Tensor:
-        """Return what `speak` gives if the llm writes these tokens."""
+    def say(self, rows: Sequence[Row], device: torch.device) -> list[Tensor]:
+        """Return what `speak` gives if the llm writes the rows' tokens."""
+        model = self._decoder(device)
+        with speaking(device):
+            rows = [replace(row, tokens=kept_tokens(model, row.inputs, row.tokens)) for row in rows]
+        return self._synthesis.sounds(model, rows)
 
-        def inference(max_token_text_ratio: int = 0, **_: object) -> list[int]:
-            return tokens
-
-        others = (self._network(part, device) for part in ("flow", "hifigan"))
-        model = self._model([SimpleNamespace(inference=inference), *others], device)
-        with speaking():  # Version 3 shortens silences as it takes the llm's tokens.
-            kept = speech_tokens(model, inputs)[0]
-        return _sound_of(model, inputs, kept, speed)
-
-    def from_tokens(self, audio: Audio, device: torch.device) -> Tensor:
-        """Send a recording's speech tokens through the flow and the vocoder, with no prompt."""
+    def from_tokens(self, recordings: Sequence[Tensor], seed: int, device: torch.device) -> list[Tensor]:
+        """Send the speech tokens of recordings through the flow and the vocoder, with no prompt."""
+        rows = []
         with self.preparing(device) as frontend:
-            inputs = frontend.frontend_vc(audio, audio, self.values["sample_rate"])
-        model = self._model([None, self._network("flow", device), self._network("hifigan", device)], device)
-        return _sound(model, {key: inputs[key] for key in ("source_speech_token", "flow_embedding")})
+            for samples in recordings:
+                audio = samples, self.values["sample_rate"]
+                inputs = {"flow_embedding": frontend._extract_spk_embedding(audio)}
+                tokens = frontend._extract_speech_token(audio)[0][0].tolist()
+                rows.append(Row(inputs, generator_of(seed, device), tokens=tokens))
+        return self._synthesis.sounds(self._decoder(device), rows)
 
-    def from_mel(self, samples: Tensor, device: torch.device) -> Tensor:
-        mel, vocoder = self.values["feat_extractor"](samples[None]), self._network("hifigan", device)
-        with speaking():
-            return vocoder.inference(speech_feat=mel.to(device))[0][0].cpu().clone()
+    def from_mels(self, recordings: Sequence[Tensor], seed: int, device: torch.device) -> list[Tensor]:
+        """Send the mels of recordings through the vocoder."""
+        mels = [self.values["feat_extractor"](samples[None])[0].to(device) for samples in recordings]
+        generators = [generator_of(seed, device) for _ in mels]
+        return self._synthesis.vocoded(self._network("hifigan", device), mels, generators, device)
 
     def leave_device(self) -> None:
         for network in self._networks.values():
@@ -216,11 +175,15 @@ class Engine:
                 load_weights(network, fitted(weights, network.state_dict()), self.folder.file(part))
             except ExecutorError as error:
                 raise SetupError(f"With {self._yaml.path}: {error}") from None
+            drop_text_head(network)
             self._networks[part] = network.eval()
         return self._networks[part]
 
     def _network(self, part: str, device: torch.device) -> Any:
         return self._built(part).to(device)
+
+    def _decoder(self, device: torch.device) -> Any:
+        return self._model([None, self._network("flow", device), self._network("hifigan", device)], device)
 
     def _model(self, networks: Sequence[object], device: torch.device) -> Any:
         name = f"CosyVoice{self.folder.version if self.folder.version > 1 else ''}Model"

@@ -1,15 +1,18 @@
 """This family is one part of CosyVoice, built by the YAML that the command line names."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from lockstep.executor.seeding import kept_random_state, seed_all
+from lockstep.executor.seeding import seed_of
 from lockstep.frontend.loading.batching import Batch
+from lockstep.length_groups import equal_groups, map_groups
 from lockstep.models.lm.preference import TokenScoring
 from lockstep.models.lm.sampling import Sample
+from lockstep.products import fast_products
 from lockstep.tools.core.data import State
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.family import Family, Stage
@@ -174,39 +177,39 @@ class CosyVoice(PartPreprocessing):
     def speaks(self) -> bool:
         return self._folder is not None
 
-    def speak(self, model: nn.Module, request: Request) -> Speech:
-        device = next(model.parameters()).device
-        return self._speech(
-            request, *self.engine.speak(request.prepared, request.settings.speed, device, model)
-        )
+    def resynthesize_many(self, recordings: Sequence[Tensor]) -> Sequence[Tensor]:
+        if self.config.part == "hifigan":
+            return recordings
 
-    def resynthesize(self, samples: Tensor) -> Tensor:
-        part, rate = self.config.part, self.sample_rate
-        if part == "hifigan":
-            return samples
-        with kept_random_state(self.device):
-            seed_all(self.device, 0)
-            if part == "llm" and len(samples) < PROMPT_SECONDS * rate:
-                return self.engine.from_tokens((samples, rate), self.device)
-            return self.engine.from_mel(samples, self.device)
+        def has_tokens(samples: Tensor) -> bool:
+            return self.config.part == "llm" and len(samples) < PROMPT_SECONDS * self.sample_rate
+
+        def run(group: list[Tensor]) -> list[Tensor]:
+            through = self.engine.from_tokens if has_tokens(group[0]) else self.engine.from_mels
+            return through(group, seed_of(0), self.device)
+
+        return map_groups(run, recordings, equal_groups([has_tokens(each) for each in recordings]))
 
     @property
     def can_sample(self) -> bool:
-        return self.speaks and self.settings.kind in ("Qwen2LM", "CosyVoice3LM")
+        return self.speaks and self.settings.kind in parts.QWEN_LLMS
 
     def sample(self, model: nn.Module, requests: Sequence[Request], temperature: float) -> list[Sample]:
         seeds = [request.settings.seed for request in requests]
-        return sampling.sample(model, [request.prepared for request in requests], seeds, temperature)
+        with fast_products(model):
+            return sampling.sample(model, [request.prepared for request in requests], seeds, temperature)
 
     def log_probabilities(
         self, model: nn.Module, requests: Sequence[Request], samples: Sequence[Sample], temperature: float
     ) -> Sequence[Tensor]:
         return sampling.log_probabilities(model, [each.prepared for each in requests], samples, temperature)
 
-    def decode(self, request: Request, sample: Sample) -> Speech:
-        tokens, speed = sample.codes[:, 0].tolist(), request.settings.speed
-        samples = self.engine.say(request.prepared, tokens, speed, self.device)
-        return self._speech(request, samples, sample.ended)
+    def decode_many(self, requests: Sequence[Request], samples: Sequence[Sample]) -> list[Speech]:
+        rows = [
+            replace(self._row(request, self.device), tokens=sample.codes[:, 0].tolist(), ended=sample.ended)
+            for request, sample in zip(requests, samples, strict=True)
+        ]
+        return self._speeches(requests, rows, self.engine.say(rows, self.device))
 
     def token_scoring(self) -> TokenScoring:
         if self.settings.kind != "Qwen2LM":

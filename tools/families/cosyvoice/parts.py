@@ -38,6 +38,8 @@ class PartSpec:
         return {"speech_token": f"speech_tokenizer_v{self.version or ''}*.onnx", "embedding": "campplus.onnx"}
 
 
+QWEN_LLMS = ("Qwen2LM", "CosyVoice3LM")
+CAUSAL_FLOWS = ("CausalMaskedDiffWithXvec", "CausalMaskedDiffWithDiT")
 _FLOW = ("speech_token", "embedding", "speech_feat")
 #: By class. Any other is taken to read all that the pipeline makes.
 PARTS = {
@@ -128,15 +130,18 @@ class Llm(Part):
         return score(self, batch, device, self.own_forward)
 
 
+def drop_text_head(model: Any) -> bool:
+    """Keep a known llm from scoring its 152,000 text tokens at each position, since nothing reads them."""
+    if is_known := type(model).__name__ in QWEN_LLMS:
+        model.llm.model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :0])
+    return is_known
+
+
 def prepared(model: Any, part: str, scoring: bool) -> nn.Module:
     """Return the model with its mixin, ready to train. Its keys and its class's name stay as they are."""
     model.float().train()  # transformers gives its models in eval mode, and perhaps in bf16.
-    if type(model).__name__ in ("Qwen2LM", "CosyVoice3LM"):
-        # Only the hidden states are used, but the text model would also score its 152,000 tokens at each
-        # position, and fill a cache for decoding.
-        text_model = model.llm.model
-        text_model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :0])
-        text_model.config.use_cache = False
+    if drop_text_head(model):
+        model.llm.model.config.use_cache = False  # Or a training forward would fill a cache for decoding.
     if part == "hifigan":
         extend(model, Gan).reports_mel_loss = scoring
     elif part == "flow":

@@ -1,9 +1,9 @@
 """This module draws batches of samples from the llm of CosyVoice 2 or 3, and scores them.
 
-Its own inference takes one utterance at a time. Where it draws a token that it has just written, it draws
-again from the others, and that is where many of its errors come from. So these samples do the same. A
-temperature stands in for its cut to the likeliest tokens, which has no gradient. All stop tokens count as
-one end mark, since its inference ends at any of them.
+Where its own inference draws a token that it has just written, it draws again from the others, and that
+is where many of its errors come from. So these samples for GRPO do the same. A temperature stands in
+for its cut to the likeliest tokens, which has no gradient. All stop tokens count as one end mark, since its
+inference ends at any of them.
 """
 
 import inspect
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from lockstep.models.lm.sampling import Draw, Reader, Sample, sample_from
 
-from .engine import NO_TOKENS, Inputs
+from .inference import NO_TOKENS, Inputs
 
 #: For each token of the text, its inference holds a stop token back for so many speech tokens, and ends
 #: after so many.
@@ -26,21 +26,25 @@ _FEWEST, _MOST = 2, 20
 _NEVER = -1e4
 
 
+def reader_of(llm: Any, prefixes: Sequence[Tensor]) -> Reader:
+    """Read the embedded `prefixes` (T, D) with the llm's text model, but for its head."""
+    backbone = llm.llm.model.model
+
+    def run(embeddings: Tensor, **more: Any) -> tuple[Tensor, Any]:
+        result = backbone(inputs_embeds=embeddings, return_dict=True, **more)
+        return result["last_hidden_state"], result
+
+    return Reader(run, inspect.signature(backbone.forward).parameters, prefixes)
+
+
 @torch.no_grad()
 def sample(llm: Any, inputs: Sequence[Inputs], seeds: Sequence[int], temperature: float) -> list[Sample]:
     """Draw a sample for each input. Its codes are (tokens, 1), and may be none."""
     prefixes = {id(each): each for each in inputs}
     embedded = {key: _prefix(llm, each) for key, each in prefixes.items()}
     device, lengths = _device(llm), torch.tensor([each["text"].shape[1] for each in inputs])
-
-    def run(embeddings: Tensor, **more: Any) -> tuple[Tensor, Any]:
-        result = llm.llm.model.model(inputs_embeds=embeddings, return_dict=True, **more)
-        return result["last_hidden_state"], result
-
-    takes = inspect.signature(llm.llm.model.model.forward).parameters
-    reader = Reader(run, takes, [embedded[id(each)] for each in inputs])
-
-    window = _repetition(llm)[0]
+    reader = reader_of(llm, [embedded[id(each)] for each in inputs])
+    window = repetition(llm)[0]
     recent, last = torch.full((len(inputs), window), -1), torch.empty(0)
 
     def logits_of(step: int, live: list[int]) -> Tensor:
@@ -60,7 +64,7 @@ def log_probabilities(
     llm: Any, inputs: Sequence[Inputs], samples: Sequence[Sample], temperature: float
 ) -> Sequence[Tensor]:
     """Return for each sample the log-probabilities of its tokens and any end mark, as `sample` draws them."""
-    device, window = _device(llm), _repetition(llm)[0]
+    device, window = _device(llm), repetition(llm)[0]
     rows, spans, targets, early, recent = [], [], [], [], []
     for given, drawn in zip(inputs, samples, strict=True):
         own = F.pad(drawn.codes[:, 0], (0, int(drawn.ended)), value=llm.speech_token_size)
@@ -79,9 +83,13 @@ def log_probabilities(
     )
 
 
-def _repetition(llm: Any) -> tuple[int, float]:
+def sampler_settings(llm: Any) -> dict[str, Any]:
+    return {name: each.default for name, each in inspect.signature(llm.sampling).parameters.items()}
+
+
+def repetition(llm: Any) -> tuple[int, float]:
     """A token is drawn again if it stands among so many last ones, so often. The YAML's `sampling` says."""
-    settings = {name: each.default for name, each in inspect.signature(llm.sampling).parameters.items()}
+    settings = sampler_settings(llm)
     return (settings["win_size"], settings["win_size"] * settings["tau_r"]) if "tau_r" in settings else (0, 1)
 
 
@@ -102,7 +110,7 @@ def _scores(llm: Any, states: Tensor, early: Tensor, recent: Tensor, temperature
         return plain(logits / temperature)
     # Each token that is drawn again gets one of the W places. The others point to a spare column.
     same = recent[:, :, None] == recent[:, None]
-    barred = (recent >= 0) & (same.sum(2) >= _repetition(llm)[1]) & ~same.tril(-1).any(2)
+    barred = (recent >= 0) & (same.sum(2) >= repetition(llm)[1]) & ~same.tril(-1).any(2)
     places, itself = recent.where(barred, size + 1), torch.eye(recent.shape[1], device=logits.device) * _NEVER
     first, second = (F.pad(plain(each), (0, 1), value=_NEVER) for each in (logits / temperature, logits))
     own, free = second.gather(1, places), second.scatter(1, places, _NEVER).logsumexp(1, keepdim=True)

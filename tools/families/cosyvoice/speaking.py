@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,7 +16,8 @@ from lockstep.tools.core.speech import PROMPT_SECONDS, Recording, Request, Speec
 from lockstep.tools.core.voices import speaker_of
 
 from .defaults import Defaults, defaults_of
-from .engine import NO_TOKENS, Engine, Inputs
+from .engine import Engine
+from .inference import NO_TOKENS, Inputs, Row, generator_of
 from .recipe import PartSection
 from .texts import END_OF_PROMPT, TextRules, beyond_table, split_instruction
 from .voices import Speaker
@@ -86,20 +86,30 @@ class Speaking(Family[nn.Module]):
             self._check_tokens(piece, lead + inline)
         return pieces
 
-    def speak(self, model: nn.Module, request: Request) -> Speech:
-        return self._speech(
-            request, *self.engine.speak(request.prepared, request.settings.speed, self.device)
-        )
+    @property
+    def speech_batch(self) -> int:
+        return 1 if self.engine.folder.version == 1 else super().speech_batch
 
-    def _speech(self, request: Request, samples: Tensor, ended: bool) -> Speech:
-        config, rate = self.recipe.mel, self.sample_rate
-        if not len(samples):
-            return Speech(
-                samples.numpy(), rate, np.zeros((0, config.n_mels), np.float32), request.text, ended
-            )
-        samples = levelled(samples)
-        mel = self.spectrogram(resample(samples, rate, config.sample_rate))
-        return Speech(samples.numpy(), rate, mel.numpy(), request.text, ended)
+    def speak_many(self, model: nn.Module, requests: Sequence[Request]) -> list[Speech]:
+        """A part in training speaks on its own device. A whole model's `model` is empty."""
+        device = next((each.device for each in model.parameters()), self.device)
+        rows = [self._row(request, device) for request in requests]
+        return self._speeches(requests, rows, self.engine.speak(rows, device, model))
+
+    def _row(self, request: Request, device: torch.device) -> Row:
+        return Row(request.prepared, generator_of(request.settings.seed, device), request.settings.speed)
+
+    def _speeches(
+        self, requests: Sequence[Request], rows: Sequence[Row], sounds: Sequence[Tensor]
+    ) -> list[Speech]:
+        config, rate, speeches = self.recipe.mel, self.sample_rate, []
+        for request, row, samples in zip(requests, rows, sounds, strict=True):
+            mel = torch.zeros(0, config.n_mels)
+            if len(samples):
+                samples = levelled(samples)
+                mel = self.spectrogram(resample(samples, rate, config.sample_rate))
+            speeches.append(Speech(samples.numpy(), rate, mel.numpy(), request.text, row.ended))
+        return speeches
 
     def _name(self, request: Request) -> str:
         unnamed = request.speaker is None and len(self.trained_speakers) == 1
@@ -134,9 +144,7 @@ class Speaking(Family[nn.Module]):
         if said and not request.instruct:
             language = _label(prompt, "language") if prompt.place else request.language
             before = prompt_text(self._rules, said, language, lead)
-        if (key := (self.engine.folder, before)) not in prompt.cache:
-            prompt.cache[key] = frontend.frontend_zero_shot("", before, audio, rate, "")
-        frontend.spk2info = {_VOICE: prompt.cache[key]}
+        frontend.spk2info = {_VOICE: self.engine.prompt(frontend, audio, before)}
         if request.instruct:
             return lambda text: frontend.frontend_instruct2(text, "", None, rate, _VOICE)
         if said:
@@ -169,12 +177,6 @@ def _label(recording: Recording, column: str) -> str:
 
 def audio_of(prompt: Recording) -> Audio:
     """Return a prompt at its own rate, so that it is resampled as CosyVoice does it."""
-    if prompt.place is not None:
-        rate = int(prompt.place[0].column("sample_rate")[prompt.place[1]]) or 24000
-    else:
-        assert prompt.audio is not None
-        rate = prompt.audio[1]
-    if rate < LEAST_RATE:
+    if (rate := prompt.sample_rate) < LEAST_RATE:
         raise UsageError(f"{prompt.name} has {rate} Hz. CosyVoice needs a prompt of {LEAST_RATE} Hz or more.")
-    samples: torch.Tensor = prompt.samples(rate)[: PROMPT_SECONDS * rate]
-    return samples, rate
+    return prompt.samples(rate)[: PROMPT_SECONDS * rate], rate

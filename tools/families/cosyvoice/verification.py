@@ -16,10 +16,13 @@ from lockstep.models.errors import ModelError
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.speech import Recording, levelled
 
+from .batched.synthesis import Synthesis
 from .config import explained, quiet
 from .defaults import defaults_of, write_defaults
-from .engine import CPU, Inputs, module_of, said, speaker_table, speaking, speech_tokens
+from .engine import CPU, module_of, speaker_table
 from .folder import Folder
+from .inference import Inputs, Row, generator_of, speaking, speech_tokens, write_alone
+from .parts import drop_text_head
 from .speaking import audio_of, prompt_text
 from .texts import TextRules
 from .voices import Speaker
@@ -95,6 +98,7 @@ def _load(folder: Folder, source: Folder, device: torch.device) -> Any:
         raise UsageError(f"CosyVoice cannot load the export, so none was written: {reason}") from error
     model = loaded.model
     model.device = device
+    drop_text_head(model.llm)
     for network in (model.llm, model.flow, model.hift):
         network.to(device)
     return loaded
@@ -140,9 +144,10 @@ def _check_speech(loaded: Any, inputs: Inputs) -> None:
 
 
 def _speak(loaded: Any, inputs: Inputs) -> None:
+    model = loaded.model
     for seed in range(_SEEDS):
-        torch.manual_seed(seed)
-        samples, _ = said(loaded.model, inputs)
+        write_alone(model, row := Row(inputs, generator_of(seed, model.device)))
+        (samples,) = Synthesis().sounds(model, [row])
         if len(samples):
             seconds = len(levelled(samples)) / loaded.sample_rate
             return log.info("CosyVoice's AutoModel has loaded it, and spoken for %.1f seconds.", seconds)
@@ -180,7 +185,7 @@ def _fault_of_cached_steps(model: Any, inputs: Inputs, mended: bool) -> str | No
         return compared
 
     never_ending = patch.object(model.llm, "sampling", lambda *_: 0, create=True)
-    with speaking(), never_ending, wrapping_steps(model.llm, comparing), suppress(_Compared):
+    with speaking(model.device), never_ending, wrapping_steps(model.llm, comparing), suppress(_Compared):
         speech_tokens(model, inputs)
     if share <= (_TOLERANCE if model.device.type == "cpu" else _GPU_TOLERANCE):
         return None

@@ -16,7 +16,7 @@ from lockstep.executor.memory.host import trim_heap
 from lockstep.executor.model_parts import requiring_grad
 from lockstep.executor.seeding import kept_random_state, seed_all
 
-from ..parts import Part
+from ..parts import CAUSAL_FLOWS, QWEN_LLMS, Part
 from . import flow, llm
 
 log = logging.getLogger("lockstep.tools")
@@ -28,8 +28,8 @@ CPU = torch.device("cpu")
 #: By class: the module with its forward, and seeds of Python's generator that take each of its branches.
 #: After 1 the first two draws lie below and above a half, and after 0 both above.
 _FAST: dict[str, tuple[ModuleType, tuple[int, ...]]] = {
-    **dict.fromkeys(("Qwen2LM", "CosyVoice3LM"), (llm, (1,))),
-    **dict.fromkeys(("CausalMaskedDiffWithXvec", "CausalMaskedDiffWithDiT"), (flow, (1, 0))),
+    **dict.fromkeys(QWEN_LLMS, (llm, (1,))),
+    **dict.fromkeys(CAUSAL_FLOWS, (flow, (1, 0))),
 }
 #: The speech tokens of the two rows that are compared. The first is longer than a chunk of the stream.
 _TOKENS = (40, 27)

@@ -57,6 +57,29 @@ def prepare(flow: Any) -> None:
         estimators.prepare_dit(flow.decoder.estimator)
 
 
+def encoded(
+    flow: Any,
+    tokens: Tensor,
+    counts: Tensor,
+    streaming: Tensor,
+    hides_padding: bool = True,
+    step_seed: int | None = None,
+) -> Tensor:
+    """Turn tokens (B, T) into (B, frames, bins). `counts` and `streaming` (B,) are on the host."""
+    real = below(counts, tokens.shape[1], tokens.device)
+    x = flow.input_embedding(tokens.clamp(min=0)) * real
+    if not hasattr(flow, "encoder"):
+        return flow.pre_lookahead_layer(x).repeat_interleave(flow.token_mel_ratio, 1)
+    mask = real if hides_padding else None
+    return flow.encoder_proj(conformer.encode(flow.encoder, x, counts, streaming, mask, step_seed))
+
+
+def estimated(flow: Any, lengths: Tensor, streaming: Tensor, *inputs: Tensor) -> Tensor:
+    """Return the velocity (B, bins, T) for the noisy mel, the encoded tokens, time, voice and prompt."""
+    estimate, net = estimators.unet if hasattr(flow, "encoder") else estimators.dit, flow.decoder.estimator
+    return estimate(net, lengths, net.static_chunk_size * streaming, *inputs)
+
+
 def forward(flow: Any, batch: Batch, device: torch.device) -> dict[str, Any]:
     """With `batch["seeds"]`, each row's loss is the one that it would have alone."""
     keys = "speech_token", "speech_feat", "embedding"
@@ -66,15 +89,9 @@ def forward(flow: Any, batch: Batch, device: torch.device) -> dict[str, Any]:
     if isinstance(draws, _RowDraws):
         draws.seed_dropout(flow)
 
-    real = below(counts, tokens.shape[1], device)
-    x = flow.input_embedding(tokens.clamp(min=0)) * real
-    if hasattr(flow, "encoder"):
-        # The original looks ahead from a row's last tokens into its padding, which inference never has.
-        mask = real if isinstance(draws, _RowDraws) else None
-        x = conformer.encode(flow.encoder, x, counts, draws.streaming, mask, batch.get("step_seed"))
-        estimate, x = estimators.unet, flow.encoder_proj(x)
-    else:
-        estimate, x = estimators.dit, flow.pre_lookahead_layer(x).repeat_interleave(flow.token_mel_ratio, 1)
+    # The original looks ahead from a row's last tokens into its padding, which inference never has.
+    alone = isinstance(draws, _RowDraws)
+    x = encoded(flow, tokens, counts, draws.streaming, hides_padding=alone, step_seed=batch.get("step_seed"))
     known = mel.where(below(draws.prompts, mel.shape[1], device), 0)
     voice = flow.spk_embed_affine_layer(F.normalize(voice))
 
@@ -86,8 +103,7 @@ def forward(flow: Any, batch: Batch, device: torch.device) -> dict[str, Any]:
     if decoder.training_cfg_rate > 0:
         kept = (draws.uniform("condition") > decoder.training_cfg_rate).to(device, non_blocking=True)
         x, voice, known = x * kept[:, None, None], voice * kept[:, None], known * kept[:, None, None]
-    chunks = decoder.estimator.static_chunk_size * draws.streaming
-    found = estimate(decoder.estimator, lengths, chunks, noisy.mT, x.mT, time, voice, known.mT).mT
+    found = estimated(flow, lengths, draws.streaming, noisy.mT, x.mT, time, voice, known.mT).mT
     errors = (found.float() - velocity).square().mean(2, keepdim=True)
     sums = errors.where(below(lengths, mel.shape[1], device), 0).sum((1, 2))
     weight, each = float(sum(lengths.tolist())), lengths.to(device, non_blocking=True)

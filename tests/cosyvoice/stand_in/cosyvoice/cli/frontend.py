@@ -37,17 +37,23 @@ class CosyVoiceFrontEnd:
         text = re.sub(r"\d+", lambda found: num2words(found[0]), text)
         return re.findall(r"(?s).{300,}?[.!?]|.+", text) if split else text
 
+    def _extract_text_token(self, text):
+        return self.ids(text), torch.tensor([self.ids(text).shape[1]])
+
+    def _extract_spk_embedding(self, path):
+        bands = band_energies(load_wav(path, 16000), 160, 80).transpose(1, 2).numpy()
+        return torch.from_numpy(self.voice.run(None, {"fbank": bands})[0])
+
+    def _extract_speech_token(self, path):
+        bands = band_energies(load_wav(path, 16000), 160, 128).numpy()
+        return torch.from_numpy(self.speech.run(None, {"mel": bands, "lengths": np.zeros(1, np.int32)})[0]), 0
+
     def heard(self, path, rate):
         """Like the real one, it makes the mel of 24 kHz, whatever the model's `rate`."""
-        wav = load_wav(path, 16000)
-        bands = band_energies(wav, 160, 80).transpose(1, 2).numpy(), band_energies(wav, 160, 128).numpy()
-        embedding = self.voice.run(None, {"fbank": bands[0]})[0]
-        tokens = self.speech.run(None, {"mel": bands[1], "lengths": np.zeros(1, np.int32)})[0]
+        embedding, tokens = self._extract_spk_embedding(path), self._extract_speech_token(path)[0]
         return {
-            **dict.fromkeys(("llm_embedding", "flow_embedding"), torch.from_numpy(embedding)),
-            **dict.fromkeys(
-                ("llm_prompt_speech_token", "flow_prompt_speech_token"), torch.from_numpy(tokens)
-            ),
+            **dict.fromkeys(("llm_embedding", "flow_embedding"), embedding),
+            **dict.fromkeys(("llm_prompt_speech_token", "flow_prompt_speech_token"), tokens),
             "prompt_speech_feat": self.mel(load_wav(path, 24000)).transpose(1, 2),
         }
 
@@ -63,10 +69,6 @@ class CosyVoiceFrontEnd:
 
     def frontend_cross_lingual(self, text, *arguments):
         return _without(self.frontend_instruct2(text, "", *arguments), "prompt_text")
-
-    def frontend_vc(self, source, path, rate):
-        tokens = self.heard(source, rate)["flow_prompt_speech_token"]
-        return self.heard(path, rate) | {"source_speech_token": tokens}
 
 
 def _without(inputs, key):
