@@ -11,7 +11,6 @@ a folder for each combination of sources and settings:
 """
 
 import csv
-import gc
 import hashlib
 import json
 import logging
@@ -30,6 +29,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lockstep import decoding
+from lockstep.garbage import no_garbage_collection
 
 from ..cache import cache_folder, digest, locked, replacing, writing
 from ..mel import MelConfig
@@ -158,7 +158,7 @@ def load_index(spec: IndexSpec) -> Index:
         just_checked = checked.is_file() and checked.read_bytes() != word_before
         index = _watched_index(spec.watch_file, just_checked)
         if index is None:
-            with _no_garbage_collection():
+            with no_garbage_collection():
                 index = Index.open(_build(spec))
             pa.default_memory_pool().release_unused()
         if not just_checked:
@@ -204,18 +204,6 @@ def _kept_warnings() -> Iterator[list[str]]:
     finally:
         for each in (logger, decoding.logger):
             each.removeFilter(keep)
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """Pause the garbage collector, which millions of short-lived rows would set off again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _build(spec: IndexSpec) -> Path:
