@@ -22,6 +22,7 @@ from lockstep.tools.core.errors import SetupError, UsageError
 from lockstep.tools.core.options import ModelOptions
 
 from .folder import YAMLS, Folder
+from .imports import lean_imports
 
 log = logging.getLogger("lockstep.tools")
 
@@ -197,7 +198,7 @@ def _run(text: str, overrides: dict[str, Any], path: Path) -> dict[str, Any]:
     take_onnx_path()
     seed_all(torch.device("cpu"), "cosyvoice")  # For a YAML that sets no seed of its own.
     try:
-        with quiet():
+        with quiet(), lean_imports():
             from hyperpyyaml import load_hyperpyyaml
 
             return load_hyperpyyaml(io.StringIO(text), overrides=overrides)

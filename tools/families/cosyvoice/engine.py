@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,24 +17,27 @@ from xxhash import xxh3_128_intdigest
 from lockstep.executor import ExecutorError
 from lockstep.executor.checkpoint.weights_files import load_weights, read_weights
 from lockstep.executor.seeding import kept_random_state
+from lockstep.frontend.corpus.signatures import file_signature
 from lockstep.tools.core.errors import SetupError
 
 from .batched.synthesis import Synthesis
 from .config import Yaml, explained, quiet, take_onnx_path
 from .folder import NETWORKS, Folder, Weights
+from .imports import lean_imports
 from .inference import Inputs, Row, generator_of, kept_tokens, speaking
 from .parts import drop_text_head, fitted, text_table_size
-from .workarounds import Audio, hiding_gpus, opening_onnx, reading_audio
+from .workarounds import Audio, building_frontend, hiding_gpus, reading_audio, skipping_linear_weights
 
 CPU = torch.device("cpu")
-#: The features of so many prompts are kept.
+#: The features of the prompts that any engine has used last, by all that they depend on.
+_PROMPTS: dict[Hashable, Inputs] = {}
 _KEPT_PROMPTS = 256
 
 
 def module_of(name: str, yaml: Path) -> ModuleType:
     take_onnx_path()
     try:
-        with quiet():
+        with quiet(), lean_imports():
             return importlib.import_module(f"cosyvoice.cli.{name}")
     except ImportError as error:
         raise SetupError(str(explained(error, yaml))) from error
@@ -43,6 +46,12 @@ def module_of(name: str, yaml: Path) -> ModuleType:
 def speaker_table(folder: Folder) -> dict[str, Any]:
     path = folder.path / "spk2info.pt"
     return read_weights(path)[0] if path.is_file() else {}
+
+
+@cache
+def _synthesis_for(yaml_text: str, lent: str | None) -> Synthesis:
+    """Engines with the same networks share what they have found out about the checkout."""
+    return Synthesis()
 
 
 class Engine:
@@ -58,9 +67,10 @@ class Engine:
         """`weights` replace the folder's, by part. The part `lent` comes with each call."""
         self.folder, self._yaml, self._weights, self._lent = folder, yaml, dict(weights or {}), lent
         self._networks: dict[str, nn.Module] = {}
+        names = ("campplus.onnx", f"speech_tokenizer_v{folder.version}.onnx")
+        self._onnx_files = [folder.path / name for name in names]
         self._frontends: dict[torch.device, Any] = {}
-        self._prompts: dict[Hashable, Inputs] = {}
-        self._synthesis = Synthesis()
+        self._synthesis = _synthesis_for(yaml.text, lent)
 
     @cached_property
     def values(self) -> dict[str, Any]:
@@ -93,15 +103,15 @@ class Engine:
 
     def prompt(self, frontend: Any, audio: Audio, text: str) -> Inputs:
         """Return what `add_zero_shot_spk` stores. The features of the same samples are computed once."""
-        key = frontend, xxh3_128_intdigest(audio[0].contiguous().numpy()), audio[1]
-        known = self._prompts.pop(key, None)
-        self._prompts[key] = known or frontend.frontend_zero_shot(
-            "", "", audio, self.values["sample_rate"], ""
-        )
-        if len(self._prompts) > _KEPT_PROMPTS:
-            del self._prompts[next(iter(self._prompts))]
+        device = next(device for device, each in self._frontends.items() if each is frontend)
+        files = (file_signature(str(file)) for file in self._onnx_files)
+        key = self._yaml.text, *files, device.type, xxh3_128_intdigest(audio[0].numpy().tobytes()), audio[1]
+        known = _PROMPTS.pop(key, None)
+        _PROMPTS[key] = known or frontend.frontend_zero_shot("", "", audio, self.values["sample_rate"], "")
+        if len(_PROMPTS) > _KEPT_PROMPTS:
+            del _PROMPTS[next(iter(_PROMPTS))]
         tokens, length = frontend._extract_text_token(text)
-        return self._prompts[key] | {"prompt_text": tokens, "prompt_text_len": length}
+        return _PROMPTS[key] | {"prompt_text": tokens, "prompt_text_len": length}
 
     def speak(self, rows: Sequence[Row], device: torch.device, lent: nn.Module) -> list[Tensor]:
         """Give each row its tokens, and return its (N,) samples. There are none if the llm ends at once."""
@@ -144,17 +154,15 @@ class Engine:
     def _frontend(self, device: torch.device) -> Any:
         if device not in self._frontends:
             module, values = module_of("frontend", self._yaml.path), self.values
-            names = ("campplus.onnx", f"speech_tokenizer_v{self.folder.version}.onnx")
-            files = [self.folder.path / name for name in names]
-            if lacking := [file for file in files if not file.is_file()]:
+            if lacking := [file for file in self._onnx_files if not file.is_file()]:
                 raise SetupError(
                     f"There is no {lacking[0]}, which CosyVoice needs to speak. Download it again."
                 )
-            with quiet(), hiding_gpus(), opening_onnx(module, device):
+            with quiet(), hiding_gpus(), building_frontend(module, device, lazily=True):
                 self._frontends[device] = module.CosyVoiceFrontEnd(
                     values["get_tokenizer"],
                     values["feat_extractor"],
-                    *map(str, files),
+                    *map(str, self._onnx_files),
                     "",
                     values["allowed_special"],
                 )
@@ -163,7 +171,7 @@ class Engine:
     def _run(self, *built: str) -> dict[str, Any]:
         """The YAML seeds the generators of all GPUs."""
         gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-        with kept_random_state(CPU), torch.random.fork_rng(gpus):
+        with kept_random_state(CPU), torch.random.fork_rng(gpus), skipping_linear_weights():
             return self._yaml.run(*built)
 
     def _built(self, part: str) -> nn.Module:

@@ -28,9 +28,9 @@ from .texts import TextRules
 from .voices import Speaker
 from .workarounds import (
     Step,
+    building_frontend,
     cached_steps,
     hiding_gpus,
-    opening_onnx,
     reading_audio,
     with_whole_mask,
     wrapping_steps,
@@ -91,7 +91,7 @@ def _without(table: Mapping[str, Any], dropped: Collection[str]) -> dict[str, An
 def _load(folder: Folder, source: Folder, device: torch.device) -> Any:
     loader = module_of("cosyvoice", source.yaml)
     try:
-        with quiet(), hiding_gpus(), opening_onnx(module_of("frontend", source.yaml), device):
+        with quiet(), hiding_gpus(), building_frontend(module_of("frontend", source.yaml), device):
             loaded = loader.AutoModel(model_dir=str(folder.path))
     except Exception as error:  # The YAML's code can fail in any way.
         reason = explained(error, source.yaml)

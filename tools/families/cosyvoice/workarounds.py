@@ -1,8 +1,10 @@
 """These work around the faults of CosyVoice's own inference. Each holds only within its `with` block."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -17,6 +19,7 @@ from lockstep.tools.core.errors import SetupError
 
 from .config import quiet
 from .extraction import RATE, resampler
+from .imports import Deferred, in_place_of
 
 #: A recording's (N,) samples and their rate.
 Audio = tuple[Tensor, int]
@@ -34,6 +37,7 @@ def reading_audio(frontend: ModuleType, sample_rate: int) -> Iterator[None]:
     in version 1.
     """
 
+    @lru_cache(maxsize=2)  # The speech tokens and the speaker's embedding each ask for 16 kHz.
     def load_wav(audio: Audio, rate: int, *_: Any) -> Tensor:
         return resampler(audio[1], RATE if rate == RATE else sample_rate)(audio[0][None])
 
@@ -42,16 +46,44 @@ def reading_audio(frontend: ModuleType, sample_rate: int) -> Iterator[None]:
 
 
 @contextmanager
-def opening_onnx(frontend: ModuleType, device: torch.device) -> Iterator[None]:
-    """Have CosyVoice's `frontend` module open its ONNX files on `device`, in the way that training does."""
+def building_frontend(frontend: ModuleType, device: torch.device, lazily: bool = False) -> Iterator[None]:
+    """Have CosyVoice's `frontend` module open its ONNX files on `device`, in the way that training does.
 
-    def session(path: str, **_: Any) -> Any:
+    `lazily` opens each when it is first run. Its tools to normalise text, which Lockstep never calls, are
+    left out: they take seconds to load.
+    """
+
+    def opened(path: str) -> Any:
         try:
             return open_session(Path(path), device)
         except DataError as error:
             raise SetupError(str(error)) from None
 
-    with patch.object(frontend, "onnxruntime", _changed(frontend.onnxruntime, InferenceSession=session)):
+    def session(path: str, **_: Any) -> Any:
+        return Deferred(partial(opened, path)) if lazily else opened(path)
+
+    with (
+        patch.object(frontend, "onnxruntime", _changed(frontend.onnxruntime, InferenceSession=session)),
+        patch.object(frontend, "inflect", SimpleNamespace(engine=lambda: None), create=True),
+        in_place_of({"ttsfrd": None, "wetext": None}),
+    ):
+        yield
+
+
+@contextmanager
+def skipping_linear_weights() -> Iterator[None]:
+    """Leave linear layers without random weights, for networks whose weights are all loaded afterwards.
+
+    That ends when the flow sets the seed 0, since version 3's vocoder draws its fixed noise from where all
+    later draws have left off. Other threads are not affected.
+    """
+    reset, thread = nn.Linear.reset_parameters, threading.get_ident()
+
+    def reset_parameters(layer: nn.Linear) -> None:
+        if torch.initial_seed() == 0 or threading.get_ident() != thread:
+            reset(layer)
+
+    with patch.object(nn.Linear, "reset_parameters", reset_parameters):
         yield
 
 

@@ -16,6 +16,7 @@ from lockstep.conf.loader import text_of
 from lockstep.tools.core.errors import UsageError
 
 from .config import explained, quiet, take_onnx_path
+from .imports import lean_imports
 
 _HARMLESS = {
     *("!ref", "!copy", "!tuple", "!new:omegaconf.DictConfig", "!name:whisper.tokenizer.get_tokenizer"),
@@ -48,7 +49,7 @@ def _is_part_of_a_model(tag: str, path: Path) -> bool:
     if kind not in ("!new", "!name") or not re.fullmatch(r"\w+(\.\w+)+", name) or not _is_trusted(name):
         return False
     try:
-        with quiet():
+        with quiet(), lean_imports():
             found = pydoc.locate(name)
     except pydoc.ErrorDuringImport as error:
         raise explained(error, path) from error
