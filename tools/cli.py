@@ -4,6 +4,8 @@ A tool's own file only parses its flags. It imports the code that does the work 
 and a mistyped flag do not wait for torch.
 """
 
+import atexit
+import gc
 import importlib
 import logging
 import os
@@ -43,6 +45,7 @@ HOLD_BACK_SECONDS = 8
 def run(tool: Callable[[Sequence[str]], None], argv: Sequence[str] | None = None) -> None:
     """Run a tool's `main`. A user's mistake ends it with one message and a non-zero exit."""
     _take_own_folder_off_the_path()
+    atexit.register(gc.freeze)  # Or Python's last collections would take a second or two over the imports.
     console = logging.StreamHandler()
     console.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     logging.basicConfig(handlers=[console])
