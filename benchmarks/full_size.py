@@ -33,8 +33,8 @@ from .team import compare, in_turns
 #: A batch has 7 such clips under the YAML's own limit of 2,000 frames.
 TOKENS, CLIPS = 140, 7
 SPEECH_TOKENS = 6561
-_QWEN = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "vocab_size": 151_936}
-_QWEN |= {"num_attention_heads": 14, "num_key_value_heads": 2}
+QWEN = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "vocab_size": 151_936}
+QWEN |= {"num_attention_heads": 14, "num_key_value_heads": 2}
 
 
 def built_parts(pretrained: Path, version: int = 2) -> dict[str, Any]:
@@ -48,7 +48,7 @@ def write_pretrained(folder: Path, version: int, small: bool = False) -> None:
     folder.mkdir(parents=True)
     checkout, text_model = find_checkout(), folder / TEXT_MODEL_FOLDER
     small_cosyvoice.write_onnx_files(folder, version)
-    text, sizes = small_cosyvoice.recipe_path(checkout, version).read_text(), _QWEN
+    text, sizes = small_cosyvoice.recipe_path(checkout, version).read_text(), QWEN
     if small:
         text = small_cosyvoice.shrunken_yaml(checkout, version)
         sizes = {"hidden_size": 896} if version == 2 else {"hidden_size": 32, "vocab_size": 151_936}

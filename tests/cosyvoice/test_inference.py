@@ -141,7 +141,8 @@ def beside_a_gpu(shop, folder):
     assert len(voice.speak("abcd.", prompt=write_prompt(folder / "me.wav")).samples)
     verification.finish(copy, source, {}, None, ())
     on_cpu = opened.copy()
-    with engine.preparing(torch.device("cuda", 1)):
+    with engine.preparing(torch.device("cuda", 1)) as frontend:
+        engine.prompt(frontend, (torch.rand(16000), 16000), "")
         return on_cpu, opened[-2:]
 
 

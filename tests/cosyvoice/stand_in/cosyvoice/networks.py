@@ -101,9 +101,9 @@ class CausalMaskedDiffWithXvec(nn.Module):
         return {"loss": errors[torch.arange(mel.shape[1]) < batch["speech_feat_len"][:, None]].mean()}
 
     @torch.inference_mode()
-    def inference(self, tokens, embedding):
-        x = self.tokens(tokens).repeat_interleave(2, 1) + self.voice(F.normalize(embedding))[:, None]
-        return self.blocks[0](x + torch.randn_like(x) / 10).transpose(1, 2)
+    def inference(self, token, embedding, **_):
+        x = self.tokens(token).repeat_interleave(2, 1) + self.voice(F.normalize(embedding))[:, None]
+        return self.blocks[0](x + torch.randn_like(x) / 10).transpose(1, 2), None
 
 
 class CausalMaskedDiffWithDiT(CausalMaskedDiffWithXvec):

@@ -25,21 +25,19 @@ class AutoModel:
     def add_zero_shot_spk(self, said, path, name):
         self.frontend.spk2info[name] = self.frontend.frontend_zero_shot("", said, path, self.sample_rate, "")
 
-    def inference_sft(self, text, name):
-        return self._each(self.frontend.frontend_sft, text, name)
+    def inference_sft(self, text, name, **options):
+        return self._each(self.frontend.frontend_sft, text, name, **options)
 
-    def inference_zero_shot(self, text, said, path, zero_shot_spk_id=""):
-        said = self.frontend.text_normalize(said, split=False)
-        return self._each(
-            self.frontend.frontend_zero_shot, text, said, path, self.sample_rate, zero_shot_spk_id
-        )
+    def inference_zero_shot(self, text, said, path, zero_shot_spk_id="", **options):
+        arguments = self.frontend.text_normalize(said, split=False), path, self.sample_rate, zero_shot_spk_id
+        return self._each(self.frontend.frontend_zero_shot, text, *arguments, **options)
 
-    def inference_cross_lingual(self, text, path):
-        return self._each(self.frontend.frontend_cross_lingual, text, path, self.sample_rate, "")
+    def inference_cross_lingual(self, text, path, **options):
+        return self._each(self.frontend.frontend_cross_lingual, text, path, self.sample_rate, "", **options)
 
     def inference_instruct2(self, text, instruct, path):
         return self._each(self.frontend.frontend_instruct2, text, instruct, path, self.sample_rate, "")
 
-    def _each(self, inputs_of, text, *arguments):
-        for piece in self.frontend.text_normalize(text):
-            yield from self.model.tts(**inputs_of(piece, *arguments))
+    def _each(self, inputs_of, text, *arguments, speed=1.0, text_frontend=True):
+        for piece in self.frontend.text_normalize(text) if text_frontend else [text]:
+            yield from self.model.tts(**inputs_of(piece, *arguments), speed=speed)
