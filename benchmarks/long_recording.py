@@ -181,6 +181,7 @@ def transcribed(
     """Return the word error rate of the sentences that were kept whole, and Whisper's on their true clips."""
     import torch
 
+    from lockstep.tools.scoring.asr.base import Utterance
     from lockstep.tools.scoring.recognizer import Recognizer
 
     groups: list[tuple[list[Truth], list[dict[str, Any]]]] = []
@@ -201,9 +202,8 @@ def transcribed(
         text = " ".join(each.text for each in own)
         true = (samples[int((each.start - 0.1) * RATE) : int((each.end + 0.1) * RATE)] for each in own)
         ours.append(recognizer.error_rates(text, " ".join(row["text"] for row in clips)).get("wer", (1, 1)))
-        theirs.append(
-            recognizer.error_rates(text, " ".join(map(recognizer.transcribe, true))).get("wer", (1, 1))
-        )
+        heard = recognizer.transcribe(list(map(Utterance, true)))
+        theirs.append(recognizer.error_rates(text, " ".join(heard)).get("wer", (1, 1)))
     rates = {"wer": ours, "wer_on_true_clips": theirs}
     kept = sum(len(own) for own, _ in groups) / len(truths)
     return {"came_out": kept} | {

@@ -21,8 +21,8 @@ logger = logging.getLogger("lockstep.frontend")
 RATE = 16000
 _WINDOW, _HOP, _FFT, _BINS = 400, 160, 512, 80
 _LEAST = _WINDOW + 2 * _HOP  # samples that give the final pooling two frames; shorter clips get zeros
-# Frames in one pass through the network: what stays in a CPU's cache, and about 0.5 GB on a GPU.
-_CPU_FRAMES, _GPU_FRAMES = 600, 16000
+# Frames in one pass through the network: about 0.5 GB on a GPU. A CPU works through them in tiles.
+_CPU_FRAMES, _GPU_FRAMES = 6000, 16000
 
 Lengths = Tensor | Sequence[int] | None
 
@@ -43,6 +43,7 @@ class SpeakerEncoder(nn.Module):
     `identity` is a hash of the weights, or "untrained". `dim` is the size of an embedding.
     """
 
+    sample_rate = RATE
     window: Tensor
     filters: Tensor
 
@@ -83,12 +84,17 @@ class SpeakerEncoder(nn.Module):
 
         Lengths on the CPU spare a wait for the GPU.
         """
-        return self._embed(self._fbanks(wav_16k, lengths))
+        return self.embed_clips(self._clips(wav_16k, lengths))
+
+    @torch.no_grad()
+    def embed_clips(self, clips_16k: Sequence[Tensor]) -> Tensor:
+        """Turn B clips of (N_i,) samples into (B, dim), on the encoder's device."""
+        return self._embed(self._fbanks(clips_16k))
 
     @torch.no_grad()
     def fbank(self, wav_16k: Tensor, lengths: Lengths = None) -> Tensor:
         """Turn (B, N) samples into (B, T, 80): Kaldi's fbank less each clip's mean, zero after its end."""
-        return nn.utils.rnn.pad_sequence(self._fbanks(wav_16k, lengths), batch_first=True)
+        return nn.utils.rnn.pad_sequence(self._fbanks(self._clips(wav_16k, lengths)), batch_first=True)
 
     @torch.no_grad()
     def forward(self, features: Tensor, lengths: Lengths = None) -> Tensor:
@@ -102,13 +108,16 @@ class SpeakerEncoder(nn.Module):
             lengths = (features.ne(0).any(2) * positions).amax(1).clamp(min=1)
         return self._embed(_unpadded(features, lengths))
 
-    def _fbanks(self, wav: Tensor, lengths: Lengths) -> list[Tensor]:
+    def _clips(self, wav: Tensor, lengths: Lengths) -> list[Tensor]:
         wav = torch.atleast_2d(wav).to(self.device, torch.float32, non_blocking=True)
         if wav.dim() != 2:
             raise ValueError(f"expected mono audio of shape (batch, samples), got {tuple(wav.shape)}")
+        return _unpadded(wav, lengths)
+
+    def _fbanks(self, clips: Sequence[Tensor]) -> list[Tensor]:
         windows = [
             (clip if len(clip) >= _LEAST else F.pad(clip, (0, _LEAST - len(clip)))).unfold(0, _WINDOW, _HOP)
-            for clip in _unpadded(wav, lengths)
+            for clip in (each.to(self.device, torch.float32, non_blocking=True) for each in clips)
         ]
         with torch.autocast(self.device.type, enabled=False):
             return [clip for group in self._groups(windows) for clip in self._log_mel(group)]

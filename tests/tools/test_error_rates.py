@@ -18,6 +18,8 @@ from lockstep.frontend.errors import DataError
 from lockstep.tools.core.networks import CPU
 from lockstep.tools.core.speech import Request, Speech
 from lockstep.tools.core.trained import Trained
+from lockstep.tools.scoring.asr.base import Utterance
+from lockstep.tools.scoring.asr.whisper import Whisper
 from lockstep.tools.scoring.recognizer import Recognizer
 from lockstep.tools.scoring.score_cache import ScoreCache
 from lockstep.tools.training.grpo.rewards import Rewards
@@ -132,16 +134,15 @@ def test_any_text_has_no_errors_against_itself_and_one_weight(recognizer, label)
 @pytest.fixture
 def whisper_writes(whisper, monkeypatch):
     """Make Whisper write a text, and return the list of the languages that it is told."""
-    from transformers import WhisperForConditionalGeneration, WhisperTokenizer
 
     def writes(text):
-        told, ids = [], WhisperTokenizer.from_pretrained(whisper)(text).input_ids
+        told = []
 
-        def generate(_, encoder_outputs, language, **__):
-            told.append(language)
-            return torch.tensor([ids] * len(encoder_outputs[0]))
+        def write(self, states, languages, limits):
+            told.extend(languages)
+            return [self.tokenizer(text).input_ids] * len(states)
 
-        monkeypatch.setattr(WhisperForConditionalGeneration, "generate", generate)
+        monkeypatch.setattr(Whisper, "write", write)
         return told
 
     return writes
@@ -149,17 +150,15 @@ def whisper_writes(whisper, monkeypatch):
 
 def test_chinese_is_transcribed_in_one_script(recognizer, whisper_writes):
     told, wav = whisper_writes("他們看著这个问题"), torch.zeros(8000)
-    assert recognizer.transcribe(wav, language="cmn") == "他们看着这个问题"
-    assert recognizer.transcribe_readings([wav], "", "zh-TW") == ["他們看著這個問題"]
-    assert recognizer.transcribe(wav, language="Japanese") == "他們看著这个问题"
+    heard = recognizer.transcribe([Utterance(wav, "", label) for label in ("cmn", "zh-TW", "Japanese")])
+    assert heard == ["他们看着这个问题", "他們看著這個問題", "他們看著这个问题"]
     assert told == ["zh", "zh", "ja"]
 
 
 def test_a_language_may_be_named_in_any_usual_way(whisper, whisper_writes):
     told, wav = whisper_writes("x"), torch.zeros(8000)
-    Recognizer(whisper, "German").transcribe(wav, language="fr")
-    for label in ("jv", "fil", "nob"):
-        Recognizer(whisper, None).transcribe(wav, language=label)
+    Recognizer(whisper, "German").transcribe([Utterance(wav, "", "fr")])
+    Recognizer(whisper, None).transcribe([Utterance(wav, "", label) for label in ("jv", "fil", "nob")])
     assert told == ["de", "jw", "tl", "no"]
 
 

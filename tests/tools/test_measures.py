@@ -16,6 +16,7 @@ from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.speech import Speech
 from lockstep.tools.families.mel.family import MelFamily
 from lockstep.tools.inference.samples import sample_of
+from lockstep.tools.scoring.asr.base import Utterance
 from lockstep.tools.scoring.distances import mel_cepstral_distortion, warped_mean
 from lockstep.tools.scoring.recognizer import Recognizer
 from lockstep.tools.scoring.scores import lower_is_better
@@ -144,23 +145,23 @@ def test_error_rates_ignore_spelling_conventions(whisper, tmp_path):
     assert recognizer.error_rates("um zwei Uhr", "zwei Uhr", "de-AT")["wer"] == (1 / 3, 3)
     with pytest.raises(UsageError, match="no language 'Elvish'"):
         Recognizer(whisper, "Elvish")
-    with pytest.raises(UsageError, match="Cannot load the Whisper model"):
+    with pytest.raises(UsageError, match="Cannot load the speech recogniser"):
         Recognizer(str(tmp_path), None)
 
 
 def test_whisper_has_room_for_a_script_that_takes_many_tokens(whisper, monkeypatch):
     recognizer, limits = Recognizer(whisper, "bn"), []
 
-    def generate(*_, max_new_tokens, **__):
-        limits.append(max_new_tokens)
-        return torch.zeros(1, 1, dtype=torch.long)
+    def write(states, languages, own_limits):
+        limits.extend(own_limits)
+        return [[]] * len(states)
 
-    monkeypatch.setattr(recognizer.model, "generate", generate)
+    monkeypatch.setattr(recognizer.asr, "write", write)
     for repeats in (1, 9):
         text = "আমি প্রতিদিন সকালে বাংলা বই পড়ি " * repeats
-        needed = len(recognizer.processor.tokenizer(text).input_ids)
+        needed = len(recognizer.asr.tokenizer(text).input_ids)
         limits.clear()
-        recognizer.transcribe(torch.zeros(40000 * repeats), text)
+        recognizer.transcribe([Utterance(torch.zeros(40000 * repeats), text)])
         assert sum(limits) > needed > 12 * 2.5 * repeats and max(limits) <= 444
 
 

@@ -1,22 +1,21 @@
-"""These are the models that some metrics need: a speech recogniser, and a predictor of naturalness."""
+"""These are the models that some metrics need: for words, for voices, and for naturalness."""
 
-import io
 import logging
-from collections.abc import Callable, Collection, Sequence
-from contextlib import redirect_stdout
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lockstep.frontend.audio import resample
 from lockstep.frontend.speaker.encoder import RATE, SpeakerEncoder
 
-from ..core.errors import UsageError
 from ..core.speech import Recording
+from .asr.base import Utterance
+from .naturalness import Naturalness
 from .recognizer import Recognizer
 from .scores import Example
+from .speaker_model import SpeakerModel
 
 log = logging.getLogger("lockstep.tools")
 
@@ -42,6 +41,7 @@ class Clip:
     prompt: Recording | None = None
     expected_seconds: float | None = None
     ended: bool = True
+    _resampled: dict[int, Tensor] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def seconds(self) -> float:
@@ -56,41 +56,41 @@ class Clip:
         """These are the samples, or some silence in place of too few."""
         return torch.zeros(round(SILENCE_SECONDS * self.sample_rate)) if self.is_mute else self.samples
 
-    @cached_property
-    def wav_16k(self) -> Tensor:
-        return resample(self.padded, self.sample_rate, RATE)
-
-
-class Naturalness:
-    """This callable predicts the mean opinion score of speech, with DistillMOS."""
-
-    def __init__(self) -> None:
-        try:
-            from distillmos import ConvTransformerSQAModel
-        except ImportError as error:
-            raise UsageError(f"mos needs DistillMOS: pip install distillmos ({error})") from None
-        with redirect_stdout(io.StringIO()):  # It prints where its weights lie.
-            self.model: nn.Module = ConvTransformerSQAModel().eval()
-
-    @torch.no_grad()
-    def __call__(self, wav_16k: Tensor) -> float:
-        """Return the opinion score of (N,) samples, from 1 to 5."""
-        return float(self.model(wav_16k[None].to(next(self.model.parameters()).device)))
+    def at(self, rate: int) -> Tensor:
+        """Return the `padded` samples at another rate."""
+        if rate not in self._resampled:
+            self._resampled[rate] = resample(self.padded, self.sample_rate, rate)
+        return self._resampled[rate]
 
 
 class MetricModels:
     """MetricModels holds the models that `metrics` need. They start on the CPU."""
 
-    def __init__(self, metrics: Collection[str], asr_model: str, asr_language: str | None) -> None:
+    def __init__(
+        self,
+        metrics: Collection[str],
+        asr_model: str,
+        asr_language: str | None,
+        speaker_model: str | None = None,
+    ) -> None:
         self.metrics = {*metrics}
         self.recognizer: Recognizer | None = None
-        if {"wer", "cer"} & {*metrics}:
+        if {"wer", "cer"} & self.metrics:
             log.info("Loading %s.", asr_model)
             self.recognizer = Recognizer(asr_model, asr_language)
+        self.speaker_model: SpeakerModel | None = None
+        if "similarity" in metrics and speaker_model:
+            log.info("Loading %s.", speaker_model)
+            self.speaker_model = SpeakerModel(speaker_model)
         self.naturalness = Naturalness() if "mos" in metrics else None
 
+    @property
+    def needs_encoder(self) -> bool:
+        """This says whether `measure` asks for the recipe's speaker encoder."""
+        return "similarity" in self.metrics and self.speaker_model is None
+
     def to(self, device: torch.device) -> "MetricModels":
-        for each in (self.recognizer, self.naturalness):
+        for each in (self.recognizer, self.speaker_model, self.naturalness):
             if each is not None:
                 each.model.to(device)
         return self
@@ -98,19 +98,44 @@ class MetricModels:
     def measure(self, clips: Sequence[Clip], encoder: Callable[[], SpeakerEncoder]) -> list[Example]:
         """Return each clip's metrics, each a value and a weight, and what was `heard`.
 
-        The other clips change only the rounding. `encoder` returns the recipe's speaker encoder.
+        The other clips change only the rounding, and a language that `Recognizer.transcribe` has to guess.
+        `encoder` returns the recipe's speaker encoder.
         """
-        examples = [Example() for _ in clips]
-        for clip, values in zip(clips, examples, strict=True):
+        examples = {clip: Example() for clip in clips}
+        sounding = [clip for clip in examples if not clip.is_mute]
+        for clip, values in examples.items():
             if "runaway" in self.metrics and clip.expected_seconds is not None:
                 values["runaway"] = float(is_runaway(clip.seconds, clip.expected_seconds, clip.ended)), 1
-            if "similarity" in self.metrics and clip.prompt is not None:
-                voice = encoder().embed(clip.prompt.samples(RATE))[0]
-                values["similarity"] = float(encoder().embed(clip.wav_16k)[0] @ voice), 1
-            if self.naturalness is not None:
-                values["mos"] = 1.0 if clip.is_mute else self.naturalness(clip.wav_16k), 1
-            if (recognizer := self.recognizer) is not None:
-                heard = "" if clip.is_mute else recognizer.transcribe(clip.wav_16k, clip.text, clip.language)
+        prompts = {clip: clip.prompt for clip in examples if clip.prompt is not None}
+        if "similarity" in self.metrics and prompts:
+            cosines = _similarities(prompts, self.speaker_model or encoder())
+            for clip, cosine in zip(prompts, cosines, strict=True):
+                examples[clip]["similarity"] = cosine, 1
+        if self.naturalness is not None:
+            scores = dict(zip(sounding, self.naturalness([clip.at(RATE) for clip in sounding]), strict=True))
+            for clip, values in examples.items():
+                values["mos"] = scores.get(clip, 1.0), 1
+        if (recognizer := self.recognizer) is not None:
+            said = [Utterance(clip.at(recognizer.sample_rate), clip.text, clip.language) for clip in sounding]
+            transcripts = dict(zip(sounding, recognizer.transcribe(said), strict=True))
+            for clip, values in examples.items():
+                heard = transcripts.get(clip, "")
                 rates = recognizer.error_rates(clip.text, heard, clip.language)
                 values |= {key: rate for key, rate in rates.items() if key in self.metrics} | {"heard": heard}
-        return examples
+        return [examples[clip].copy() for clip in clips]
+
+
+def _similarities(prompts: Mapping[Clip, Recording], model: SpeakerModel | SpeakerEncoder) -> list[float]:
+    """Return the cosine between each clip and its prompt, whose embedding is kept in the Recording.
+
+    A kept embedding serves only beside the same other prompts, and the clips have a batch of their own.
+    Otherwise the rounding would depend on what this rank has measured before.
+    """
+    distinct = sorted(dict.fromkeys(prompts.values()), key=lambda prompt: prompt.name)
+    key, batch, rate = ("voice", model.identity), [prompt.name for prompt in distinct], model.sample_rate
+    if any(key not in prompt.cache or prompt.cache[key][0] != batch for prompt in distinct):
+        vectors = model.embed_clips([prompt.samples(rate) for prompt in distinct]).cpu()
+        for prompt, vector in zip(distinct, vectors, strict=True):
+            prompt.cache[key] = batch, vector
+    voices = torch.stack([prompt.cache[key][1] for prompt in prompts.values()])
+    return (model.embed_clips([clip.at(rate) for clip in prompts]).cpu() * voices).sum(1).tolist()

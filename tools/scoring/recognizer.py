@@ -1,154 +1,118 @@
-"""This module transcribes speech with Whisper, and computes error rates from its transcripts."""
+"""This module transcribes speech with any recogniser of transformers, and computes error rates."""
 
+import json
 import logging
-import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import islice
-from statistics import mode
-from typing import Any
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
 
 import langcodes
-import torch
-from torch import Tensor
 
-from lockstep.frontend.codecs import without_bars
-from lockstep.frontend.speaker.encoder import RATE
 from lockstep.frontend.text.chinese import in_one_script
 from lockstep.frontend.text.identification import plain_language
 from lockstep.frontend.text.languages import base_of
 
 from ..core.errors import UsageError
-from .error_rates import error_rates
+from .asr.base import AsrModel, Utterance, standard_code
+from .asr.ctc import Ctc
+from .asr.seq2seq import Seq2Seq
+from .asr.whisper import Whisper
+from .error_rates import Normalizer, error_rates
+from .pretrained import loading
 
 log = logging.getLogger("lockstep.tools")
 
-WINDOW = 30 * RATE  # What Whisper hears at a time.
-MOST_TOKENS = 440  # What it can write at a time, besides its prompt.
-# Limits that cut short the loops that Whisper falls into on noise. Both are well above any speech: English
-# takes about 4 tokens a second, and scripts that its tokenizer spells byte by byte, such as Bengali, 25.
-TOKENS_PER_SECOND, TOKENS_PER_SECOND_ANY_SCRIPT = 12, 50
+#: Whisper's English normaliser needs this list of British spellings, which is the same in all its models.
+_SPELLINGS_FROM, _SPELLINGS = "openai/whisper-tiny", "normalizer.json"
 
 
 class Recognizer:
-    """A Recognizer is a Whisper model, which is told the language of each clip where that is known."""
+    """A Recognizer is an ASR model, which is told the language of each clip where that is known."""
 
     def __init__(self, name: str, language: str | None) -> None:
-        try:
-            from transformers import AutoConfig, WhisperForConditionalGeneration, WhisperProcessor
-        except ImportError:
-            raise UsageError("wer and cer need Whisper: pip install transformers") from None
-        try:
-            with quiet():
-                if (
-                    kind := AutoConfig.from_pretrained(name, trust_remote_code=False).model_type
-                ) != "whisper":
-                    raise ValueError(f"it is a {kind} model")
-                self.processor: Any = WhisperProcessor.from_pretrained(name, trust_remote_code=False)
-                self.model: Any = WhisperForConditionalGeneration.from_pretrained(name)
-        except Exception as error:  # The hub and the library fail in many ways.
-            raise UsageError(
-                f"Cannot load the Whisper model {name}: {str(error).strip().partition(chr(10))[0]}\n"
-                "Give --asr_model a Hugging Face id, or a folder that holds such a model."
-            ) from error
-        self.model.to(torch.float32).eval()
-        languages = getattr(self.model.generation_config, "lang_to_id", None) or ["<|en|>"]
-        self.languages = {token[2:-2] for token in languages}
-        self._codes = {_standard(code): code for code in self.languages}
-        if language is not None and _standard(language) not in self._codes:
-            known = " ".join(sorted(self.languages))
+        way_out = (
+            "Give --asr_model the Hugging Face id or the folder of Whisper, or of another CTC or "
+            "sequence-to-sequence recogniser."
+        )
+        with loading(f"the speech recogniser {name}", way_out):
+            self.asr = _load(name)
+        self._name, self._language, self._doubted = name, language, set[str]()
+        self.model, self.sample_rate = self.asr.model, self.asr.sample_rate
+        if language and self.asr.codes and self.asr.code_of(language) is None:
+            known = " ".join(sorted(self.asr.codes.values()))
             raise UsageError(f"{name} has no language '{language}'. Give --asr_language one of: {known}")
-        self._language = language if len(languages) > 1 else "en"
+        if language and not self.asr.codes and not langcodes.tag_is_valid(base_of(language)):
+            raise UsageError(f"There is no language '{language}'. Give --asr_language a code such as en.")
 
     def _language_of(self, text: str, label: str) -> str:
         """Return --asr_language, else the label, else the language that the text is plainly in, or ""."""
         if self._language:
             return self._language
-        return label if langcodes.tag_is_valid(base_of(label)) else plain_language(text) if text else ""
-
-    def _known(self, language: str) -> str | None:
-        """Return Whisper's code for a language. The smaller models hear Cantonese as `zh`."""
-        code = _standard(language)
-        return self._codes.get(code) or (self._codes.get("zh") if code == "yue" else None)
-
-    @torch.no_grad()
-    def transcribe(self, wav_16k: Tensor, expected: str = "", language: str = "") -> str:
-        """Transcribe (N,) samples greedily and alone, so that the text depends on no other clip.
-
-        Whisper is not shown the `expected` text. That gives it room for twice as many tokens, and its
-        language if `language` is empty. Where neither tells, Whisper has to guess.
-        Chinese comes in one script.
-        """
-        language = self._language_of(expected, language)
-        windows, limit = self._windows(wav_16k, expected, known := self._known(language))
-        heard = " ".join(self._written(self._encoded([window]), known, limit)[0] for window in windows)
-        return in_one_script(heard, language)
-
-    @torch.no_grad()
-    def transcribe_readings(self, wavs_16k: Sequence[Tensor], expected: str, language: str = "") -> list[str]:
-        """Transcribe several clips of one text in a batch. Without a label, they get their usual language."""
-        if not wavs_16k:
-            return []
-        language = self._language_of(expected, language)
-        known = self._known(language)
-        windows, limits = zip(*(self._windows(wav, expected, known) for wav in wavs_16k), strict=True)
-        encoded = self._encoded([window for own in windows for window in own])
-        if known is None:
-            names = {number: name for name, number in self.model.generation_config.lang_to_id.items()}
-            known = names[mode(self.model.detect_language(encoder_outputs=encoded).tolist())][2:-2]
-        texts = iter(self._written(encoded, known, max(limits)))
-        return [in_one_script(" ".join(islice(texts, len(own))), language or known) for own in windows]
-
-    def _windows(self, wav_16k: Tensor, expected: str, known: str | None) -> tuple[Sequence[Tensor], int]:
-        """Cut a clip into Whisper's windows, and return them with the most tokens to write for each."""
-        seconds = len(wav_16k) / RATE
-        needed = len(self.processor.tokenizer(expected, add_special_tokens=False).input_ids)
-        rate = TOKENS_PER_SECOND if expected or known == "en" else TOKENS_PER_SECOND_ANY_SCRIPT
-        # No window is shorter than a few seconds, however long a wrong transcript is.
-        crowded = min(1.5 * needed / MOST_TOKENS, seconds / 5)
-        windows = max(1, math.ceil(len(wav_16k) / WINDOW), math.ceil(crowded))
-        limit = min(MOST_TOKENS, 6 + int(max(rate * seconds, 2 * needed) / windows))
-        return wav_16k.tensor_split(windows), limit
-
-    def _encoded(self, windows: Sequence[Tensor]) -> object:
-        """Run the encoder, which `generate` would run twice where it has to guess the language."""
-        features = self.processor(
-            [window.numpy() for window in windows], sampling_rate=RATE, return_tensors="pt"
+        if langcodes.tag_is_valid(base_of(label)):
+            return label
+        return (
+            next(iter(self.asr.codes)) if len(self.asr.codes) == 1 else plain_language(text) if text else ""
         )
-        return self.model.get_encoder()(features.input_features.to(self.model.device))
 
-    def _written(self, encoded: object, known: str | None, limit: int) -> list[str]:
-        task = {"language": known, "task": "transcribe"} if len(self.languages) > 1 else {}
-        options = {"max_new_tokens": limit, "num_beams": 1, "force_unique_generate_call": True}
-        with quiet():
-            ids = self.model.generate(encoder_outputs=encoded, **task, **options)
-            return [text.strip() for text in self.processor.batch_decode(ids, skip_special_tokens=True)]
+    def transcribe(self, utterances: Sequence[Utterance]) -> list[str]:
+        """Return each utterance's greedy transcript, which the others change only by rounding.
+
+        The one exception is a text whose language is neither named nor plain: Whisper hears all utterances
+        of it in the language that it guesses for most. Chinese comes in one script.
+        """
+        told = [each._replace(language=self._language_of(each.text, each.language)) for each in utterances]
+        for language in dict.fromkeys(each.language for each in told):
+            self._doubt(language)
+        heard = zip(self.asr.transcribe(told), told, strict=True)
+        return [in_one_script(text, each.language) for text, each in heard]
 
     def error_rates(self, text: str, heard: str, language: str = "") -> dict[str, tuple[float, float]]:
         """Return `wer` and `cer`, each with the length of `text` as its weight. `language` may be empty."""
-        return error_rates(text, heard, self._language_of(text, language), self.processor.tokenizer.normalize)
+        return error_rates(text, heard, self._language_of(text, language), lambda each: self._english(each))
 
     def check_language(self, text: str, language: str = "") -> None:
-        """Raise now if texts like this one need a package that is missing, as Chinese numbers do."""
+        """Raise now if the model cannot write texts like this one, or if they need a missing package."""
         self.error_rates(text, f"{text} 1", language)
+        language = self._language_of(text, language)
+        if not self.asr.can_write(text) or len(self.asr.codes) == 1 and self.asr.is_foreign(language):
+            raise UsageError(
+                f"{self._name} cannot write {text!r:.80}{f' ({language})' if language else ''}. "
+                "Give --asr_model a recogniser for that language, such as openai/whisper-small."
+            )
+
+    def _doubt(self, language: str) -> None:
+        if language and (code := standard_code(language)) not in self._doubted:
+            self._doubted.add(code)
+            if self.asr.is_foreign(language):
+                log.warning(
+                    "%s does not seem to know the language %s, so its error rates there may mean little.",
+                    *(self._name, language),
+                )
+
+    @cached_property
+    def _english(self) -> Normalizer:
+        """This is Whisper's normaliser whichever model hears, so that rates are comparable."""
+        from huggingface_hub import hf_hub_download
+        from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
+
+        if isinstance(self.asr, Whisper) and self.asr.tokenizer.english_spelling_normalizer:
+            return EnglishTextNormalizer(self.asr.tokenizer.english_spelling_normalizer)
+        way_out = f"Put {_SPELLINGS} of {_SPELLINGS_FROM} into the folder of --asr_model."
+        with loading("Whisper's English spellings", way_out):
+            if not (path := Path(self._name, _SPELLINGS)).is_file():
+                path = Path(hf_hub_download(_SPELLINGS_FROM, _SPELLINGS))
+            return EnglishTextNormalizer(json.loads(path.read_bytes()))
 
 
-def _standard(language: str) -> str:
-    """Return one code for all names of a language. Whisper has some old ones, such as `jw` and `tl`."""
-    code = base_of(language)
-    code = str(langcodes.Language.get(code)) if langcodes.tag_is_valid(code) else code
-    return "no" if code == "nb" else code
+def _load(name: str) -> AsrModel:
+    from transformers import AutoConfig
+    from transformers.models.auto import modeling_auto
 
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Silence transformers, which warns of Whisper's own settings on every call."""
-    from transformers.utils import logging as their_log
-
-    before = their_log.get_verbosity()
-    their_log.set_verbosity_error()
-    try:
-        with without_bars():
-            yield
-    finally:
-        their_log.set_verbosity(before)
+    kind = AutoConfig.from_pretrained(name, trust_remote_code=False).model_type
+    if kind == "whisper":
+        return Whisper(name)
+    if kind in modeling_auto.MODEL_FOR_CTC_MAPPING_NAMES:
+        return Ctc(name)
+    if kind in modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES:
+        return Seq2Seq(name)
+    raise ValueError(f"it is a {kind} model")

@@ -4,7 +4,7 @@ wav2vec2 knows only English, but is quick and aligns letters by CTC. Whisper kno
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import accumulate, pairwise
 from string import ascii_uppercase
@@ -22,10 +22,11 @@ from lockstep.frontend.speaker.encoder import RATE
 from lockstep.frontend.text.markup import UNSPACED
 
 from ...core.errors import UsageError
-from ...scoring.recognizer import MOST_TOKENS, Recognizer, quiet
+from ...scoring.asr.ctc import Ctc
+from ...scoring.asr.whisper import MOST_TOKENS, Whisper
+from ...scoring.pretrained import inferring, loading
 
 _FRAME = 320  # samples, in both models
-_BATCH = 4  # windows that Whisper writes together
 _NATS, _NATS_PER_LETTER, _NATS_BETWEEN = 5.0, 2.5, 6.0
 _MOST_BYTES = 700
 _NEW_WORD = re.compile(rf"\s|[{UNSPACED}]")
@@ -51,38 +52,36 @@ def _spaced(words: Sequence[Word]) -> list[str]:
     return [space + without_tags(word.text) for space, word in zip(before, words, strict=False)]
 
 
-def _joined(phrases: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
-    """Join phrases at one level, and return the frames at which they meet too."""
-    wav = torch.cat([0.7 * phrase / phrase.abs().max().clamp(min=1e-4) for phrase in phrases])
-    return wav, [0, *(samples // _FRAME for samples in accumulate(map(len, phrases)))]
+def _joined(phrases: Sequence[Tensor], groups: Iterable[range]) -> tuple[list[Tensor], list[list[int]]]:
+    """Join each group of phrases at one level, and return the frames at which they meet too."""
+    wavs, edges = [], []
+    for group in groups:
+        own = phrases[group.start : group.stop]
+        wavs.append(torch.cat([0.7 * phrase / phrase.abs().max().clamp(min=1e-4) for phrase in own]))
+        edges.append([0, *(samples // _FRAME for samples in accumulate(map(len, own)))])
+    return wavs, edges
 
 
 class CtcAligner:
     """This CTC model gives each frame's log-probabilities of a blank and of the letters a to z."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        from transformers import AutoModelForCTC, AutoTokenizer
-
-        try:
-            with quiet():
-                self._model = AutoModelForCTC.from_pretrained(name, trust_remote_code=False)
-                tokens = AutoTokenizer.from_pretrained(name, trust_remote_code=False).get_vocab()
+        way_out = "Give --aligner the Hugging Face id or the folder of an English wav2vec2 model."
+        with loading(f"the aligner {name}", way_out):
+            self._ctc = Ctc(name)
+            if (self._ctc.sample_rate, self._ctc.model.config.inputs_to_logits_ratio) != (RATE, _FRAME):
+                raise ValueError("it does not give 50 frames a second for audio at 16 kHz")
+            tokens = self._ctc.tokenizer.get_vocab()
             self._letters = [tokens.get(each) or tokens[each.lower()] for each in ascii_uppercase]
-        except Exception as error:  # The hub and the library fail in many ways.
-            raise UsageError(
-                f"Cannot load the aligner {name}: {str(error).strip().partition(chr(10))[0]}\n"
-                "Give --aligner the Hugging Face id or the folder of an English wav2vec2 model."
-            ) from error
-        self._model.to(device, torch.float32).eval()
+        self._ctc.model.to(device)
 
-    @torch.inference_mode()
     def emissions(self, phrases: Sequence[Tensor]) -> list[Tensor]:
         """Return (T, 27) log-probabilities for each phrase of (N,) samples at 16 kHz."""
+        wavs, all_edges = _joined(phrases, windows(phrases, 12))
+        found = self._ctc.logits([F.pad(wav, (0, 2 * _FRAME)) for wav in wavs])
         emissions = []
-        for window in windows(phrases, 12):
-            wav, edges = _joined([phrases[at] for at in window])
-            wav = F.pad(F.layer_norm(wav, wav.shape), (0, 2 * _FRAME))
-            scores = self._model(wav[None].to(self._model.device)).logits[0].log_softmax(1).cpu()
+        for logits, edges in zip(found, all_edges, strict=True):
+            scores = logits.log_softmax(1).cpu()
             letters = scores[:, self._letters]
             scores[:, self._letters] = -torch.inf  # Spaces and apostrophes make no sound.
             scores = torch.cat([scores.logsumexp(1, keepdim=True), letters], 1).half()
@@ -127,62 +126,66 @@ class Transcriber:
     """A transcriber runs Whisper. Its decoder's attention tells which phrase each word is in."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        self._recognizer = Recognizer(name, None)
-        self._model, self._tokenizer = self._recognizer.model.to(device), self._recognizer.processor.tokenizer
-        self._name, self._config = name, self._model.generation_config
-        self.languages = self._recognizer.languages
+        way_out = (
+            "Give --asr_model the Hugging Face id or the folder of a Whisper model. Other recognisers can "
+            "score speech, but do not tell `prepare` the language and where each word lies."
+        )
+        with loading(f"the Whisper model {name}", way_out):
+            self._whisper = Whisper(name)
+        self._name, self._model, self._tokenizer = (
+            name,
+            self._whisper.model.to(device),
+            self._whisper.tokenizer,
+        )
 
-    @torch.inference_mode()
     def language_of(self, phrases: Sequence[Tensor]) -> str:
-        if len(self.languages) == 1:
+        if len(self._whisper.codes) == 1:
             return "en"
-        states = self._encoded([phrases[at] for at in next(windows(phrases, 29))])[0]
-        ids = self._config.lang_to_id
-        scores = self._scores(states, [self._config.decoder_start_token_id])[0, list(ids.values())]
-        return list(ids)[int(scores.argmax())][2:-2]
+        wavs, _ = _joined(phrases, [next(windows(phrases, 29))])
+        with inferring(self._model):
+            return self._whisper.guess_languages(self._whisper.encode(wavs))[0]
 
-    @torch.inference_mode()
     def transcribe(self, phrases: Sequence[Tensor], language: str) -> list[Transcript]:
-        from transformers.modeling_outputs import BaseModelOutput
-
-        prompt, groups, transcripts = self._prompt(language), list(windows(phrases, 29)), []
-        task = {"language": language, "task": "transcribe"} if len(self.languages) > 1 else {}
-        for first in range(0, len(groups), _BATCH):
-            encoded = [self._encoded([phrases[at] for at in each]) for each in groups[first : first + _BATCH]]
-            seconds = max(edges[-1] for _, edges in encoded) * _FRAME / RATE
-            with quiet():
-                written = self._model.generate(
-                    encoder_outputs=BaseModelOutput(torch.cat([states for states, _ in encoded])),
-                    **task,
-                    max_new_tokens=min(MOST_TOKENS, 8 + int(seconds * (9 if language == "en" else 40))),
-                    num_beams=1,
-                    force_unique_generate_call=True,
-                )
-            for (states, edges), tokens in zip(encoded, written.tolist(), strict=True):
+        """Transcribe the phrases of one section, which make one batch."""
+        code, (wavs, all_edges) = self._code_of(language), _joined(phrases, windows(phrases, 29))
+        limits = [min(MOST_TOKENS, 8 + int(len(wav) / RATE * (9 if code == "en" else 40))) for wav in wavs]
+        transcripts = []
+        with inferring(self._model):
+            encoded = self._whisper.encode(wavs)
+            written = self._whisper.write(encoded.clone(), [code] * len(wavs), limits)
+            for states, edges, tokens in zip(encoded.split(1), all_edges, written, strict=True):
                 tokens = [token for token in tokens if token < self._tokenizer.eos_token_id]
-                transcripts += self._by_phrase(states, edges, prompt, tokens)
+                transcripts += self._by_phrase(states, edges, self._whisper.prompt(code), tokens)
         return transcripts
 
-    @torch.inference_mode()
     def word_regrets(
         self, clips: Sequence[Tensor], texts: Sequence[Sequence[Word]], language: str
     ) -> list[list[float]]:
         """Return for each word by how many nats Whisper prefers other letters, under teacher forcing."""
-        prompt, found = self._prompt(language), []
-        for window in windows(clips, 29, [len(text_of(each).encode()) for each in texts]):
-            written = [word for at in window for word in _spaced(texts[at])]
-            text = "".join(written).lower() if "".join(written).isupper() else "".join(written)
-            tokens = self._tokenizer(text, add_special_tokens=False, split_special_tokens=True).input_ids
-            tokens = tokens[:MOST_TOKENS]
-            scores = self._scores(self._encoded([clips[at] for at in window])[0], prompt + tokens)
-            regrets = self._regrets([*tokens, self._tokenizer.eos_token_id], scores[len(prompt) - 1 :].cpu())
-            ends = [len(self._text(tokens[: at + 1])) for at in range(len(regrets))]
-            owners = np.searchsorted(np.cumsum(list(map(len, written))), ends).clip(max=len(written) - 1)
-            of_words, first = np.bincount(owners, regrets, len(written)).tolist(), 0
-            for at in window:
-                found.append(of_words[first : (first := first + len(texts[at]))])
-                if first < len(written):
-                    found[-1][-1] += of_words[first]  # A missing last word shows in the next clip's first.
+        prompt, found = self._whisper.prompt(self._code_of(language)), []
+        groups = list(windows(clips, 29, [len(text_of(each).encode()) for each in texts]))
+        with inferring(self._model):
+            encoded = self._whisper.encode(_joined(clips, groups)[0])
+            for window, states in zip(groups, encoded.split(1), strict=True):
+                found += self._word_regrets(states, prompt, texts[window.start : window.stop])
+        return found
+
+    def _word_regrets(
+        self, states: Tensor, prompt: list[int], texts: Sequence[Sequence[Word]]
+    ) -> list[list[float]]:
+        written = [word for words in texts for word in _spaced(words)]
+        text = "".join(written).lower() if "".join(written).isupper() else "".join(written)
+        tokens = self._tokenizer(text, add_special_tokens=False, split_special_tokens=True).input_ids
+        tokens = tokens[:MOST_TOKENS]
+        scores = self._scores(states, prompt + tokens)
+        regrets = self._regrets([*tokens, self._tokenizer.eos_token_id], scores[len(prompt) - 1 :].cpu())
+        ends = [len(self._text(tokens[: at + 1])) for at in range(len(regrets))]
+        owners = np.searchsorted(np.cumsum(list(map(len, written))), ends).clip(max=len(written) - 1)
+        of_words, first, found = np.bincount(owners, regrets, len(written)).tolist(), 0, []
+        for words in texts:
+            found.append(of_words[first : (first := first + len(words))])
+            if first < len(written):
+                found[-1][-1] += of_words[first]  # A missing last word shows in the next clip's first.
         return found
 
     def _regrets(self, tokens: list[int], scores: Tensor) -> list[float]:
@@ -208,19 +211,13 @@ class Transcriber:
         """Return a token's letters; a mark has none. A part of a character is like no other token."""
         return f"<{token}>" if "\ufffd" in (text := self._text([token])) else letters_of(text)
 
-    def _prompt(self, language: str) -> list[int]:
-        if language not in self.languages:
+    def _code_of(self, language: str) -> str:
+        if (code := self._whisper.code_of(language)) is None:
             raise UsageError(
                 f"{self._name} does not know the language '{language}'. Give another --asr_model, or, with "
                 "subtitles or short clips, --trust_text."
             )
-        task = [f"<|{language}|>", "<|transcribe|>"] * (len(self.languages) > 1)
-        return self._tokenizer.convert_tokens_to_ids(["<|startoftranscript|>", *task, "<|notimestamps|>"])
-
-    def _encoded(self, phrases: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
-        wav, edges = _joined(phrases)
-        features = self._recognizer.processor(wav.numpy(), sampling_rate=RATE, return_tensors="pt")
-        return self._model.model.encoder(features.input_features.to(self._model.device))[0], edges
+        return code
 
     def _scores(self, states: Tensor, tokens: list[int]) -> Tensor:
         """Return the (L, V) log-probabilities of the token after each one."""
@@ -233,7 +230,7 @@ class Transcriber:
     ) -> list[Transcript]:
         layers, size = self._model.model.decoder.layers, self._model.config.decoder_attention_heads
         upper = [(layer, head) for layer in range(len(layers) // 2, len(layers)) for head in range(size)]
-        heads = getattr(self._config, "alignment_heads", None) or upper
+        heads = self._model.generation_config.to_dict().get("alignment_heads") or upper
         modules = {at: layers[at].encoder_attn for at, _ in heads}
         seen: dict[torch.nn.Module, Tensor] = {}
         with ExitStack() as hooks:  # Fused attention does not give its weights away.

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from lockstep.frontend.audio import write_audio
 from lockstep.frontend.errors import BadClip
@@ -22,6 +21,7 @@ from lockstep.frontend.recordings.words import Word, text_of
 from lockstep.frontend.speaker.clustering import TELLING, Voice
 from lockstep.frontend.speaker.encoder import RATE
 
+from ...scoring.naturalness import WINDOW
 from .folder import note_clip
 from .pairing import TAG_REACH, paired
 from .rows import Row
@@ -30,7 +30,6 @@ from .work import Span, Work, at_16k
 REVISION = 1  # Raise it when a recording is cut or filtered differently.
 _NO_SPEECH = 3.0  # seconds; a longer pause is reported, with its beginning to hear
 _VOICE_WINDOW = 1.5  # seconds of speech that tell a voice
-_MOS_SAMPLES = 122880  # samples that DistillMOS takes at a time
 
 
 def language_of(work: Work) -> str:
@@ -90,15 +89,17 @@ def _voices(work: Work, pieces: list[Piece]) -> dict[int, Voice]:
     """Return each piece's speaker embeddings, by its first phrase."""
 
     def embedded(some: range, clips: list[tuple[np.ndarray, int]]) -> list[tuple[Tensor, Tensor]]:
-        found = []
+        parts = []
         for at, wav in zip(some, map(at_16k, clips), strict=True):
             own = [work.phrases[each] for each in pieces[at].phrases]
             spans = ((round((time - own[0].start) * RATE) for time in phrase[2:]) for phrase in own)
             speech = torch.cat([wav[start:end] for start, end in spans]) / wav.abs().max().clamp(min=1e-6)
-            parts = speech.tensor_split(max(math.floor(len(speech) / RATE / _VOICE_WINDOW + 0.25), 1))
-            padded, lengths = pad_sequence(list(parts), batch_first=True), torch.tensor(list(map(len, parts)))
-            found.append((work.models.encoder.embed(padded, lengths).cpu(), lengths / RATE))
-        return found
+            parts.append(speech.tensor_split(max(math.floor(len(speech) / RATE / _VOICE_WINDOW + 0.25), 1)))
+        vectors = work.models.encoder.embed_clips([part for own in parts for part in own]).cpu()
+        return [
+            (own_vectors.clone(), torch.tensor(list(map(len, own))) / RATE)
+            for own_vectors, own in zip(vectors.split(list(map(len, parts))), parts, strict=True)
+        ]
 
     spans, weights = [work.span(piece.phrases) for piece in pieces], work.models.encoder_key
     results = zip(pieces, work.each("embedding speakers", spans, lambda _: weights, embedded), strict=True)
@@ -153,7 +154,8 @@ def _written(work: Work, rows: list[Row], out: Path) -> list[Row]:
     ]
 
     def measured(some: range, clips: list[tuple[np.ndarray, int]]) -> list[Row]:
-        found = []
+        found: list[Row] = []
+        rated: list[tuple[Row, Tensor]] = []
         for at, (samples, rate) in zip(some, clips, strict=True):
             kept = slice(0, len(samples)) if rows[at]["reason"] else sounding(samples, rate)
             start, end = (round((spans[at][0] + edge / rate) * 1000) for edge in (kept.start, kept.stop))
@@ -166,7 +168,15 @@ def _written(work: Work, rows: list[Row], out: Path) -> list[Row]:
             found.append({"audio": audio})
             if not rows[at]["reason"]:
                 found[-1] |= {"source_start": start / 1000, "source_end": end / 1000}
-                found[-1] |= _metrics(work, rows[at], samples, at_16k((wav.numpy(), rate)))
+                heard = at_16k((wav.numpy(), rate))
+                snr = signal_to_noise(heard.numpy(), RATE)
+                found[-1] |= {"clipped": is_clipped(samples), "snr": snr, "mos": None}
+                if rows[at]["voice"][1].sum() >= TELLING:  # DistillMOS rates any single word low.
+                    middle = max(len(heard) - WINDOW, 0) // 2
+                    rated.append((found[-1], heard[middle : middle + WINDOW]))
+        scores = work.models.naturalness([wav for _, wav in rated]) if rated else []
+        for (row, _), score in zip(rated, scores, strict=True):
+            row["mos"] = score
         return found
 
     def about(some: range) -> Any:
@@ -174,13 +184,3 @@ def _written(work: Work, rows: list[Row], out: Path) -> list[Row]:
 
     results = work.each("cutting", spans, about, measured, lambda found: _exist(found, out))
     return [row | result for row, result in zip(rows, results, strict=True)]
-
-
-def _metrics(work: Work, row: Row, samples: np.ndarray, wav: Tensor) -> Row:
-    is_telling = row["voice"][1].sum() >= TELLING  # DistillMOS rates any single word low.
-    middle = max(len(wav) - _MOS_SAMPLES, 0) // 2
-    return {
-        "clipped": is_clipped(samples),
-        "snr": signal_to_noise(wav.numpy(), RATE),
-        "mos": work.models.naturalness(wav[middle : middle + _MOS_SAMPLES]) if is_telling else None,
-    }

@@ -21,7 +21,7 @@ from lockstep.frontend.progress import progress
 from lockstep.frontend.recordings.pauses import BLOCK, Phrase, SpeechDetector
 from lockstep.frontend.speaker.encoder import RATE, SpeakerEncoder
 
-from ...scoring.metric_models import Naturalness
+from ...scoring.naturalness import Naturalness
 from .asr import CtcAligner, Transcriber
 from .sources import Recording
 
