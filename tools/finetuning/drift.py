@@ -22,6 +22,7 @@ from lockstep.frontend.speaker.encoder import RATE, SpeakerEncoder
 from ..core.options import ModelOptions
 from ..inference.options import SynthesizeOptions
 from ..inference.requests import synthesize
+from ..scoring.asr.base import Utterance
 from ..scoring.recognizer import Recognizer
 from ..scoring.scores import lower_is_better, samples_of
 
@@ -105,7 +106,8 @@ class Comparison:
     def _errors(self, recognizer: Recognizer, clips: Sequence[Tensor]) -> list[float]:
         rates = []
         for text, clip in zip(self._texts, clips, strict=True):
-            heard = recognizer.transcribe(clip, text, self._language) if clip.any() else ""
+            said = Utterance(resample(clip, RATE, recognizer.sample_rate), text, self._language)
+            heard = recognizer.transcribe([said])[0] if clip.any() else ""
             rates.append(recognizer.error_rates(text, heard, self._language))
         return samples_of([rate["wer"] for rate in rates if rate])
 
