@@ -38,7 +38,8 @@ def parse(argv: Sequence[str]) -> FinetuneOptions:
     add("--track", type=positive, metavar="N", help="the audio track that `lockstep prepare` reads")
     purpose = f"the first chooses the weights; by default {' '.join(DEFAULT_MEASURES)}"
     add("--measures", action="extend", nargs="+", default=[], metavar="NAME", help=purpose)
-    add("--asr_model", help=f"a Whisper model: a Hugging Face id or a folder (default {ASR_MODEL})")
+    add("--asr_model", help=f"a speech recogniser: a Hugging Face id or a folder (default {ASR_MODEL})")
+    add("--speaker_model", metavar="M", help="measure similarity with this model of transformers, not CAM++")
     add("--keep_speakers", action="store_true", help="keep the source's named voices without measuring them")
     add("--text", help="what the sample says; by default a sentence that was not trained on")
     add("--config", metavar="FILE|NAME", help="the recipe to train by; a model of your own needs it")
@@ -71,6 +72,7 @@ def parse(argv: Sequence[str]) -> FinetuneOptions:
         track=args.track,
         measures=list(dict.fromkeys(asked)) or DEFAULT_MEASURES,
         asr_model=args.asr_model,
+        speaker_model=args.speaker_model,
         keep_speakers=args.keep_speakers,
         text=args.text,
         device=args.device,

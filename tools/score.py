@@ -34,8 +34,9 @@ def parse(argv: Sequence[str]) -> ScoreOptions:
     )
     add("--max_utts", type=positive, default=100, metavar="N", help="utterances to synthesise (default 100)")
     add("--by_name", action="store_true", help="speak by the speaker's name, where a checkpoint knows it")
-    add("--asr_model", default=ASR_MODEL, help="a Whisper model: a Hugging Face id or a folder")
+    add("--asr_model", default=ASR_MODEL, help="a speech recogniser: a Hugging Face id or a folder")
     add("--asr_language", metavar="CODE", help="such as en; by default each row's label, or Whisper's guess")
+    add("--speaker_model", metavar="M", help="measure similarity with this model of transformers, not CAM++")
     add_settings(parser)
     add("--watch", action="store_true", help="score each new checkpoint of a run, until the run ends")
     add("--poll_seconds", type=float, default=2.0, metavar="S", help="how often --watch looks (default 2)")
@@ -73,6 +74,7 @@ def parse(argv: Sequence[str]) -> ScoreOptions:
         by_name=args.by_name,
         asr_model=args.asr_model,
         asr_language=args.asr_language,
+        speaker_model=args.speaker_model,
         out=args.out,
         html=args.html,
         samples=args.samples if args.html else 0,

@@ -31,6 +31,8 @@ class ListeningSection(Section):
     # The rest is for a `train_conf.monitor` that is a metric on speech.
     asr_model: str = ASR_MODEL
     asr_language: str | None = None
+    #: A speaker verification model of transformers, which measures `similarity` in place of CAM++.
+    speaker_model: str | None = None
     #: Speak by the speaker's name, as an export does, and not from a prompt.
     by_name: bool = False
     #: For a model of several networks: trained others to speak with, and not the pretrained ones.

@@ -111,10 +111,10 @@ class Finetune:
         family = self.source.open()
         self._old_voices = family.speakers
         try:
-            self._metric_models(options.measures)
+            models = self._metric_models(options.measures)
         except UsageError as error:
             raise UsageError(f"{error}\nOr do without that measure, as in --measures similarity.") from None
-        if "similarity" in options.measures or (self._old_voices and not options.keep_speakers):
+        if models.needs_encoder or (self._old_voices and not options.keep_speakers):
             self._encoder()
         if earlier := migrations.earlier_work(options.out):
             work.move_here(earlier)
@@ -263,6 +263,7 @@ class Finetune:
             by_name=True,
             asr_model=source.recipe.listening.asr_model,
             asr_language=self._asr_language(data),
+            speaker_model=source.recipe.listening.speaker_model,
             out=scores,
             html=page,
             samples=PLAYED,
@@ -289,17 +290,17 @@ class Finetune:
         self.say("\n".join(lines))
 
     def _asr(self) -> object:
-        """Return what stands for the recogniser in a step's inputs."""
+        """Return what stands for the recogniser and any speaker model in a step's inputs."""
         listening = self.source.recipe.listening
-        return listening.asr_model, listening.asr_language, error_rates.VERSION
+        speaker = [listening.speaker_model] if listening.speaker_model else []
+        return listening.asr_model, listening.asr_language, error_rates.VERSION, *speaker
 
     def _asr_language(self, data: Corpora) -> str | None:
         """Name English where `prepare` has heard nothing else. Guessing doubles the recogniser's work."""
         return self.source.recipe.listening.asr_language or ("en" if data.is_english else None)
 
     def _metric_models(self, measures: Sequence[str]) -> MetricModels:
-        listening = self.source.recipe.listening
-        return MetricModels(measures, listening.asr_model, listening.asr_language)
+        return MetricModels.of_recipe(measures, self.source.recipe.listening)
 
     def _encoder(self) -> SpeakerEncoder:
         recipe = self.source.recipe

@@ -27,6 +27,7 @@ class FinetuneOptions:
     #: The first one chooses the weights.
     measures: Sequence[str] = DEFAULT_MEASURES
     asr_model: str | None = None
+    speaker_model: str | None = None
     keep_speakers: bool = False
     #: What the sample says.
     text: str | None = None

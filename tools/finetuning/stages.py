@@ -31,7 +31,10 @@ _GROUPS = (
 #: Only the best weights of a stage are used.
 _KEPT_FILES = {"train_conf.keep_last": 1, "train_conf.keep_best": None, "train_conf.keep_states": 1}
 #: The value of such a key names a file even if it has no slash.
-_PATH_KEYS = ("pretrained", "weights", "vocoder", "exclude", "tokenizer", "reference", "asr_model")
+_PATH_KEYS = (
+    *("pretrained", "weights", "vocoder", "exclude", "tokenizer", "reference"),
+    *("asr_model", "speaker_model"),
+)
 
 
 def under(overrides: Sequence[str], *keys: str) -> list[str]:
@@ -52,6 +55,8 @@ def options_for(stage: Stage, stages: Sequence[Stage], options: FinetuneOptions)
     overrides = overrides_for(stage.name, stages, options.model.overrides)
     if options.asr_model:
         overrides.insert(0, setting("listening.asr_model", options.asr_model))
+    if options.speaker_model:
+        overrides.insert(0, setting("listening.speaker_model", options.speaker_model))
     model = replace(options.model, overrides=overrides, family_flags=stage.flags)
     resolved = resolve_recipe(model)
     family, conf, weights = resolved.recipe.family, resolved.recipe.train_conf, resolved.recipe.data.weights
@@ -96,6 +101,8 @@ def settings_of(recipe: Mapping[str, Any]) -> dict[str, object]:
     """
     values = result_settings(without_secrets(dict(recipe)))
     values.pop(("listening", "checkpoints"), None)
+    if not values.get(("listening", "speaker_model")):  # The records of earlier releases lack the key.
+        values.pop(("listening", "speaker_model"), None)
     values |= {
         ("synthesis", key): value for key, value in recipe["synthesis"].items()
     }  # The export has them.

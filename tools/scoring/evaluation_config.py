@@ -37,12 +37,12 @@ class EvaluationConfig:
         return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in self.values.items()]
 
 
-def scale_of(family: Family, metric: str) -> dict[str, object]:
+def scale_of(family: Family, metric: str, speaker_model: str | None = None) -> dict[str, object]:
     """Return the settings that give a metric its scale, by the names that a message calls them."""
     recipe, state, metric = family.recipe, family.data.state, base_metric(metric)
     if metric == "mcd":
         return {"mel settings": family.identity().get("mel")}
-    if metric == "similarity":
+    if metric == "similarity" and not speaker_model:
         known = state.get("speaker_encoder", {}).get("identity", "stored")
         return {"speaker encoder": recipe.speaker_encoder.weights if known == "stored" else known}
     if metric in SPEECH_METRICS:
@@ -50,12 +50,16 @@ def scale_of(family: Family, metric: str) -> dict[str, object]:
     return family.loss_scale()
 
 
-def refuse_other_scales(families: Mapping[Path, Family], metric: str) -> None:
-    (first, scale), *others = ((path, scale_of(family, metric)) for path, family in families.items())
+def refuse_other_scales(families: Mapping[Path, Family], metric: str, speaker_model: str | None) -> None:
+    (first, scale), *others = (
+        (path, scale_of(each, metric, speaker_model)) for path, each in families.items()
+    )
     for path, other in others:
         if differing := [name for name in scale | other if scale.get(name) != other.get(name)]:
             choices = [
-                m for m in SPEECH_METRICS if len({digest(scale_of(t, m)) for t in families.values()}) == 1
+                m
+                for m in SPEECH_METRICS
+                if len({digest(scale_of(t, m, speaker_model)) for t in families.values()}) == 1
             ]
             speak = all(family.speaks for family in families.values())
             raise UsageError(

@@ -1,6 +1,7 @@
 """These are the models that some metrics need: for words, for voices, and for naturalness."""
 
 import logging
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from lockstep.frontend.audio import resample
 from lockstep.frontend.speaker.encoder import RATE, SpeakerEncoder
 
+from ..core.settings import ListeningSection
 from ..core.speech import Recording
 from .asr.base import Utterance
 from .naturalness import Naturalness
@@ -27,6 +29,11 @@ SHORTEST, LONGEST = 1 / 3, 2
 
 def is_runaway(seconds: float, expected: float, ended: bool) -> bool:
     return not (ended and max(AT_ONCE_SECONDS, SHORTEST * expected) < seconds <= LONGEST * expected + 1)
+
+
+def with_recipe_keys(error: Exception) -> str:
+    """Return the message of an error, with the recipe's keys in place of the flags for the metric models."""
+    return re.sub("--(?=asr_|speaker_model)", "listening.", str(error))
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +90,10 @@ class MetricModels:
             log.info("Loading %s.", speaker_model)
             self.speaker_model = SpeakerModel(speaker_model)
         self.naturalness = Naturalness() if "mos" in metrics else None
+
+    @classmethod
+    def of_recipe(cls, metrics: Collection[str], listening: ListeningSection) -> "MetricModels":
+        return cls(metrics, listening.asr_model, listening.asr_language, listening.speaker_model)
 
     @property
     def needs_encoder(self) -> bool:

@@ -27,6 +27,7 @@ class ScoreOptions:
     by_name: bool = False
     asr_model: str = ASR_MODEL
     asr_language: str | None = None
+    speaker_model: str | None = None
     out: Path | None = None
     html: Path | None = None
     #: How many of the worst utterances the page plays.

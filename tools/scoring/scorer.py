@@ -90,7 +90,7 @@ class Scorer:
         try:
             found = {path: self.describe(path)}
             families = {each: self._family_of(each, info) for each, info in (dict(infos) | found).items()}
-            refuse_other_scales(families, self._rank_by)
+            refuse_other_scales(families, self._rank_by, self.options.speaker_model)
         except (ExecutorError, UsageError, RecipeError) as error:
             if self.options.model.pretrained is not None:
                 raise
@@ -110,7 +110,9 @@ class Scorer:
         """Find one set of utterances and one of synthesis settings for the checkpoints with these YAMLs."""
         speaking = bool(self.options.measures or self.options.samples)
         families = [self._family_of(path, info) for path, info in infos.items()]
-        refuse_other_scales(dict(zip(infos, families, strict=True)), self._rank_by)
+        refuse_other_scales(
+            dict(zip(infos, families, strict=True)), self._rank_by, self.options.speaker_model
+        )
         self.config = common_config(families, self.options.cv_data, speaking)
         if self.config.utts is not None and not self.config.utts:
             raise UsageError("These checkpoints keep no utterance in common. Set data.max_seconds for all.")
@@ -246,7 +248,9 @@ class Scorer:
         options = self.options
         require_speech(family)
         if self._metric_models is None:
-            self._metric_models = MetricModels(options.measures, options.asr_model, options.asr_language)
+            self._metric_models = MetricModels(
+                options.measures, options.asr_model, options.asr_language, options.speaker_model
+            )
             self._metric_models.to(family.device)
         voices = options.by_name and [family.data.state.get(name) for name in ("voices", "prompts")]
         key = digest(

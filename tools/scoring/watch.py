@@ -45,7 +45,9 @@ class Watcher:
         model = replace(options.model, checkpoints=(), stored_embeddings=None)
         sources = sorted(map(os.path.realpath, options.cv_data))
         settings = replace(options, model=model, cv_data=sources, out=None, html=None, watch=None, device="")
-        self._cache = ScoreCache(run / "scores" / digest(asdict(settings), FORMAT_VERSION)[:8], run)
+        # Earlier releases named the folder without a speaker model.
+        described = {key: value for key, value in asdict(settings).items() if value or key != "speaker_model"}
+        self._cache = ScoreCache(run / "scores" / digest(described, FORMAT_VERSION)[:8], run)
         self._unreadable: dict[Path, str | None] = {}
         self._infos: dict[Path, tuple[str | None, Info]] = {}
         self._writer: SummaryWriter

@@ -27,7 +27,7 @@ from ..core.networks import CPU
 from ..core.runs import content_of, resolved
 from ..scoring import error_rates
 from ..scoring.losses import full_precision
-from ..scoring.metric_models import MetricModels
+from ..scoring.metric_models import MetricModels, with_recipe_keys
 from ..scoring.scores import corpus_means, samples_of, values_of
 from ..scoring.speech import SpeechBench
 from .listening import whole_model
@@ -59,13 +59,13 @@ class SpeechEvaluator(Evaluator):
             raise CannotEvaluate(f"{self._metric} is measured on CV data. Give a speech corpus as --cv_data.")
         try:
             with kept_random_state(ranks.device):
-                self._models = MetricModels([self._metric], config.asr_model, config.asr_language)
+                self._models = MetricModels.of_recipe([self._metric], config)
                 self._bench = SpeechBench(
                     family, corpus, config.requests, [self._metric], self._models, ranks, config.by_name
                 )
-                _ = family.vocoder, self._metric == "similarity" and family.data.encoder
+                _ = family.vocoder, self._models.needs_encoder and family.data.encoder
         except (UsageError, DataError) as error:
-            fault = str(error).replace("--asr_", "listening.asr_")
+            fault = with_recipe_keys(error)
         if fault := next(filter(None, ranks.all_gather(fault)), None):
             raise CannotEvaluate(fault)
         self.config = ranks.on_rank_zero(self._digest)
@@ -80,7 +80,8 @@ class SpeechEvaluator(Evaluator):
             recogniser = _by_content(listening.asr_model), *languages, error_rates.VERSION
         settings = synthesis.model_dump() | {"vocoder": _by_content(synthesis.vocoder)}
         voice = filter(None, (listening.by_name, sorted(map(_by_content, listening.checkpoints))))
-        return digest(self._monitor, len(self._bench), recogniser, settings, *voice)
+        speaker = [_by_content(model.identity)] if (model := self._models.speaker_model) else []
+        return digest(self._monitor, len(self._bench), recogniser, settings, *voice, *speaker)
 
     def pace(self, utterances_per_step: float, run_steps: int | None) -> None:
         """Set the interval by work and never by the clock, so that every launch evaluates the same steps."""

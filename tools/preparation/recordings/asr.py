@@ -128,7 +128,8 @@ class Transcriber:
     def __init__(self, name: str, device: torch.device) -> None:
         way_out = (
             "Give --asr_model the Hugging Face id or the folder of a Whisper model. Other recognisers can "
-            "score speech, but do not tell `prepare` the language and where each word lies."
+            "score speech, but do not tell the language and where each word lies. To fine-tune with one, run "
+            "`lockstep prepare` first."
         )
         with loading(f"the Whisper model {name}", way_out):
             self._whisper = Whisper(name)

@@ -11,7 +11,7 @@ from ...core.errors import UsageError
 from ...core.family import Family
 from ...core.metrics import SPEECH_METRICS
 from ...core.speech import Request, Speech
-from ...scoring.metric_models import Clip, MetricModels
+from ...scoring.metric_models import Clip, MetricModels, with_recipe_keys
 
 #: The metrics that the log has besides those of the rewards.
 _TAKEN = {"loss", "reward", "kl", "equal_groups", "weight", "lr", "grad_norm", "epoch", *SPEECH_METRICS}
@@ -35,16 +35,13 @@ class Rewards:
             else:
                 self._functions[metric], self._weights[metric] = plugins.find(name), weight
         try:
-            self._metric_models = MetricModels(
-                {*self._weights, "runaway"}, listening.asr_model, listening.asr_language
-            )
+            self._metric_models = MetricModels.of_recipe({*self._weights, "runaway"}, listening)
         except UsageError as error:
             raise UsageError(
-                f"{str(error).replace('--asr_', 'listening.asr_')}\n"
-                "Or leave that metric out of train_conf.grpo.rewards."
+                f"{with_recipe_keys(error)}\nOr leave that metric out of train_conf.grpo.rewards."
             ) from None
         self._metric_models.to(family.device)
-        _ = "similarity" in self._weights and family.data.encoder  # Missing weights should fail now.
+        _ = self._metric_models.needs_encoder and family.data.encoder  # Missing weights should fail now.
 
     def measure(
         self, speeches: Sequence[Speech], requests: Sequence[Request], seconds: Sequence[float]
