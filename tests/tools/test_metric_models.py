@@ -9,17 +9,24 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from lockstep.executor.distributed.ranks import Ranks
 from lockstep.frontend.audio import read_audio, resample
 from lockstep.frontend.speaker.encoder import RATE, SpeakerEncoder
 from lockstep.tools.core.errors import UsageError
-from lockstep.tools.core.speech import Recording
+from lockstep.tools.core.networks import CPU
+from lockstep.tools.core.speech import Recording, Request, Speech
+from lockstep.tools.core.trained import Trained
 from lockstep.tools.preparation.recordings.asr import Transcriber
 from lockstep.tools.scoring.asr.base import Utterance
 from lockstep.tools.scoring.metric_models import Clip, MetricModels
 from lockstep.tools.scoring.naturalness import WINDOW, Naturalness
 from lockstep.tools.scoring.pretrained import pieces_of
 from lockstep.tools.scoring.recognizer import Recognizer
+from lockstep.tools.scoring.speaker_model import SpeakerModel
+from lockstep.tools.training.grpo.rewards import Rewards
+from lockstep.tools.training.speech_evaluator import SpeechEvaluator
 from tests.checks import every
+from tests.tools.test_score import scored
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.slow
@@ -147,7 +154,7 @@ def test_a_ctc_model_gets_whispers_normaliser_and_refuses_what_it_cannot_write(w
         recognizer.transcribe([Utterance(*noises(0.3), "a", label) for label in ("en", "de", "de-AT")])
     assert caplog.text.count("does not seem to know") == caplog.text.count("the language de,") == 1
     with pytest.raises(UsageError, match="(?s)it is a wav2vec2 model.*of a Whisper model"):
-        Transcriber(str(tmp_path), torch.device("cpu"))
+        Transcriber(str(tmp_path), CPU)
 
 
 def test_mms_hears_each_language_with_its_own_adapter(tmp_path):
@@ -217,6 +224,39 @@ def test_a_speaker_model_takes_the_place_of_campplus(tmp_path):
     expected = [float(F.cosine_similarity(own, each)) for each in others]
     assert [each["similarity"][0] for each in found[:2]] == pytest.approx(expected, abs=1e-5)
     assert max(expected) < 0.999 and every(-1 <= each["similarity"][0] <= 1 for each in found)
+
+
+def test_score_validation_and_rewards_use_the_speaker_model(speech_run, tmp_path):
+    save_speaker_model(tmp_path / "sv")
+    best, key = speech_run.folder / "best.pt", f"listening.speaker_model={tmp_path / 'sv'}"
+    flags = "--rank_by=similarity", "--max_utts=2"
+    (usual,), (other,) = (
+        scored(tmp_path, best, speech_run.cv, *flags, *more)
+        for more in ([], ["--speaker_model", tmp_path / "sv"])
+    )
+    assert abs(usual["ceiling"]["similarity"] - other["ceiling"]["similarity"]) > 1e-3
+
+    def family(*settings):
+        return Trained.open(
+            best, CPU, overrides=["train_conf={monitor: similarity, monitor_mode: max}", *settings]
+        ).family
+
+    def evaluator(own):
+        return SpeechEvaluator(own, own.data.read([speech_run.cv], train=False), {}, Ranks("cpu", "gloo"))
+
+    configs = [evaluator(family()).config, evaluator(family(key)).config]
+    (tmp_path / "sv" / "config.json").write_text((tmp_path / "sv" / "config.json").read_text() + " ")
+    assert len({*configs, evaluator(family(key)).config}) == 3
+    with pytest.raises(UsageError, match="Give listening.speaker_model"):
+        evaluator(family(f"listening.speaker_model={tmp_path / 'none'}"))
+
+    voice, wav = noises(0.6, 0.7)
+    prompt = Recording("prompt", (voice, RATE))
+    (reward,) = Rewards(family(key), {"similarity": 1}).measure(
+        [Speech(wav.numpy(), RATE, None, "a")], [Request("a", prompt=prompt)], [1.0]
+    )
+    vectors = SpeakerModel(str(tmp_path / "sv")).embed_clips([voice, wav])
+    assert reward["reward"] == pytest.approx(float(vectors[0] @ vectors[1]), abs=1e-5)
 
 
 def test_similarity_embeds_prompts_once_and_does_not_depend_on_earlier_calls(monkeypatch):

@@ -17,11 +17,12 @@ import lockstep
 from benchmarks import long_recording as long
 from lockstep.frontend.audio import resample
 from lockstep.frontend.corpus.corpus import Corpus
-from lockstep.frontend.errors import DataError
+from lockstep.frontend.errors import BadClip, DataError
 from lockstep.frontend.text.phonemes import phonemize
 from lockstep.tools import finetune, prepare
 from lockstep.tools.core.errors import UsageError
-from lockstep.tools.preparation.recordings import asr, clips
+from lockstep.tools.preparation.recordings import asr, clips, command, work
+from lockstep.tools.preparation.recordings.options import PrepareOptions
 from tests.checks import every
 from tests.cosyvoice.test_speaking import run
 from tests.cosyvoice.workshop import Workshop
@@ -223,6 +224,37 @@ def test_two_ranks_finish_a_killed_run_with_the_same_corpus(tmp_path, trusted):
     assert sum(path.stat().st_mtime_ns == time for path, time in done.items()) >= 8
     for name in ("train.jsonl", "cv.jsonl", "rejected.jsonl"):
         assert (tmp_path / "out" / name).read_text() == (trusted.out / name).read_text()
+
+
+def in_short_sections(out, source, options, failing_rank=None):
+    """Return the clips that this rank has written."""
+    work._SECTION, written, write = 3.0, [], clips.write_audio
+
+    def failing(*_):
+        raise BadClip("truncated_audio", "it has changed")
+
+    clips.write_audio = lambda path, *args: written.append(path.name) or write(path, *args)
+    if failing_rank == os.environ["RANK"]:
+        clips.paired = failing
+    command.prepare(PrepareOptions((str(source),), out, **options))
+    return written
+
+
+def test_ranks_share_one_long_recording_and_give_the_same_corpus(tmp_path):
+    source = found.record(tmp_path / "talk.wav", phrases=found.PHRASES * 3)
+    options = {"trust_text": True, "speaker_weights": "untrained", "device": "cpu", "max_seconds": 2}
+
+    def made(name, ranks, *more):
+        written = launch(in_short_sections, ranks, tmp_path / name, source, options, *more).results
+        sounds = sorted(checksums(tmp_path / name / "clips").values())
+        return written, (found.lists(tmp_path / name), sounds)
+
+    (alone,), expected = made("1", 1)
+    assert len(found.kept(expected[0])) >= 6
+    for ranks in (2, 3):
+        written, corpus = made(str(ranks), ranks)
+        assert corpus == expected and every(written) and sorted(sum(written, [])) == sorted(alone)
+    assert made("failing", 2, "1")[1] == expected  # A rank that meets a fault alone holds no other up.
 
 
 def test_more_recordings_and_other_flags_need_no_second_transcription(prepared, flags, tmp_path, monkeypatch):

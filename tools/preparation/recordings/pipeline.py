@@ -1,9 +1,11 @@
 """This module runs the steps of `lockstep prepare` in their order."""
 
 import functools
+import itertools
+import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -25,7 +27,7 @@ from .options import PrepareOptions
 from .report import passed_over_lines, summary
 from .rows import Row
 from .sources import Recording, Sources, hash_files, identify
-from .work import Models, Settings, Work
+from .work import Models, Settings, Work, join
 
 _LANGUAGE_CLIPS = 3  # short clips that tell their speaker's language
 
@@ -55,12 +57,7 @@ def run(options: PrepareOptions) -> None:
             folder.begin()
         if not ranks.broadcast_object(folder is not None):
             return
-        share = _shares(recordings, ranks.world_size)[ranks.rank]
-        with progress("Preparing", len(share), "file") as advance:
-            for recording in share:
-                job.rows(recording)
-                advance(1)
-        ranks.barrier()
+        _work_through(job, recordings, ranks)
         if folder is not None:
             rows = [row for recording in recordings for row in job.labelled_rows(recording, options.speaker)]
             apply_filters(rows)
@@ -102,13 +99,34 @@ def _locked(out: Path) -> Iterator[None]:
         lock.release()
 
 
-def _shares(recordings: Sequence[Recording], count: int) -> list[list[Recording]]:
-    """Shard the recordings by rank, the largest file first. A shard's rows stay together."""
+def _work_through(job: "_Job", recordings: Sequence[Recording], ranks: Ranks) -> None:
+    """Fill the cache. Each rank takes some files, and then all share the recordings that are long and large.
+
+    Many long ones are not shared, since each rank would have to decode them all.
+    """
+    paths = {recording.clip.path for recording in recordings}
+    sizes = {path: os.path.getsize(path) if os.path.isfile(path) else 0 for path in paths}
+    large = sum(sizes.values()) / (2 * ranks.world_size) if ranks.world_size > 1 else math.inf
+    share, left = _shares(recordings, sizes, ranks.world_size)[ranks.rank], []
+    with progress("Preparing", len(share), "file") as advance:
+        for number in share:
+            recording = recordings[number]
+            if sizes[recording.clip.path] > large and job.survey(recording):
+                left.append(number)
+            else:
+                job.rows(recording)
+            advance(1)
+    for number in itertools.chain(*ranks.all_gather(left)):
+        job.rows(recordings[number], ranks)
+        join(ranks)
+
+
+def _shares(recordings: Sequence[Recording], sizes: Mapping[str, int], count: int) -> list[list[int]]:
+    """Shard the recordings' numbers by rank, the largest file first. A shard's rows stay together."""
     files = defaultdict(list)
-    for recording in recordings:
-        files[recording.clip.path].append(recording)
-    sizes = {path: os.path.getsize(path) if os.path.isfile(path) else 0 for path in files}
-    shares: list[list[Recording]] = [[] for _ in range(count)]
+    for number, recording in enumerate(recordings):
+        files[recording.clip.path].append(number)
+    shares: list[list[int]] = [[] for _ in range(count)]
     loads = [0] * count
     for path in sorted(files, key=lambda path: -sizes[path]):
         rank = loads.index(min(loads))
@@ -125,11 +143,20 @@ class _Job:
             self._by_speaker[recording.title, recording.clip.speaker].append(recording)
         self._shared_language = functools.cache(self._language_among)
 
-    def _work(self, recording: Recording) -> Work:
-        return Work(recording, self._out / WORK, self.models)
+    def _work(self, recording: Recording, ranks: Ranks | None = None) -> Work:
+        return Work(recording, self._out / WORK, self.models, ranks)
 
-    def rows(self, recording: Recording) -> list[Row]:
+    def survey(self, recording: Recording) -> bool:
+        """Find a recording's phrases and language, and return whether it has sections for several ranks."""
         work = self._work(recording)
+        with suppress(BadClip):
+            if not recording.fault and work.has_sections:
+                self._language(work)
+                return True
+        return False
+
+    def rows(self, recording: Recording, ranks: Ranks | None = None) -> list[Row]:
+        work = self._work(recording, ranks)
         return rows_of(work, lambda: self._language(work), self._out)
 
     def _language(self, work: Work) -> str:

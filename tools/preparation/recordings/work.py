@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lockstep.executor.distributed.ranks import Ranks
 from lockstep.executor.files import write_atomically, writing
 from lockstep.frontend.audio import resample
 from lockstep.frontend.cache import digest
@@ -87,10 +89,16 @@ class Models:
 
 
 class Work:
-    """The work on a recording reads it a section at a time, and caches the results in `folder`."""
+    """The work on a recording reads it a section at a time, and caches the results in `folder`.
 
-    def __init__(self, recording: Recording, folder: Path, models: Models) -> None:
+    With `ranks`, all of them do this work at once and share its sections. They must end it with `join`.
+    """
+
+    def __init__(
+        self, recording: Recording, folder: Path, models: Models, ranks: Ranks | None = None
+    ) -> None:
         self.recording, self.models, self.settings, self._folder = recording, models, models.settings, folder
+        self._ranks = ranks
 
     def cached(self, about: Any, compute: Callable[[], T], holds: Callable[[T], bool] = bool) -> T:
         """Return what `compute` gave for this recording and `about`, in this run or an earlier one."""
@@ -123,6 +131,10 @@ class Work:
     def seconds(self) -> float:
         return self._outline[1]
 
+    @property
+    def has_sections(self) -> bool:
+        return sum(phrase.end - phrase.start for phrase in self.phrases) > _SECTION
+
     def span(self, phrases: range) -> Span:
         return self.phrases[phrases[0]].start, self.phrases[phrases[-1]].end
 
@@ -134,22 +146,41 @@ class Work:
         compute: Callable[[range, list[tuple[np.ndarray, int]]], list[T]],
         holds: Callable[[list[T]], bool] = bool,
     ) -> Iterator[T]:
-        """Yield a result for each of the sorted `spans`. `about` has what else a section's depend on."""
+        """Yield a result for each of the sorted `spans`. `about` has what else a section's depend on.
+
+        The sections go by the spans alone and never by the ranks, since a batch changes the rounding.
+        """
         ends = np.cumsum([end - start for start, end in spans])
         firsts = [0, *(np.flatnonzero(np.diff(ends // _SECTION)) + 1).tolist(), len(spans)]
-        audio = enumerate(self.recording.read(spans))
+        sections = list(filter(None, itertools.starmap(range, itertools.pairwise(firsts))))
 
-        def computed(section: range) -> list[T]:
-            clips = list(itertools.islice((clip for at, clip in audio if at in section), len(section)))
-            if len(clips) < len(section):
-                raise BadClip("truncated_audio", f"{self.recording.clip.name} has changed while it was read")
-            return compute(section, clips)
+        def results(some: list[range]) -> Iterator[T]:
+            audio = enumerate(self.recording.read(spans))
 
-        with progress(f"{self.recording.name}: {task}", len(spans), "span") as advance:
-            for section in filter(None, itertools.starmap(range, itertools.pairwise(firsts))):
-                described = task, spans[section.start : section.stop], about(section)
-                yield from self.cached(described, functools.partial(computed, section), holds)
-                advance(len(section))
+            def computed(section: range) -> list[T]:
+                clips = list(itertools.islice((clip for at, clip in audio if at in section), len(section)))
+                if len(clips) < len(section):
+                    name = self.recording.clip.name
+                    raise BadClip("truncated_audio", f"{name} has changed while it was read")
+                return compute(section, clips)
+
+            with progress(f"{self.recording.name}: {task}", sum(map(len, some)), "span") as advance:
+                for section in some:
+                    described = task, spans[section.start : section.stop], about(section)
+                    yield from self.cached(described, functools.partial(computed, section), holds)
+                    advance(len(section))
+
+        if (ranks := self._ranks) is not None:
+            with suppress(BadClip):  # Every rank meets it below, since its section is not in the cache.
+                deque(results(sections[ranks.rank :: ranks.world_size]), maxlen=0)
+            ranks.all_gather(True)
+        yield from results(sections)
+
+
+def join(ranks: Ranks) -> None:
+    """Answer the ranks that still share sections, so that none hangs if a fault has ended this one's work."""
+    while any(ranks.all_gather(False)):
+        pass
 
 
 def at_16k(clip: tuple[np.ndarray, int]) -> Tensor:
