@@ -140,18 +140,17 @@ class Whisper(AsrModel):
     def write(self, states: Tensor, languages: Sequence[str], limits: Sequence[int]) -> list[list[int]]:
         """Return the greedy tokens of each row, without the prompt and the end. It overwrites `states`."""
         settings, device = self.model.generation_config, states.device
-        never = list(settings.suppress_tokens or ())
-        never, banned = (
-            torch.tensor(
-                [each for each in tokens if each < self.model.config.vocab_size], device=device
-            ).long()
-            for tokens in (never, [*never, *(settings.begin_suppress_tokens or ())])
+        ids = torch.arange(self.model.config.vocab_size, device=device)
+        never, not_first = (
+            torch.isin(ids, ids.new_tensor(each or []))
+            for each in (settings.suppress_tokens, settings.begin_suppress_tokens)
         )
+        banned = never | not_first
         tokens = torch.tensor([self.prompt(language) for language in languages], device=device)
         written: list[list[int]] = [[] for _ in languages]
         rows, cache, end = list(range(len(states))), _Cache(), self.tokenizer.eos_token_id
         while True:
-            logits = self._next_logits(tokens, states, cache).index_fill_(1, banned, -math.inf)
+            logits = self._next_logits(tokens, states, cache).masked_fill_(banned, -math.inf)
             tokens, banned, going = logits.argmax(1, keepdim=True), never, []
             for place, (row, (token,)) in enumerate(zip(rows, tokens.tolist(), strict=True)):
                 if token != end:
@@ -179,7 +178,8 @@ class Whisper(AsrModel):
             qkv = torch.stack([own.q_proj(normed), own.k_proj(normed), own.v_proj(normed)])
             q, kv = qkv.view(3, rows, length, own.num_heads, -1).transpose(2, 3).split([1, 2])
             cache[number] = torch.cat([cache[number], kv], 3) if start else kv
-            attended = F.scaled_dot_product_attention(q[0], *cache[number], is_causal=not start)
+            k, v = cache[number]
+            attended = F.scaled_dot_product_attention(q[0], k, v, is_causal=not start)
             x += own.out_proj(attended.transpose(1, 2).flatten(2))
             x += _cross_attention(layer.encoder_attn, layer.encoder_attn_layer_norm(x), states)
             x += _feed_forward(layer, x)
