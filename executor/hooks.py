@@ -72,6 +72,9 @@ class Evaluator(Hook):
     config: str
     #: Further metrics to log from the last call of `samples`, equal on all ranks.
     metrics: Mapping[str, float] = {}
+    #: The best value that a sample can have. If it is given, a CV leaves the Evaluator out where not even
+    #: such samples would make that step the best.
+    flawless: float | None = None
 
     def samples(self, executor: "Executor", interrupted: Callable[[], bool]) -> list[float]:
         """Return the per-example values whose mean is the metric of the present model, equal on all ranks.

@@ -1,6 +1,7 @@
 """This module runs the scheduled CV: of the weights, of their EMA, and on a sample of the training data."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from statistics import fmean
@@ -105,15 +106,15 @@ class Validator:
         for tag, losses in results.items():
             reporter.evaluation(tag, losses)
         raw, ema = ({}, {}) if new else (progress.cv_losses, progress.ema_losses)
-        progress.cv_step, progress.cv_losses = progress.step, raw | results["CV"]
+        progress.cv_step, progress.cv_losses = progress.step, raw | results.get("CV", {})
         progress.ema_losses = ema | results.get("CV_EMA", {})
-        if samples:
+        if any(samples.values()):
             progress.saved_scored = False  # A file of this step lacks the metric.
         for tag, values in samples.items():
             suffix = _SUFFIXES[tag]
             self._selection.record(progress.step, suffix, progress.losses_of(ema=bool(suffix)), values)
-        if step_plateaus and self._config.monitor in results["CV"]:
-            self._step_plateau_schedulers(results["CV"][self._config.monitor])
+        if step_plateaus and (samples or self._config.monitor in results["CV"]):
+            self._step_plateau_schedulers(progress.cv_losses.get(self._config.monitor, math.nan))
         return results["CV"] if new else None
 
     def _evaluator_is_due(self, at_once: bool) -> bool:
@@ -143,9 +144,15 @@ class Validator:
     def _samples(
         self, interrupted: Interrupted, results: dict[str, dict[str, float]]
     ) -> dict[str, list[float]]:
-        """Return the Evaluator's samples for the weights and the EMA, and add its metrics to `results`."""
+        """Return the Evaluator's samples for the weights and the EMA, and add its metrics to `results`.
+
+        Both have no samples if neither can become the best.
+        """
         assert self.evaluator is not None
         (sample, evaluator), samples = self.evaluator, {}
+        tags = ["CV"] if self._ema is None else ["CV", "CV_EMA"]
+        if evaluator.flawless is not None and not self._could_win(tags, results, evaluator.flawless):
+            return {tag: [] for tag in tags}
 
         def take(tag: str) -> None:
             samples[tag] = sample(interrupted)
@@ -160,6 +167,18 @@ class Validator:
         if any(self._runner.strategy.ranks.all_gather(interrupted())):
             raise CvInterrupted
         return samples
+
+    def _could_win(self, tags: list[str], results: dict[str, dict[str, float]], flawless: float) -> bool:
+        for tag in tags:
+            losses = results.get(tag) or self._progress.losses_of(ema=tag == "CV_EMA")
+            if self._selection.could_win(_SUFFIXES[tag], losses, flawless):
+                return True
+        if self._runner.strategy.ranks.rank == 0:
+            log.info(
+                "Step %d is not evaluated: with its loss, not even a flawless %s would make it the best.",
+                *(self._progress.step, self._config.monitor),
+            )
+        return False
 
     def _step_plateau_schedulers(self, metric: float) -> None:
         """Step each ReduceLROnPlateau. An Evaluator's metric is better only if its step is the best."""

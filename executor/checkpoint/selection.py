@@ -129,7 +129,9 @@ class Criterion:
 
     def has_passed_over(self, info: Info) -> bool:
         """Return whether the YAML is of a CV that the Evaluator has left out, which can never be the best."""
-        return bool(self.evaluation_config and info.get("loss_dict")) and EVALUATION_KEY not in info
+        if not (self.evaluation_config and info.get("loss_dict")):
+            return False
+        return EVALUATION_KEY not in info or self.monitor not in info["loss_dict"]
 
 
 class BestSelection:
@@ -162,7 +164,7 @@ class BestSelection:
         self.best = {suffix: self.criterion.result_in(info) for suffix, info in infos.items()}
 
     def record(self, step: int, suffix: str, losses: Mapping[str, float], samples: Sequence[float]) -> None:
-        """Add a result of the Evaluator."""
+        """Add a result of the Evaluator. One without the metric counts as a round that was lost."""
         before = self.best_step()
         self._history.setdefault(suffix, {})[step] = self.criterion.result(losses, samples)
         if not suffix and {before, step} <= {*self._tied_steps("")} and self._rank == 0:
@@ -180,16 +182,23 @@ class BestSelection:
             self.best[suffix] = result
         return is_best
 
+    def could_win(self, suffix: str, losses: Mapping[str, float], value: float) -> bool:
+        """Return whether weights with this CV loss would be the new best, if every sample had `value`."""
+        history = self._history.get(suffix, {})
+        best = Result() if (step := self.best_step(suffix=suffix)) is None else history[step]
+        result = self.criterion.result({**losses, self.criterion.monitor: value}, [value] * len(best.samples))
+        return result.beats(best, history.values())
+
     def evaluation_of(self, step: int, suffix: str) -> Info:
         """Return what the YAML of this step's weights must hold for `Criterion.result_in`."""
         if (result := self._history.get(suffix, {}).get(step)) is None:
             return {}
         return {EVALUATION_KEY: {"terms": self.criterion.evaluation_config, "samples": list(result.samples)}}
 
-    def best_step(self, min_delta: float = 0.0) -> int | None:
-        """Return the best evaluated step of the raw weights. Metrics within `min_delta` count as tied."""
+    def best_step(self, min_delta: float = 0.0, suffix: str = "") -> int | None:
+        """Return the best evaluated step. Metrics within `min_delta` count as tied."""
         best_step, best, earlier = None, Result(), list[Result]()
-        for step, result in self._history.get("", {}).items():
+        for step, result in self._history.get(suffix, {}).items():
             if result.beats(best, earlier, min_delta):
                 best_step, best = step, result
             earlier.append(result)

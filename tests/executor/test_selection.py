@@ -99,6 +99,53 @@ def test_a_signal_in_a_round_leaves_no_trace_and_the_resumed_run_chooses_alike(t
     assert read_info(tmp_path / "b/best.pt")["step"] == 6
 
 
+class FewErrors(ScriptedEvaluator):
+    """By step, so many of eight samples have an error. Up to three do not differ significantly from none."""
+
+    def __init__(self, errors, flawless):
+        super().__init__()
+        self.errors, self.flawless = errors, flawless
+
+    def samples(self, executor, interrupted):
+        self.steps.append(executor.step)
+        return [float(number < self.errors.get(executor.step, 0)) for number in range(8)]
+
+
+@pytest.mark.parametrize(
+    ("errors", "options", "evaluated", "best"),
+    [
+        ({0: 3}, {}, [0, 8, 10], 10),
+        ({0: 4}, {"max_steps": 6}, [0, 2, 6], 6),  # Step 2 wins in spite of its loss.
+        ({0: 3, 8: 8}, {"max_steps": 8}, [0, 8], 0),
+        ({0: 3}, {"early_stop_patience": 2}, [0], 0),
+        ({0: 3}, {"max_steps": 6, "ema_decay": 0.5}, [0, 0], 0),
+    ],
+)
+def test_leaving_out_the_rounds_that_cannot_win_changes_nothing_else(
+    tmp_path, errors, options, evaluated, best
+):
+    whole = fit(tmp_path / "whole", FewErrors(errors, None), plateau=True, **options)
+    short = fit(tmp_path / "short", evaluator := FewErrors(errors, 0.0), plateau=True, **options)
+    assert evaluator.steps == evaluated
+    assert (short.step, short.optimizer.param_groups[0]["lr"]) == (
+        whole.step,
+        whole.optimizer.param_groups[0]["lr"],
+    )
+    assert [read_info(best_in(tmp_path / name))["step"] for name in ("whole", "short")] == [best, best]
+
+
+def test_a_resumed_run_leaves_out_the_same_rounds_and_keeps_none_of_their_files(tmp_path):
+    fit(tmp_path, FewErrors({}, 0.0), max_steps=1, keep_best=1)  # The odd steps have the lowest loss.
+    fit(tmp_path, evaluator := FewErrors({}, 0.0), max_steps=6, keep_best=1)
+    assert evaluator.steps == [] and {info["step"] for info in newest_run(tmp_path).values()} == {1, 6}
+
+
+def test_a_last_step_that_cannot_win_is_left_out_after_its_cv(tmp_path, monkeypatch):
+    monkeypatch.setitem(SCRIPT, 1, (0.7, 0))
+    fit(tmp_path, evaluator := FewErrors({}, 0.0), max_steps=1)
+    assert evaluator.steps == [0] and read_info(best_in(tmp_path))["step"] == 0
+
+
 def test_the_last_step_is_evaluated_and_another_config_starts_anew(tmp_path, caplog):
     fit(tmp_path, evaluator := ScriptedEvaluator(), max_steps=3)
     assert evaluator.steps == [0, 2, 3] and [step for step, _ in toy.metrics(tmp_path, "CV/loss")] == [

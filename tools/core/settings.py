@@ -41,3 +41,5 @@ class ListeningSection(Section):
     utterances_per_request: PositiveInt = 2000
     #: A run that cannot pay for so many rounds after its start gets them even so.
     rounds: PositiveInt = 4
+    #: Leave out a round that could not give the best checkpoint, even with speech that has no error.
+    skip_losing_rounds: bool = False

@@ -66,7 +66,8 @@ def options_for(stage: Stage, stages: Sequence[Stage], options: FinetuneOptions)
     if model.config is None:
         defaults |= family.finetune_settings
     if stage.by_speech:
-        defaults |= {"train_conf.monitor": options.measures[0], "listening.by_name": True}
+        defaults["train_conf.monitor"] = options.measures[0]
+        defaults |= {"listening.by_name": True, "listening.skip_losing_rounds": True}
     chosen = {".".join(key) for key in (*resolved.overridden, *(resolved.own if model.config else ()))}
     chosen = chosen.union(*(group for group in _GROUPS if group & chosen))
     beneath = [setting(key, value) for key, value in defaults.items() if key not in chosen]

@@ -69,6 +69,8 @@ class SpeechEvaluator(Evaluator):
         if fault := next(filter(None, ranks.all_gather(fault)), None):
             raise CannotEvaluate(fault)
         self.config = ranks.on_rank_zero(self._digest)
+        if config.skip_losing_rounds and SPEECH_METRICS[self._metric] == "min":
+            self.flawless = 0.0
         self._started = self._spent = 0.0
 
     def _digest(self) -> str:
