@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Literal
 
 import torch
@@ -10,6 +11,8 @@ import torch.nn.functional as F
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
 from torchaudio.compliance.kaldi import get_mel_banks
+
+from lockstep.loaded_models import loaded_once
 
 from ..cache import file_hash
 from .campplus import CAMPlusPlus, State, untrained_state
@@ -63,8 +66,12 @@ class SpeakerEncoder(nn.Module):
         """Load a ModelScope id, a file, a folder or "untrained". The encoder starts on the CPU."""
         if weights == "untrained":
             logger.warning("The speaker encoder is untrained: good for a demo or a test, not for real voices")
-            return cls(untrained_state(), "untrained")
+            return loaded_once(lambda: (cls, weights), lambda: cls(untrained_state(), "untrained"))
         path = locate(os.fspath(weights), cache_dir)
+        return loaded_once(lambda: (cls, file_hash(path)), lambda: cls._of_file(path))
+
+    @classmethod
+    def _of_file(cls, path: Path) -> "SpeakerEncoder":
         if path.suffix.lower() == ".onnx":
             return cls(OnnxNetwork(path), file_hash(path))
         state = read_state(path)

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.device_errors import is_device_error
+from lockstep.loaded_models import loaded_once
 
+from ..cache import file_hash
 from ..errors import DataError
 
 logger = logging.getLogger("lockstep.frontend")
@@ -64,7 +66,13 @@ def open_session(path: Path, device: torch.device | None = None) -> Any:
 
     A call uses one thread, so its result does not depend on the machine's load. Threads may call at once.
     """
-    onnxruntime, provider = _library(path), runtime_of(path, device)[1]
+    if (provider := runtime_of(path, device)[1]) == CPU and path.is_file():  # One on a GPU cannot leave it.
+        return loaded_once(lambda: ("onnx", file_hash(path)), lambda: _new_session(path, provider, None))
+    return _new_session(path, provider, device)
+
+
+def _new_session(path: Path, provider: str, device: torch.device | None) -> Any:
+    onnxruntime = _library(path)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     providers = _providers(device.index or 0) if device is not None and provider == CUDA else [CPU]

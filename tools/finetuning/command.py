@@ -4,7 +4,7 @@ import gc
 import json
 import logging
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import torch
 
+import lockstep
 from lockstep import migrations
 from lockstep.executor.checkpoint import state_files
 from lockstep.executor.checkpoint.weights_files import info_path, read_info
@@ -19,6 +20,7 @@ from lockstep.executor.distributed.ranks import Ranks
 from lockstep.frontend.cache import digest, file_hash
 from lockstep.frontend.corpus.shard_files import use_cache_of
 from lockstep.frontend.speaker.encoder import SpeakerEncoder
+from lockstep.loaded_models import keeping_models, move_models_to_cpu
 
 from ..core.arguments import setting
 from ..core.errors import UsageError
@@ -35,8 +37,11 @@ from ..inference.requests import synthesize
 from ..preparation.recordings.command import prepare
 from ..scoring import error_rates
 from ..scoring.command import score
+from ..scoring.losses import full_precision
+from ..scoring.metric_cache import caching_metrics
 from ..scoring.metric_models import MetricModels
 from ..scoring.options import ScoreOptions
+from ..scoring.speech import one_thread
 from ..training.command import train
 from ..training.options import TrainOptions
 from . import summary
@@ -45,7 +50,7 @@ from .corpora import Corpora, corpora, options_for_prepare, why_prepare
 from .drift import Comparison, Drift
 from .options import FinetuneOptions
 from .source import SourceModel
-from .stages import inputs_of, under
+from .stages import inputs_of, settings_of, under
 from .work import Work, default_work_dir
 
 log = logging.getLogger("lockstep.tools")
@@ -65,7 +70,12 @@ def finetune(options: FinetuneOptions) -> None:
         if ranks.rank == 0:
             stack.enter_context(console.quiet())
         job = Finetune(options, ranks, console)
+        stack.enter_context(keeping_models())
+        stack.enter_context(caching_metrics(job.source.data.cache_dir))
+        stack.callback(gc.unfreeze)
+        gc.freeze()  # Each collection would walk all that has been imported, which takes tenths of a second.
         job.on_rank_zero(lambda: job.begin(stack))
+        gc.freeze()
         data = job.make_corpora()
         for stage in job.source.stages:
             if not job.train_stage(stage, data):
@@ -90,11 +100,14 @@ class Finetune:
         #: On rank 0: a hash of each finished stage's inputs and files, and the source's named voices.
         self._trained: list[str] = []
         self._old_voices: Sequence[str] = ()
+        #: On rank 0: the recipe by which the source speaks.
+        self._speaking_recipe: Mapping[str, object] = {}
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         with self._ranks.watchdog.watching(None):
             result = self._ranks.on_rank_zero(work)
         gc.collect()  # The next step has the device to itself.
+        move_models_to_cpu()
         torch.cuda.empty_cache()
         return result
 
@@ -109,7 +122,7 @@ class Finetune:
         refuse_overlap("--out", target.folder, inputs)
         refuse_overlap("--work_dir", work.folder, [*inputs, str(target.folder)])
         family = self.source.open()
-        self._old_voices = family.speakers
+        self._old_voices, self._speaking_recipe = family.speakers, family.recipe.model_dump(mode="json")
         try:
             self._metric_models(options.measures)
         except UsageError as error:
@@ -181,7 +194,7 @@ class Finetune:
 
     def compare_old_voices(self, data: Corpora) -> dict[str, Drift]:
         """Have the source's named voices speak before and after, and return how each has changed."""
-        options, work, source = self._options, self._work, self.source
+        options, work, source, device = self._options, self._work, self.source, self._ranks.device
         names = [name for name in self._old_voices if name not in data.speakers]
         if options.keep_speakers or not names:
             return {}
@@ -192,17 +205,26 @@ class Finetune:
         found = work.result("old voices", inputs)
         self.say("Hearing the source's voices before and after", done=found is not None)
         if found is None:
-            try:
-                comparison.speak(source.before, source.after(self._weights), options.device)
-            except UsageError as error:  # Such as for texts in a script that the source has never seen.
-                log.warning("The source's voices cannot be compared. %s", error)
-                return {}
-            encoder, models = self._encoder(), self._metric_models(measures)
-            found = comparison.drifts(
-                encoder.to(self._ranks.device), models.to(self._ranks.device).recognizer
-            )
+            with one_thread(device), full_precision():
+                try:
+                    self._speak_before(comparison)
+                    comparison.speak(source.after(self._weights), comparison.after, options.device)
+                except UsageError as error:  # Such as for texts in a script that the source has never seen.
+                    log.warning("The source's voices cannot be compared. %s", error)
+                    return {}
+                models = {name: self._metric_models([name]).to(device) for name in ("similarity", *measures)}
+                found = comparison.drifts(models, self._encoder().to(device))
             work.note("old voices", inputs, found)
         return {name: Drift(*each) for name, each in found.items()}
+
+    def _speak_before(self, comparison: Comparison) -> None:
+        """Have the source speak, unless it has said the same for an earlier run."""
+        source, step = self.source, "old voices before"
+        speaker = source.content, settings_of(self._speaking_recipe), lockstep.__version__
+        inputs = *speaker, self._ranks.device.type, comparison.requests
+        if self._work.result(step, inputs) is None:
+            written = comparison.speak(source.before, comparison.before, self._options.device)
+            self._work.note(step, inputs, True, written)
 
     def export(self, dropped: Sequence[str]) -> Sequence[str]:
         """Export unless the target holds this very result, and return the family's notes on it."""

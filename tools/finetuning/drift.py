@@ -1,8 +1,8 @@
 """Whether the source's named voices have survived a fine-tune: each says the same texts before and after."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import fmean
@@ -10,20 +10,18 @@ from typing import NamedTuple
 
 import soundfile
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from lockstep.executor.checkpoint.selection import margin_of_error
 from lockstep.executor.files import write_atomically
-from lockstep.frontend.audio import resample
 from lockstep.frontend.progress import progress
-from lockstep.frontend.speaker.encoder import RATE, SpeakerEncoder
+from lockstep.frontend.speaker.encoder import SpeakerEncoder
 
 from ..core.options import ModelOptions
+from ..core.speech import Recording
 from ..inference.options import SynthesizeOptions
 from ..inference.requests import synthesize
-from ..scoring.recognizer import Recognizer
-from ..scoring.scores import lower_is_better, samples_of
+from ..scoring.metric_models import Clip, MetricModels
+from ..scoring.scores import lower_is_better, samples_of, values_of
 
 MOST_SPEAKERS, TEXTS = 20, 6
 #: A voice has drifted if a measure is worse by more than this, and by more than its noise.
@@ -59,59 +57,58 @@ class Comparison:
 
     def __init__(self, speakers: Sequence[str], texts: Sequence[str], language: str, folder: Path) -> None:
         self._language = language
-        self.speakers, self._texts = list(speakers[:MOST_SPEAKERS]), list(islice(cycle(texts), TEXTS))
-        self.requests, self.before, self.after = (
-            folder / "requests.jsonl",
-            folder / "before",
-            folder / "after",
-        )
-
-    def speak(self, before: ModelOptions, after: ModelOptions, device: str) -> None:
-        language = {"language": self._language} if self._language else {}
-        rows = (
-            {"utt": self._utt(speaker, n), "text": text, "speaker": speaker, "seed": 1000 * n} | language
-            for speaker in self.speakers
+        self._speakers, self._texts = list(speakers[:MOST_SPEAKERS]), list(islice(cycle(texts), TEXTS))
+        self._listing, self.before, self.after = folder / "requests.jsonl", folder / "before", folder / "after"
+        label = {"language": language} if language else {}
+        self.requests = [
+            {"utt": self._utt(speaker, n), "text": text, "speaker": speaker, "seed": 1000 * n} | label
+            for speaker in self._speakers
             for n, text in enumerate(self._texts)
-        )
-        write_atomically({self.requests: (json.dumps(row) + "\n" for row in rows)})
-        for model, folder in ((before, self.before), (after, self.after)):
-            synthesize(SynthesizeOptions(model=model, requests=self.requests, out_dir=folder, device=device))
+        ]
 
-    def drifts(self, encoder: SpeakerEncoder, recognizer: Recognizer | None) -> dict[str, Drift]:
-        """Compare the clips that `speak` has written, for each speaker."""
+    def speak(self, model: ModelOptions, folder: Path, device: str) -> list[Path]:
+        """Speak the requests into `folder`, and return their files."""
+        write_atomically({self._listing: (json.dumps(row) + "\n" for row in self.requests)})
+        synthesize(SynthesizeOptions(model=model, requests=self._listing, out_dir=folder, device=device))
+        return [folder / f"{row['utt']}.wav" for row in self.requests]
+
+    def drifts(self, models: Mapping[str, MetricModels], encoder: SpeakerEncoder) -> dict[str, Drift]:
+        """Compare each speaker's clips by one metric after another, until one shows a drift."""
+
+        def values(metric: str, clips: Sequence[Clip]) -> list[float]:
+            examples = models[metric].measure(clips, lambda: encoder)
+            return samples_of(values_of({str(n): each for n, each in enumerate(examples)}, metric).values())
+
         drifts = {}
-        with progress("Comparing the voices", len(self.speakers), "voice") as advance:
-            for speaker in self.speakers:
-                before, after = (self._clips(folder, speaker) for folder in (self.before, self.after))
-                changes = [_likeness(encoder, before, after)]
-                if recognizer is not None and not changes[0].is_drift:
-                    errors = self._errors(recognizer, before), self._errors(recognizer, after)
-                    changes += [Change("wer", *errors)] if errors[0] else []
+        with progress("Comparing the voices", len(self._speakers), "voice") as advance:
+            for speaker in self._speakers:
+                (before, after), changes = self._clips(speaker), list[Change]()
+                for metric in models:
+                    if not any(each.is_drift for each in changes) and (old := values(metric, before)):
+                        changes.append(Change(metric, old, values(metric, after)))
                 drifts[speaker] = Drift(any(each.is_drift for each in changes), ", ".join(map(str, changes)))
                 advance(1)
         return drifts
 
     def _utt(self, speaker: str, number: int) -> str:
         plain = "".join(letter if letter.isalnum() else "_" for letter in speaker[:40])
-        return f"{self.speakers.index(speaker)}_{plain}_{number}"
+        return f"{self._speakers.index(speaker)}_{plain}_{number}"
 
-    def _clips(self, folder: Path, speaker: str) -> list[Tensor]:
-        """They may be silent."""
-        read = (
-            soundfile.read(folder / f"{self._utt(speaker, n)}.wav", dtype="float32") for n in range(TEXTS)
+    def _clips(self, speaker: str) -> tuple[list[Clip], list[Clip]]:
+        """Return the clips before and after. The source's speech of the other half is each one's prompt."""
+        before, after = (
+            [self._clip(folder / f"{self._utt(speaker, n)}.wav", text) for n, text in enumerate(self._texts)]
+            for folder in (self.before, self.after)
         )
-        return [resample(torch.from_numpy(samples), rate, RATE) for samples, rate in read]
+        halves = (torch.cat([clip.padded for clip in before[start::2]]) for start in (1, 0))
+        prompts = [Recording(speaker, audio=(samples, before[0].sample_rate)) for samples in halves]
 
-    def _errors(self, recognizer: Recognizer, clips: Sequence[Tensor]) -> list[float]:
-        rates = []
-        for text, clip in zip(self._texts, clips, strict=True):
-            heard = recognizer.transcribe(clip, text, self._language) if clip.any() else ""
-            rates.append(recognizer.error_rates(text, heard, self._language))
-        return samples_of([rate["wer"] for rate in rates if rate])
+        def prompted(clips: Sequence[Clip]) -> list[Clip]:
+            return [replace(clip, prompt=prompts[n % 2]) for n, clip in enumerate(clips)]
 
+        return prompted(before), prompted(after)
 
-def _likeness(encoder: SpeakerEncoder, before: Sequence[Tensor], after: Sequence[Tensor]) -> Change:
-    """Each clip is held against the mean of the source's clips of the other texts."""
-    old, new = (torch.cat([encoder.embed(clip) for clip in clips]) for clips in (before, after))
-    others = old.sum(0) - old
-    return Change("similarity", *(F.cosine_similarity(each, others).tolist() for each in (old, new)))
+    def _clip(self, path: Path, text: str) -> Clip:
+        """`synthesize` has written silence where the model ended at once."""
+        samples, rate = soundfile.read(path, dtype="float32")
+        return Clip(torch.from_numpy(samples) if samples.any() else torch.zeros(0), rate, text, self._language)

@@ -22,9 +22,9 @@ from lockstep.models.errors import ModelError
 from ..core.errors import UsageError
 from ..core.family import Family
 from ..core.networks import CPU, build_model
-from ..core.speech import Request
+from ..core.speech import Request, Speech
 from ..inference.samples import request_for, sample_of
-from ..inference.speaker import Script, mel_of
+from ..inference.speaker import Script, mel_of, speak_scripts
 from ..scoring.metric_models import AT_ONCE_SECONDS, SILENCE_SECONDS
 
 log = logging.getLogger("lockstep.tools")
@@ -55,20 +55,27 @@ class Listen(Hook):
 
     def on_cv_end(self, executor: Executor, loss_dict: dict[str, float]) -> None:
         def log_samples(model: nn.Module) -> None:
-            for tag, request in self._requests.items():
+            for tag, (script, speech) in self._speak(model, executor.step).items():
                 with self._forgiving(executor.step):
-                    self._log(model, executor, tag, request)
+                    self._log(executor, tag, script, speech)
 
         self._with_model(executor, log_samples)
 
     def rehearse(self, executor: Executor) -> None:
-        def speak_longest(model: nn.Module) -> None:
-            longest = max(self._requests.values(), key=lambda request: len(request.text))
-            Script.of(self._family, model, longest).speech()
+        self._with_model(executor, lambda model: self._speak(model, executor.step))
 
-        self._with_model(executor, speak_longest)
+    def _speak(self, model: nn.Module, step: int) -> dict[str, tuple[Script, Speech]]:
+        """Speak all samples together, and return those that have not failed by their tags."""
+        scripts, spoken = {}, {}
+        for tag, request in self._requests.items():
+            with self._forgiving(step):
+                scripts[tag] = Script.of(self._family, model, request)
+        for (tag, script), outcomes in zip(scripts.items(), speak_scripts([*scripts.values()]), strict=True):
+            with self._forgiving(step):
+                spoken[tag] = script, script.speech(script.sentences(outcomes))
+        return spoken
 
-    def _with_model(self, executor: Executor, speak: Callable[[nn.Module], None]) -> None:
+    def _with_model(self, executor: Executor, speak: Callable[[nn.Module], object]) -> None:
         """Call `speak` with the whole model on the rank that has loggers. All ranks must call this."""
         with executor.patient(), kept_random_state(executor.device):
             # A rank that went on after an error in this collective would leave the others waiting in it.
@@ -108,12 +115,12 @@ class Listen(Hook):
             for n, text in enumerate(config.sentences)
         }
 
-    def _log(self, model: nn.Module, executor: Executor, tag: str, request: Request) -> None:
+    def _log(self, executor: Executor, tag: str, script: Script, speech: Speech) -> None:
         from ..core.pictures import mel_picture  # matplotlib is slow to import.
 
         family, logger, step = self._family, executor.logger, executor.step
-        script, rate = Script.of(family, model, request), family.sample_rate
-        heard = {"synthesised": torch.from_numpy(script.speech().samples)}
+        request, rate = self._requests[tag], family.sample_rate
+        heard = {"synthesised": torch.from_numpy(speech.samples)}
         if tag not in self._introduced:
             logger.log_text(tag, request.text, step)
             heard |= {"recording": request.recording.samples(rate)} if request.recording else {}
