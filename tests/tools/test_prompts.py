@@ -15,7 +15,7 @@ from lockstep.frontend.audio import decode
 from lockstep.frontend.errors import DataError
 from lockstep.tools import generate, pack_shards
 from lockstep.tools.core.errors import UsageError
-from lockstep.tools.inference.requests import SpeechRequest, read_requests
+from lockstep.tools.inference.request_lists import SpeechRequest, read_requests
 from tests.tools import runs
 from tests.tools.test_export import assert_names_no_path, exported
 
