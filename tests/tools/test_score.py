@@ -18,7 +18,8 @@ from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.loading.speech import SpeechBatches
 from lockstep.tools import score
 from lockstep.tools.core.errors import UsageError
-from lockstep.tools.scoring import losses
+from lockstep.tools.inference import speaker
+from lockstep.tools.scoring import kept_clips, losses
 from lockstep.tools.scoring.ranking import compared, rows_of
 from lockstep.tools.scoring.scores import Score
 from lockstep.tools.scoring.table import conclusions, names_of, table_of
@@ -77,8 +78,8 @@ def test_a_folder_is_ranked_with_features_computed_once(speech_run, tmp_path, ca
     low, high = last["against_best"]["interval"]
     assert 0 < low < last["against_best"]["difference"] < high and order[0]["against_best"] is None
     assert last["worst"][0] == max(last["per_utterance"], key=lambda each: each["loss"])
-    for speaker, values in [*last["per_speaker"].items(), (None, last["loss_dict"])]:
-        own = [each for each in last["per_utterance"] if speaker in (None, each["speaker"])]
+    for name, values in [*last["per_speaker"].items(), (None, last["loss_dict"])]:
+        own = [each for each in last["per_utterance"] if name in (None, each["speaker"])]
         mean = np.average([each["loss"] for each in own], weights=[each["weight"] for each in own])
         assert values["loss"] == pytest.approx(mean, abs=1e-5)
 
@@ -275,6 +276,23 @@ def test_the_page_stands_alone_and_keeps_transcripts_as_text(speech_run, tmp_pat
     worst_first = sorted(results[1]["per_utterance"], key=lambda each: -each["loss"])
     expected = [seconds[each["utt"]] for each in worst_first]
     assert [len(wav) / 8000 for wav in played[3::5]] == pytest.approx(expected, abs=1e-3)
+
+
+def test_the_page_plays_the_measured_speech_and_speaks_again_only_beyond_the_bound(
+    speech_run, tmp_path, monkeypatch
+):
+    spoken, speak = [], speaker.speak_batch
+    monkeypatch.setattr(speaker, "speak_batch", lambda *a: spoken.extend(a[2]) or speak(*a))
+
+    def played():
+        more = ["--rank_by=runaway", "--max_utts=3", "--samples=1", "--html", tmp_path / "page.html"]
+        scored(tmp_path, speech_run.folder / "best.pt", speech_run.cv, *more)
+        return [attributes["src"] for tag, attributes in Page(tmp_path / "page.html").tags if tag == "audio"]
+
+    kept = played()
+    assert (len(spoken), len(kept)) == (3, 4)
+    monkeypatch.setattr(kept_clips, "MOST_BYTES", 1)
+    assert played()[:3] == kept[:3] and len(spoken) == 3 * 3
 
 
 def test_one_call_uses_one_set_of_utterances_and_of_synthesis_settings(speech_run, tmp_path, caplog):

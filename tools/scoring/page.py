@@ -9,14 +9,15 @@ from pathlib import Path
 from lockstep.executor.files import write_atomically
 
 from ..core.metrics import base_metric
+from .media import Media
 from .ranking import Row
 from .scores import Score, lower_is_better
 from .table import conclusions, names_of, settings_table, short_names, table_of
 
 CURVE_POINTS = 2000
 
-#: By checkpoint and utterance: FLACs by their NAME, and JPEGs of their mels by `NAME_mel`, all in base64.
-Audio = dict[str, dict[str, dict[str, str]]]
+#: By checkpoint and utterance.
+Audio = dict[str, dict[str, Media]]
 
 
 def write_page(path: Path, scores: Sequence[Score], rows: list[Row], audio: Audio) -> None:

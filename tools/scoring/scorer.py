@@ -27,7 +27,9 @@ from ..core.voices import prompt_encoder
 from ..inference.speaker import require_speech
 from .checkpoints import Checkpoint, common_start, signature_of
 from .evaluation_config import EvaluationConfig, common_config, refuse_other_scales, scale_of
+from .kept_clips import KeptClips
 from .losses import Features, evaluate, full_precision
+from .media import Media
 from .metric_models import MetricModels
 from .options import ScoreOptions
 from .page import Audio
@@ -66,6 +68,8 @@ class Scorer:
         self._model: tuple[str, nn.Module] | None = None
         self._metric_models: MetricModels | None = None
         self._played: tuple[object, Audio] = None, {}
+        #: The speech of the latest checkpoints, for the page, by their path and signature.
+        self._spoken: dict[tuple[Path, str | None], KeptClips] = {}
 
     def read(self, path: Path) -> Checkpoint:
         """Read a checkpoint. Unless all ranks have read the same whole file, all raise an ExecutorError."""
@@ -138,6 +142,7 @@ class Scorer:
                 score.synthesis = family.recipe.synthesis.model_dump()
             if bench is not None:
                 spoken = bench.measure(model, score.checkpoint)
+                self._keep(checkpoint, bench.clips)
                 for utt, example in spoken.items():
                     score.examples.setdefault(utt, {}).update(example)
                 score.measures, score.ceiling = means_of(spoken, options.measures), bench.ceiling
@@ -155,14 +160,31 @@ class Scorer:
         audio: Audio = {}
         self._played = plan, audio
         for path in paths:
-            try:
-                family, model = self._loaded(self.read(Path(path)))
-            except ExecutorError:  # A live run has deleted it meanwhile.
-                continue
             with full_precision():
-                bench = self._bench_of(family, self._inputs_of(family))
-                audio[path] = bench.audio(model, path, utts, originals=not audio)
+                if own := self._audio_of(Path(path), utts, originals=not audio):
+                    audio[path] = own
         return audio
+
+    def _audio_of(self, path: Path, utts: Sequence[str], originals: bool) -> dict[str, Media]:
+        try:
+            checkpoint = self.read(path)
+        except ExecutorError:  # A live run has deleted it meanwhile.
+            return {}
+        family = self._family_of(path, checkpoint.info)
+        bench = self._bench_of(family, self._inputs_of(family))
+        return bench.audio(
+            lambda: self._loaded(checkpoint)[1], str(path), utts, self._kept(checkpoint), originals
+        )
+
+    def _keep(self, checkpoint: Checkpoint, clips: KeptClips) -> None:
+        """Keep a checkpoint's speech for the page. That of the earliest ones makes room for it."""
+        if self.options.samples:
+            self._spoken[checkpoint.path, checkpoint.signature] = clips
+            while sum(each.share for each in self._spoken.values()) > 1:
+                del self._spoken[next(iter(self._spoken))]
+
+    def _kept(self, checkpoint: Checkpoint) -> KeptClips:
+        return self._spoken.get((checkpoint.path, checkpoint.signature)) or KeptClips(self._ranks)
 
     def _to_play(self, scores: Sequence[Score]) -> tuple[dict[str, str | None], list[str]]:
         """Return the files to play, with their signatures, and the utterances."""

@@ -1,20 +1,15 @@
 """This module computes the metrics on synthesised speech, and on recordings through the same vocoder."""
 
-import base64
-import io
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import soundfile
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lockstep.device_errors import is_device_error
@@ -33,7 +28,9 @@ from ..core.speech import Request, Speech, levelled
 from ..inference.samples import prompts_for, request_for, sample_of
 from ..inference.speaker import Script, mel_of, speak_scripts
 from .distances import mel_cepstral_distortion
-from .metric_models import AT_ONCE_SECONDS, Clip, MetricModels
+from .kept_clips import KeptClips
+from .media import Media, media_of
+from .metric_models import Clip, MetricModels
 from .scores import Example, Examples, means_of
 
 log = logging.getLogger("lockstep.tools")
@@ -45,7 +42,6 @@ T = TypeVar("T")
 _TOGETHER, _TOGETHER_UNBATCHED = 16, 4
 #: Each request has seeds of its own, or all would be lucky or unlucky together. Its pieces count upwards.
 _SEEDS_APART = 1000
-_MEL_INCHES = (3.2, 1.4)
 
 
 @contextmanager
@@ -114,15 +110,11 @@ class SpeechBench:
                 "similarity needs two utterances of one speaker in the CV data. Name the speakers there."
             )
         self._items = {row: self._item(row, prompt, number) for number, (row, prompt) in enumerate(pairs)}
-        items, most = (
-            list(self._items.values()),
-            _TOGETHER if family.speech_batch > 1 else _TOGETHER_UNBATCHED,
-        )
         #: They go by the sample alone and never by the ranks, since a batch changes the rounding.
-        self._groups = [
-            [items[number] for number in group]
-            for group in even_groups([len(item.request.text) for item in items], most)
-        ]
+        self._groups = self._grouped(list(self._items.values()))
+        #: The speech of the last `measure`.
+        self.clips = KeptClips(ranks)
+        self._ceiling_clips = KeptClips(ranks)
         #: The languages that the recogniser is told, each with one of its texts.
         self.languages: dict[str, str] = {}
         if models.recognizer is not None:
@@ -137,10 +129,14 @@ class SpeechBench:
     def measure(self, model: nn.Module | None, name: str, interrupted: Callable[[], bool] = bool) -> Examples:
         """Return the examples in the sample's order. `name` is for messages. An idle rank needs no model."""
 
+        self.clips = KeptClips(self._ranks)
+
         def measured(items: list[_Item]) -> list[Example]:
             if interrupted():
                 return [{} for _ in items]
-            examples = self._values(items, self._speak(model, items, name))
+            clips = self._speak(model, items, name)
+            self.clips.keep((item.utt for item in items), clips)
+            examples = self._values(items, clips)
             return [
                 {"speaker": request.speaker, "text": request.text, "prompt": request.prompt.name} | example
                 for request, example in zip((item.request for item in items), examples, strict=True)
@@ -156,33 +152,52 @@ class SpeechBench:
     def ceiling(self) -> dict[str, float]:
         def measured(items: list[_Item]) -> list[Example]:
             pairs = zip(items, self._vocoded(items), strict=True)
-            return self._values(items, [self._clip(item, wav, True, item.seconds) for item, wav in pairs])
+            clips = [self._clip(item, wav, True, item.seconds) for item, wav in pairs]
+            self._ceiling_clips.keep((item.utt for item in items), clips)
+            return self._values(items, clips)
 
         examples = self._shared("Measuring the recordings", measured, self._groups)
         return means_of(self._in_order(examples), self._metrics)
 
     def audio(
-        self, model: nn.Module, name: str, utts: Sequence[str], originals: bool
-    ) -> dict[str, dict[str, str]]:
-        """Return the very speech that was measured, for the page. `utts` need not be in the sample."""
+        self, load: Callable[[], nn.Module], name: str, utts: Sequence[str], kept: KeptClips, originals: bool
+    ) -> dict[str, Media]:
+        """Return the very speech that was measured, for the page. `utts` need not be in the sample.
+
+        What has not been `kept` is spoken by the model that `load` returns.
+        """
         ids = self._corpus.table["utt"]
         rows = pc.index_in(pa.array(utts, ids.type), ids).drop_null().to_pylist()
         prompts = prompts_for(self._corpus, rows)
+        wanted = [self._items.get(row) or self._item(row, prompts[row], 0) for row in rows]
+        clips, vocoded = kept.gathered(utts), self._ceiling_clips.gathered(utts if originals else ())
+        if missing := {item.utt for item in wanted} - clips.keys():
+            # A measured clip is the same again only in its own group.
+            groups = [own for own in self._groups if self._metrics and missing & {item.utt for item in own}]
+            missing -= {item.utt for own in groups for item in own}
+            groups += self._grouped([item for item in wanted if item.utt in missing])
+            clips |= self._shared("Speaking for the page", partial(self._speak, load(), name=name), groups)
 
-        def media(items: list[_Item]) -> list[dict[str, str]]:
-            found = []
-            for item, clip in zip(items, self._speak(model, items, name), strict=True):
-                wavs = {"synthesised": clip.samples}
-                if originals and item.utt in utts:
-                    prompt = item.request.prompt.samples(self._rate)
-                    wavs |= {"prompt": prompt, "real": item.real, "vocoded": self._vocoded([item])[0]}
-                found.append(self._media(wavs) if item.utt in utts else {})
-            return found
+        def media(item: _Item) -> Media:
+            wavs = {"synthesised": clips[item.utt].samples}
+            if originals:
+                copy = vocoded[item.utt].samples if item.utt in vocoded else self._vocoded([item])[0]
+                wavs |= {
+                    "prompt": item.request.prompt.samples(self._rate),
+                    "real": item.real,
+                    "vocoded": copy,
+                }
+            return media_of({key: (wav, self._rate) for key, wav in wavs.items()}, self._family.spectrogram)
 
-        groups = [group for group in self._groups if any(item.utt in utts for item in group)]
-        groups += [[self._item(row, prompts[row], 0)] for row in rows if row not in self._items]
-        found = self._shared("Speaking for the page", media, groups)
-        return {utt: found[utt] for utt in utts if utt in found}
+        found = self._shared(
+            "Drawing the page", lambda items: [*map(media, items)], [[each] for each in wanted]
+        )
+        return {item.utt: found[item.utt] for item in wanted}
+
+    def _grouped(self, items: list[_Item]) -> list[list[_Item]]:
+        most = _TOGETHER if self._family.speech_batch > 1 else _TOGETHER_UNBATCHED
+        groups = even_groups([len(item.request.text) for item in items], most)
+        return [[items[number] for number in group] for group in groups]
 
     def _item(self, row: int, prompt: int, number: int) -> _Item:
         settings = self._family.recipe.synthesis
@@ -254,19 +269,3 @@ class SpeechBench:
             for item, clip, values in zip(items, clips, examples, strict=True):
                 values["mcd"] = mel_cepstral_distortion(mel_of(self._family, clip.padded), item.mel), 1
         return examples
-
-    def _media(self, wavs: dict[str, Tensor]) -> dict[str, str]:
-        """Return in base64 each clip as FLAC under its name, and its mel as JPEG under `NAME_mel`."""
-        from matplotlib.image import imsave  # It is slow to import, and training does without.
-
-        from ..core.pictures import mel_picture
-
-        files: dict[str, io.BytesIO] = defaultdict(io.BytesIO)
-        for name, wav in wavs.items():
-            wav = F.pad(wav, (0, max(0, round(AT_ONCE_SECONDS * self._rate) - len(wav))))
-            soundfile.write(files[name], wav.clamp(-1, 1).numpy(), self._rate, format="FLAC")
-            if not wav.any():  # Colours go by the peak, so silence would look loud.
-                continue
-            picture = mel_picture(mel_of(self._family, wav), self._family.recipe.mel, _MEL_INCHES)
-            imsave(files[f"{name}_mel"], picture, format="jpeg", pil_kwargs={"quality": 85})
-        return {name: base64.b64encode(file.getvalue()).decode() for name, file in files.items()}
