@@ -1,4 +1,4 @@
-"""This module reads a list of requests for speech, and checks its rows."""
+"""This module reads a list of requests for speech: JSON Lines, or Seed-TTS-eval's `meta.lst`."""
 
 import json
 import os
@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lockstep.frontend.audio import AUDIO_SUFFIXES
 from lockstep.frontend.copies import fetch_on_demand
 from lockstep.frontend.corpus.formats.lines import MAX_LINE, read_lines
+from lockstep.frontend.corpus.formats.seed_tts import LAYOUTS
 
 from ..core.errors import UsageError
 from ..core.flags import LABELS, SETTINGS, WORDS
@@ -25,14 +27,24 @@ class SpeechRequest:
     where: str = ""  # The start of a message about it.
     #: The other values of its row, any of which may name a recording.
     others: tuple[str, ...] = ()
+    #: The name of a real recording of the text, which only `score` looks for.
+    ground_truth: str = ""
+    #: Whether it is a line of a meta.lst.
+    is_seed_tts: bool = False
 
 
 def read_requests(path: Path, out_dir: Path, default: SpeechRequest, by_name: bool) -> list[SpeechRequest]:
     """What a row leaves out comes from `default`. With `by_name`, its speaker beats the default prompt."""
     requests: dict[str, SpeechRequest] = {}
-    for number, line in read_lines(str(path)):
+    lines = list(read_lines(str(path)))
+    is_seed_tts = any("|" in line and not line.lstrip().startswith("{") for _, line in lines[:1])
+    for number, line in lines:
         where = f"{path}:{number}: "
-        row, others = _read_row(line, where)
+        if len(line) > MAX_LINE:
+            raise UsageError(
+                f"{where}the line has more than {MAX_LINE:,} characters. Split its text among rows."
+            )
+        row, others = (_read_fields if is_seed_tts else _read_json)(line, where)
         utt = row["utt"]
         if set(utt) & set("/\\\0") or not utt.strip() or len(utt.encode()) > 240:
             raise UsageError(
@@ -41,17 +53,16 @@ def read_requests(path: Path, out_dir: Path, default: SpeechRequest, by_name: bo
         if utt in requests:
             raise UsageError(f"{where}the utt {utt!r} is there twice. Give each row its own.")
         prompt = None if by_name and row.get("speaker") else default.prompt
-        if row.get("prompt"):
-            fetch_on_demand(found := places(row["prompt"], path))
-            if (prompt := next((place for place in found if os.path.isfile(place)), None)) is None:
-                raise UsageError(
-                    f"{where}there is no prompt {row['prompt']:.200}, in that folder or the working one."
-                )
+        if row.get("prompt") and (prompt := find_file(row["prompt"], path)) is None:
+            raise UsageError(
+                f"{where}there is no prompt {row['prompt']:.200}, in that folder or the working one."
+            )
         options = dict(default.options)
         if prompt is not default.prompt:
             options.pop("prompt_text", None)
         options |= {key: row[key] for key in (*WORDS, *LABELS, *SETTINGS) if row.get(key, "") != ""}
-        requests[utt] = SpeechRequest(row["text"], prompt, options, out_dir / f"{utt}.wav", where, others)
+        out, truth = out_dir / f"{utt}.wav", row.get("ground_truth", "")
+        requests[utt] = SpeechRequest(row["text"], prompt, options, out, where, others, truth, is_seed_tts)
     if not requests:
         raise UsageError(f"{path} holds no request.")
     return list(requests.values())
@@ -61,22 +72,49 @@ def places(name: str, listing: Path) -> list[Path]:
     return [folder / os.path.expanduser(name) for folder in (listing.parent, Path())]
 
 
-def _read_row(line: str, where: str) -> tuple[dict[str, Any], tuple[str, ...]]:
+def find_file(name: str, listing: Path) -> Path | None:
+    """Return the file that a list names, if there is one."""
+    fetch_on_demand(found := places(name, listing))
+    return next((place for place in found if os.path.isfile(place)), None)
+
+
+def _read_fields(line: str, where: str) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """Return what a line of a meta.lst asks for, and the ground truth that it names."""
+    cells = [cell.strip() for cell in line.split("|")]
+    row = dict(zip(LAYOUTS.get(len(cells), ()), cells, strict=False))
+    files = [key for key in ("prompt", "ground_truth") if row.get(key)]
+    if not row:
+        fault = f"the line has {len(cells)} field{'s' * (len(cells) > 1)}"
+    elif wrong := [key for key in files if not row[key].lower().endswith(AUDIO_SUFFIXES)]:
+        fault = f"the {wrong[0]} {row[wrong[0]]!r:.80} is no audio file"
+    elif not row["text"]:
+        fault = "the text is empty"
+    else:
+        if len(cells) == 3:  # The benchmark's scripts drop the suffix in this form alone.
+            row["utt"] = row["utt"].removesuffix(".wav")
+        return row, tuple(_strings(cells[4:]))
+    layouts = " or ".join(map("|".join, LAYOUTS.values()))
+    raise UsageError(f"{where}{fault}. A line of a meta.lst is {layouts}. A text with a | needs JSON Lines.")
+
+
+def _read_json(line: str, where: str) -> tuple[dict[str, Any], tuple[str, ...]]:
     """Return what the row asks for, and the strings in its other columns."""
-    if len(line) > MAX_LINE:
-        raise UsageError(f"{where}the line has more than {MAX_LINE:,} characters. Split its text among rows.")
     example = 'A row looks like {"utt": "a", "text": "hello", "prompt": "voice.wav"}.'
     try:
         row = json.loads(line)
         json.dumps(row, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{where}this is not valid JSON ({error}). {example}") from None
+        other = " A meta.lst has lines such as a|hello|voice.wav." * (not line.lstrip().startswith("{"))
+        raise UsageError(f"{where}this is not valid JSON ({error}). {example}{other}") from None
+    truth = row.get("ground_truth") if isinstance(row, dict) else None
     row, foreign = understood(row, where) if isinstance(row, dict) else ({}, [])
     if "utt" not in row or "text" not in row:
         raise UsageError(f"{where}a row needs utt and text. {example}")
     fields = {key: row[key] for key in ("utt", "text", "prompt", *WORDS, *LABELS) if row.get(key) is not None}
     if wrong := [key for key, value in fields.items() if type(value) not in (str, int)]:
         raise UsageError(f"{where}{wrong[0]} must be a string. {example}")
+    if isinstance(truth, str):
+        fields["ground_truth"] = truth
     settings = {key: row[key] for key in SETTINGS if row.get(key) is not None}
     return {key: str(value) for key, value in fields.items()} | settings, tuple(_strings(foreign))
 

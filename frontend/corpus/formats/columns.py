@@ -187,15 +187,17 @@ class Columns:
         return "audio" if "audio" in self._known.values() else "utt"
 
     def _same_words(self, one: int, other: int) -> bool:
-        both = zip(self._cells[one], self._cells[other], strict=True)
-        pairs = [(a.lower()[:200], b.lower()[:200]) for a, b in both if a and b][:200]
-        alike = (
-            a == b
-            or bool(_IPA.search(a)) == bool(_IPA.search(b))
-            and SequenceMatcher(None, a, b).ratio() > 0.6
-            for a, b in pairs
-        )
-        return 2 * sum(alike) >= len(pairs) > 0
+        return same_words(self._cells[one], self._cells[other])
+
+
+def same_words(one: Sequence[str], other: Sequence[str]) -> bool:
+    """Return whether two columns mostly hold one text in two spellings."""
+    pairs = [(a.lower()[:200], b.lower()[:200]) for a, b in zip(one, other, strict=True) if a and b][:200]
+    alike = (
+        a == b or bool(_IPA.search(a)) == bool(_IPA.search(b)) and SequenceMatcher(None, a, b).ratio() > 0.6
+        for a, b in pairs
+    )
+    return 2 * sum(alike) >= len(pairs) > 0
 
 
 def is_another_layout(pieces: Sequence[str]) -> bool:

@@ -21,6 +21,7 @@ from .fields import Fields
 from .lines import MAX_LINE, TOO_LONG
 from .paths import Finder
 from .rows import Row, fault, table_of
+from .seed_tts import LAYOUTS, lists_prompts
 from .source import CorpusSource
 from .values import NUMBER, SAMPLE, is_name, is_path
 
@@ -182,6 +183,13 @@ class _Table:
             cause = f"the header ({', '.join(self._header):.200}) has no {lacking} column"
             named = {at[0]: name for name, at in self._fields.positions.items() if name in get_args(Column)}
             raise self._columns(rows or [self._header]).refusal(cause, named=named)
+        if self._separator == "|" and lists_prompts(self._source.name, rows):
+            raise DataError(
+                f"{self._source.path} is no corpus, but a list of requests in the form of Seed-TTS-eval's "
+                f"meta.lst ({'|'.join(LAYOUTS[width])}): its prompts do not say the texts to be spoken. Give "
+                "it as --requests to `lockstep synthesize` or `lockstep score`. If it is a corpus after all, "
+                "name its columns in a header line."
+            )
         return self._columns(rows).infer()
 
     def _columns(self, rows: list[list[str]]) -> Columns:
