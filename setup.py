@@ -44,6 +44,7 @@ EXTRAS = {
         *("opencc", "transformers>=4.50", "wetext>=0.1.8"),
     ],
     "s3": ["s3fs>=2025.3"],  # For another store, install its own package for fsspec, such as gcsfs.
+    "seed_wer": ["zhconv"],  # Only Chinese needs it. It is under the GPL.
     "tokenizers": ["tokenizers"],
     "vocos": [],  # Its download needs only what Lockstep itself installs.
     "wandb": ["wandb"],

@@ -4,6 +4,7 @@
 SPEECH_METRICS = {
     "wer": "min",
     "cer": "min",
+    "seed_wer": "min",
     "similarity": "max",
     "mos": "max",
     "mcd": "min",

@@ -17,6 +17,7 @@ from ..core.errors import UsageError
 from ..core.speech import Recording
 from .recognizer import Recognizer
 from .scores import Example
+from .seed_wer import seed_wer
 
 log = logging.getLogger("lockstep.tools")
 
@@ -82,9 +83,9 @@ class MetricModels:
     """MetricModels holds the models that `metrics` need. They start on the CPU."""
 
     def __init__(self, metrics: Collection[str], asr_model: str, asr_language: str | None) -> None:
-        self.metrics = {*metrics}
+        self.metrics, self._asr_language = {*metrics}, asr_language
         self.recognizer: Recognizer | None = None
-        if {"wer", "cer"} & {*metrics}:
+        if {"wer", "cer", "seed_wer"} & {*metrics}:
             log.info("Loading %s.", asr_model)
             self.recognizer = Recognizer(asr_model, asr_language)
         self.naturalness = Naturalness() if "mos" in metrics else None
@@ -112,5 +113,7 @@ class MetricModels:
             if (recognizer := self.recognizer) is not None:
                 heard = "" if clip.is_mute else recognizer.transcribe(clip.wav_16k, clip.text, clip.language)
                 rates = recognizer.error_rates(clip.text, heard, clip.language)
+                if "seed_wer" in self.metrics:
+                    rates |= seed_wer(clip.text, heard, self._asr_language or clip.language)
                 values |= {key: rate for key, rate in rates.items() if key in self.metrics} | {"heard": heard}
         return examples
