@@ -21,6 +21,7 @@ from lockstep.tools.scoring.recognizer import Recognizer
 from lockstep.tools.scoring.scores import lower_is_better
 from tests.checks import every
 from tests.launch import launch
+from tests.tools import runs
 from tests.tools.test_score import scored
 
 pytestmark = pytest.mark.slow
@@ -63,20 +64,16 @@ def test_the_sample_takes_speakers_in_turn_with_another_text_as_prompt(speech_ru
 
 
 def test_measures_do_not_depend_on_the_ranks(speech_run, tmp_path):
-    words = [
-        speech_run.folder / "best.pt",
-        speech_run.cv,
-        "--measures",
-        "mcd,similarity,runaway",
-        "--max_utts",
-        3,
-    ]
+    """There are more utterances than one group holds, so some ranks measure and perhaps one idles."""
+    cv = runs.kaldi_subset(tmp_path / "cv", 12)
+    words = [speech_run.folder / "best.pt", cv, "--measures", "mcd,similarity,runaway", "--max_utts", 17]
     launch(scored, 1, tmp_path, *words, "train_conf.threads=2")
     (alone,) = json.loads((tmp_path / "scores.json").read_text())
-    (shared,) = scored(tmp_path, *words, "train_conf.threads=1", ranks=2)
-    assert (alone["measures"], alone["ceiling"]) == (shared["measures"], shared["ceiling"])
+    for ranks in (2, 3):
+        (shared,) = scored(tmp_path, *words, "train_conf.threads=1", ranks=ranks)
+        assert (alone["measures"], alone["ceiling"]) == (shared["measures"], shared["ceiling"])
+        assert sum("mcd" in each for each in shared["per_utterance"]) == 17
     assert alone["measures"]["mcd"] > 2 * alone["ceiling"]["mcd"]
-    assert sum("mcd" in each for each in shared["per_utterance"]) == 3
 
 
 def test_similarity_is_the_cosine_to_the_prompt(speech_run, tmp_path, monkeypatch):

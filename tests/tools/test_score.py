@@ -269,9 +269,10 @@ def test_the_page_stands_alone_and_keeps_transcripts_as_text(speech_run, tmp_pat
     assert markup in page.text and not {"em", "u", "i", "script", "link"} & {tag for tag, _ in page.tags}
     sources = [(tag, attributes["src"]) for tag, attributes in page.tags if "src" in attributes]
     assert every(source.startswith("data:") for _, source in sources)
-    # Two curves; then with its mel each: both checkpoints, the prompt, the recording and the vocoder's.
-    assert [tag for tag, _ in sources] == ["img"] * 2 + ["audio", "img"] * 10
-    played = [soundfile.read(io.BytesIO(base64.b64decode(s.partition(",")[2])))[0] for _, s in sources[2::2]]
+    # With its mel each: both checkpoints, the prompt, the recording and the vocoder's. Then two curves.
+    assert [tag for tag, _ in sources] == ["audio", "img"] * 10 + ["img"] * 2
+    assert page.text.index("The best by loss is") < page.text.index("Listen") < page.text.index("Ranking")
+    played = [soundfile.read(io.BytesIO(base64.b64decode(s.partition(",")[2])))[0] for _, s in sources[:20:2]]
     seconds = {row["utt"]: soundfile.info(row["audio"]).duration for row in rows}
     worst_first = sorted(results[1]["per_utterance"], key=lambda each: -each["loss"])
     expected = [seconds[each["utt"]] for each in worst_first]

@@ -14,9 +14,10 @@ from ..core.errors import UsageError
 from ..core.opening import with_folder_as_pretrained
 from ..core.outputs import begins, check_target
 from .checkpoints import expand
-from .options import ScoreOptions
+from .options import RequestScoreOptions, ScoreOptions
 from .page import write_page
 from .ranking import Row, rows_of, write_json
+from .request_scorer import RequestScorer
 from .scorer import Scorer
 from .scores import Score
 from .watch import Watcher
@@ -61,6 +62,13 @@ def report(scorer: Scorer, ranks: Ranks, scores: list[Score]) -> list[Row]:
     return rows
 
 
+def _score_requests(options: RequestScoreOptions, ranks: Ranks) -> list[Row]:
+    scorer, model, scores = RequestScorer(options, ranks), options.model, []
+    if model.checkpoints or model.pretrained is not None:
+        scores = score_all(model.checkpoints, scorer, ranks, scorer.options.rank_by)
+    return report(scorer, ranks, [*map(scorer.score_folder, options.wavs), *scores])
+
+
 def score(options: ScoreOptions) -> list[Row]:
     """Score the checkpoints on all ranks. Rank 0 gets the rows of the ranking, and the others none."""
     check_target(options.out, "--out", begins(r'\[\s*\{\s*"format_version": \d+,\s*"checkpoint": '))
@@ -69,6 +77,9 @@ def score(options: ScoreOptions) -> list[Row]:
     )
     options = replace(options, model=with_folder_as_pretrained(options.model))
     ranks = Ranks(options.device, "gloo")  # Only results travel, so ranks may also share a GPU.
+    if isinstance(options, RequestScoreOptions):
+        with ranks.watchdog.watching(None):
+            return _score_requests(options, ranks)
     scorer = Scorer(options, ranks)
     with ranks.watchdog.watching(None):
         if (watch := options.watch) is not None:

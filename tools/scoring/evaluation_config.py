@@ -88,7 +88,7 @@ def common_config(families: Sequence[Family], sources: Sequence[str], speaking: 
         for family in families
         if isinstance(family.data, SpeechData)
     }
-    if len(distinct) > 1:
+    if sources and len(distinct) > 1:
         corpora: list[Corpus] = [family.data.read(sources, train=False) for family in distinct.values()]
         kept = [frozenset(corpus.table["utt"].to_pylist()) for corpus in corpora]
         if len(shared := frozenset.intersection(*kept)) < len(every := frozenset.union(*kept)):

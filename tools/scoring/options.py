@@ -35,6 +35,15 @@ class ScoreOptions:
     device: str = "auto"
 
 
+@dataclass(frozen=True, kw_only=True)
+class RequestScoreOptions(ScoreOptions):
+    """These score a list of requests in place of `cv_data`. Empty `measures` and `rank_by` go by the list."""
+
+    requests: Path
+    #: Folders that hold UTT.wav for each request.
+    wavs: Sequence[Path] = ()
+
+
 @dataclass(frozen=True)
 class AverageOptions:
     src_path: Path

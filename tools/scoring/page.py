@@ -28,6 +28,7 @@ def write_page(path: Path, scores: Sequence[Score], rows: list[Row], audio: Audi
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     page = environment.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8")).render(
         best=best,
+        baseline=next((row for row in order[1:] if row["baseline"]), None),
         counted=sum(best["rank_by"] in each for each in best["per_utterance"]) or len(best["per_utterance"]),
         table=table_of(rows),
         settings=settings_table(rows),
@@ -52,12 +53,16 @@ def _curves(scores: Sequence[Score]) -> dict[str, str]:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
+    if not (scores := [score for score in scores if not score.is_folder]):
+        return {}
     baselines = [score for score in scores if score.baseline]
     scores = [score for score in scores if not score.baseline] or scores
+    if len(scores) == 1 and not (scores[0].loss_dict and scores[0].step is not None):
+        return {}  # One point is no curve, unless the loss of training leads up to it.
     runs = short_names([str(Path(score.checkpoint).parent / "_") for score in scores])
     images = {}
     for metric in ("loss", *(f"{corpus}/loss" for corpus in scores[0].parts), *scores[0].measures):
-        if any(metric not in score.values for score in (*scores, *baselines) if "/" in metric):
+        if any(metric not in score.values for score in (*scores, *baselines)):
             continue
         figure = Figure(figsize=(4.5, 3.1), layout="constrained")
         axes = figure.subplots()

@@ -39,10 +39,11 @@ class ComparisonWithBest(Comparison):
 
 class ComparisonWithSecond(Comparison):
     second: str
+    other_metrics: dict[str, Comparison]
 
 
 class Row(TypedDict):
-    """A Row describes one checkpoint in a ranking. docs/scoring.md explains its keys."""
+    """A Row describes one checkpoint or folder of WAVs in a ranking. docs/scoring.md explains its keys."""
 
     format_version: int
     checkpoint: str
@@ -51,6 +52,7 @@ class Row(TypedDict):
     ema: bool
     deleted: bool
     baseline: bool
+    wavs: bool
     loss_dict: dict[str, float]
     measures: dict[str, float]
     ceiling: dict[str, float]
@@ -72,7 +74,8 @@ def ranked(scores: Sequence[Score], metric: str) -> list[Score]:
     """Return the scores with the best first. The loss decides between tied metrics on speech."""
     results, is_noisy = {}, _loss_breaks_ties(scores, metric)
     for number, score in enumerate(scores):
-        value, loss = (lower_is_better(name, score.value(name)) for name in (metric, "loss"))
+        value = lower_is_better(metric, score.value(metric))
+        loss = lower_is_better("loss", score.loss_dict.get("loss", 0.0))
         samples = samples_of(score.per_example(metric).values()) if is_noisy and value < math.inf else []
         results[number] = selection.Result(value, loss, samples)
     # It is strict, since no checkpoint may come before one that the table calls better.
@@ -80,7 +83,8 @@ def ranked(scores: Sequence[Score], metric: str) -> list[Score]:
 
 
 def _loss_breaks_ties(scores: Sequence[Score], metric: str) -> bool:
-    return base_metric(metric) in SPEECH_METRICS and len({score.loss_scale for score in scores}) == 1
+    has_losses = all(score.loss_dict for score in scores) and len({each.loss_scale for each in scores}) == 1
+    return has_losses and base_metric(metric) in SPEECH_METRICS
 
 
 def compared(difference: float, own: Mapping[str, Weighted], other: Mapping[str, Weighted]) -> Comparison:
@@ -144,7 +148,13 @@ def _compare_runs(
     for place, (score, own) in enumerate(zip(runs.values(), settings, strict=True), 1):
         rows[score.checkpoint].update({"run_rank": place, "settings": own})
     best, second, *_ = runs.values()
-    rows[best.checkpoint]["against_second"] = {"second": second.checkpoint, **_against(best, second, metric)}
+    others = {name: _against(best, second, name) for name in _shared_metrics(best, second) if name != metric}
+    against = _against(best, second, metric)
+    rows[best.checkpoint]["against_second"] = {
+        "second": second.checkpoint,
+        **against,
+        "other_metrics": others,
+    }
 
 
 def _shared_metrics(score: Score, other: Score) -> list[str]:
@@ -171,6 +181,7 @@ def _row(score: Score, place: int, metric: str) -> Row:
         ema=score.ema,
         deleted=score.deleted,
         baseline=score.baseline,
+        wavs=score.is_folder,
         loss_dict=score.loss_dict,
         measures=score.measures,
         ceiling=score.ceiling,

@@ -165,10 +165,14 @@ class Scorer:
                     audio[path] = own
         return audio
 
-    def _audio_of(self, path: Path, utts: Sequence[str], originals: bool) -> dict[str, Media]:
+    def _read_again(self, path: Path) -> Checkpoint | None:
         try:
-            checkpoint = self.read(path)
+            return self.read(path)
         except ExecutorError:  # A live run has deleted it meanwhile.
+            return None
+
+    def _audio_of(self, path: Path, utts: Sequence[str], originals: bool) -> dict[str, Media]:
+        if (checkpoint := self._read_again(path)) is None:
             return {}
         family = self._family_of(path, checkpoint.info)
         bench = self._bench_of(family, self._inputs_of(family))
@@ -188,7 +192,8 @@ class Scorer:
 
     def _to_play(self, scores: Sequence[Score]) -> tuple[dict[str, str | None], list[str]]:
         """Return the files to play, with their signatures, and the utterances."""
-        order = [score for score in ranked(scores, self._rank_by) if score.synthesis and not score.deleted]
+        order = ranked(scores, self._rank_by)
+        order = [score for score in order if (score.synthesis or score.is_folder) and not score.deleted]
         if not (self.options.samples and order):
             return {}, []
         tuned = [score for score in order if not score.baseline] or order
@@ -264,12 +269,17 @@ class Scorer:
         features = {name: Features(data, part, ranks, len(parts)) for name, part in parts.items()}
         return features, members(data, whole, parts)
 
+    def _loaded_metric_models(self) -> MetricModels:
+        options = self.options
+        if self._metric_models is None:
+            self._metric_models = MetricModels(options.measures, options.asr_model, options.asr_language)
+            self._metric_models.to(self._ranks.device)
+        return self._metric_models
+
     def _bench_of(self, family: Family, inputs: _Inputs) -> SpeechBench:
         options = self.options
         require_speech(family)
-        if self._metric_models is None:
-            self._metric_models = MetricModels(options.measures, options.asr_model, options.asr_language)
-            self._metric_models.to(family.device)
+        models = self._loaded_metric_models()
         voices = options.by_name and [family.data.state.get(name) for name in ("voices", "prompts")]
         key = digest(
             family.recipe.synthesis.model_dump(), family.recipe.model.model_dump(mode="json"), voices
@@ -282,7 +292,7 @@ class Scorer:
                 corpus,
                 options.max_utts,
                 options.measures,
-                self._metric_models,
+                models,
                 self._ranks,
                 options.by_name,
             )

@@ -46,6 +46,11 @@ class Score:
     def values(self) -> dict[str, float]:
         return {**self.loss_dict, **self.measures}
 
+    @property
+    def is_folder(self) -> bool:
+        """Whether `checkpoint` is a folder of WAVs. A model has a loss, or else has spoken."""
+        return not (self.loss_dict or self.synthesis)
+
     def value(self, metric: str) -> float:
         """Return the mean of a metric, or raise a UsageError that lists those which can be ranked by."""
         if metric not in self.values:

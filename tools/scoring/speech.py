@@ -1,11 +1,11 @@
 """This module computes the metrics on synthesised speech, and on recordings through the same vocoder."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -35,11 +35,17 @@ from .scores import Example, Examples, means_of
 
 log = logging.getLogger("lockstep.tools")
 
+
+class _HasUtt(Protocol):
+    utt: str
+
+
 T = TypeVar("T")
+Item = TypeVar("Item", bound=_HasUtt)
 
 #: The requests that one rank speaks and measures together. There are fewer if the model speaks one by one,
 #: so that more ranks take part.
-_TOGETHER, _TOGETHER_UNBATCHED = 16, 4
+TOGETHER, _TOGETHER_UNBATCHED = 16, 4
 #: Each request has seeds of its own, or all would be lucky or unlucky together. Its pieces count upwards.
 _SEEDS_APART = 1000
 
@@ -63,6 +69,35 @@ def _as_silence(name: str, utt: str) -> Iterator[None]:
         if isinstance(error, SetupError) or is_device_error(error):
             raise
         log.warning("%s cannot speak %s, which counts as silence: %s", name, utt, error)
+
+
+def speeches_of(scripts: Mapping[str, Script], name: str) -> dict[str, Speech]:
+    """Speak the scripts together. What the model `name` cannot say is left out, with a warning."""
+    speeches = {}
+    for (utt, script), outcomes in zip(scripts.items(), speak_scripts([*scripts.values()]), strict=True):
+        with _as_silence(name, utt):
+            speeches[utt] = script.speech(script.sentences(outcomes))
+    return speeches
+
+
+def shared(
+    ranks: Ranks, title: str, work: Callable[[list[Item]], list[T]], groups: list[list[Item]]
+) -> dict[str, T]:
+    """Run `work` on this rank's share of the groups, and return all ranks' results by utterance."""
+    own, results = groups[ranks.rank :: ranks.world_size], dict[str, T]()
+    with progress(title, sum(map(len, own))) as advance, one_thread(ranks.device):
+        for items in own:
+            results.update(zip((item.utt for item in items), work(items), strict=True))
+            advance(len(items))
+    return {utt: result for theirs in ranks.all_gather(results) for utt, result in theirs.items()}
+
+
+def unnamed_language(text: str, usual: str) -> str:
+    """Return the language of a text among others, most of which are in `usual`. A short one shows little."""
+    own = plain_language(text)
+    # English is told from other languages far more surely than those are from their relatives.
+    is_exception = own and (own == "en") != (usual == "en")
+    return own if is_exception or not usual else usual
 
 
 @dataclass
@@ -142,7 +177,7 @@ class SpeechBench:
                 for request, example in zip((item.request for item in items), examples, strict=True)
             ]
 
-        return self._in_order(self._shared("Synthesising", measured, self._groups))
+        return self._in_order(shared(self._ranks, "Synthesising", measured, self._groups))
 
     def trial_run(self, model: nn.Module) -> None:
         """Speak and measure the longest requests on this rank alone, to show the memory that takes."""
@@ -156,7 +191,7 @@ class SpeechBench:
             self._ceiling_clips.keep((item.utt for item in items), clips)
             return self._values(items, clips)
 
-        examples = self._shared("Measuring the recordings", measured, self._groups)
+        examples = shared(self._ranks, "Measuring the recordings", measured, self._groups)
         return means_of(self._in_order(examples), self._metrics)
 
     def audio(
@@ -176,7 +211,9 @@ class SpeechBench:
             groups = [own for own in self._groups if self._metrics and missing & {item.utt for item in own}]
             missing -= {item.utt for own in groups for item in own}
             groups += self._grouped([item for item in wanted if item.utt in missing])
-            clips |= self._shared("Speaking for the page", partial(self._speak, load(), name=name), groups)
+            clips |= shared(
+                self._ranks, "Speaking for the page", partial(self._speak, load(), name=name), groups
+            )
 
         def media(item: _Item) -> Media:
             wavs = {"synthesised": clips[item.utt].samples}
@@ -189,13 +226,13 @@ class SpeechBench:
                 }
             return media_of({key: (wav, self._rate) for key, wav in wavs.items()}, self._family.spectrogram)
 
-        found = self._shared(
-            "Drawing the page", lambda items: [*map(media, items)], [[each] for each in wanted]
+        found = shared(
+            self._ranks, "Drawing the page", lambda items: [*map(media, items)], [[each] for each in wanted]
         )
         return {item.utt: found[item.utt] for item in wanted}
 
     def _grouped(self, items: list[_Item]) -> list[list[_Item]]:
-        most = _TOGETHER if self._family.speech_batch > 1 else _TOGETHER_UNBATCHED
+        most = TOGETHER if self._family.speech_batch > 1 else _TOGETHER_UNBATCHED
         groups = even_groups([len(item.request.text) for item in items], most)
         return [[items[number] for number in group] for group in groups]
 
@@ -206,29 +243,12 @@ class SpeechBench:
         return _Item(self._corpus.utterance(row).utt, request, self._family)
 
     def _language_of(self, request: Request) -> str:
-        """Return a row's language, or else that of most rows that name none. A short text shows little."""
-        if named := self._family.recipe.text.normalizer.named_language(request.language):
-            return named
-        own = plain_language(request.text)
-        # English is told from other languages far more surely than those are from their relatives.
-        is_exception = own and (own == "en") != (self._usual_language == "en")
-        return own if is_exception or not self._usual_language else self._usual_language
+        named = self._family.recipe.text.normalizer.named_language(request.language)
+        return named or unnamed_language(request.text, self._usual_language)
 
     @cached_property
     def _usual_language(self) -> str:
         return main_language(unlabelled_texts(self._corpus.table))
-
-    def _shared(
-        self, title: str, work: Callable[[list[_Item]], list[T]], groups: list[list[_Item]]
-    ) -> dict[str, T]:
-        """Run `work` on this rank's share of the groups, and return all ranks' results by utterance."""
-        ranks, results = self._ranks, dict[str, T]()
-        own = groups[ranks.rank :: ranks.world_size]
-        with progress(title, sum(map(len, own))) as advance, one_thread(self._family.device):
-            for items in own:
-                results.update(zip((item.utt for item in items), work(items), strict=True))
-                advance(len(items))
-        return {utt: result for theirs in ranks.all_gather(results) for utt, result in theirs.items()}
 
     def _in_order(self, examples: Examples) -> Examples:
         return {item.utt: examples[item.utt] for item in self._items.values()}
@@ -240,17 +260,13 @@ class SpeechBench:
     def _speak(self, model: Any, items: list[_Item], name: str) -> list[Clip]:
         """A diverged checkpoint should rank last, not end the job. So what it cannot say is silence."""
         scripts: dict[str, Script] = {}
-        speeches: dict[str, Speech] = {}
         for item in items:
             request, name_of_voice = item.request, item.request.speaker or UNNAMED
             if self._by_name and name_of_voice in self._family.speakers:
                 request = replace(request, prompt=None, speaker=name_of_voice)
             with _as_silence(name, item.utt):
                 scripts[item.utt] = Script.of(self._family, model, request)
-        for (utt, script), outcomes in zip(scripts.items(), speak_scripts([*scripts.values()]), strict=True):
-            with _as_silence(name, utt):
-                speeches[utt] = script.speech(script.sentences(outcomes))
-        clips = []
+        speeches, clips = speeches_of(scripts, name), []
         for item in items:
             speech, expected = speeches.get(item.utt), item.seconds / item.request.settings.speed
             wav = torch.zeros(0) if speech is None else torch.from_numpy(speech.samples)

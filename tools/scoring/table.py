@@ -43,7 +43,8 @@ def table_of(rows: Sequence[Row]) -> list[list[str]]:
     shown = list(dict.fromkeys([*shown, *rows[0]["measures"], metric]))
     has_baseline = any(row["against_baseline"] for row in rows)
     rival = "the pretrained" if has_baseline else "the best"
-    table = [["#", "checkpoint", "step", *shown, f"{metric} against {rival} [95% interval]"]]
+    kind = "system" if any(row["wavs"] for row in rows) else "checkpoint"
+    table = [["#", kind, "step", *shown, f"{metric} against {rival} [95% interval]"]]
     for row in rows:
         name = names[row["checkpoint"]] + (" (deleted)" if row["deleted"] else "")
         step = "" if row["step"] is None or row["baseline"] else str(row["step"])
@@ -52,7 +53,8 @@ def table_of(rows: Sequence[Row]) -> list[list[str]]:
     ceilings = [row["ceiling"] for row in rows if row["ceiling"]]
     for cells in dict.fromkeys(tuple(_cells(ceiling, shown)) for ceiling in ceilings):
         table.append(["", "recordings through the vocoder", "", *cells, "ceiling"])
-    return table
+    has_steps = any(cells[2] for cells in table[1:])
+    return table if has_steps else [cells[:2] + cells[3:] for cells in table]
 
 
 def settings_table(rows: Sequence[Row]) -> list[list[str]]:
@@ -75,6 +77,7 @@ def _setting_cell(value: object) -> str:
 
 def _cells(values: Mapping[str, float], shown: Sequence[str]) -> list[str]:
     digits = {key: 3 if base_metric(key) in SPEECH_METRICS else 6 for key in shown}
+    digits |= {key: 5 for key in shown if base_metric(key) == "seed_wer"}  # As the benchmark prints it.
     return [f"{values[key]:.{digits[key]}f}" if key in values else "" for key in shown]
 
 
@@ -113,15 +116,22 @@ def conclusions(rows: Sequence[Row], names: Mapping[str, str]) -> list[str]:
         sentences.append(
             f"The {metric} of {', '.join(listed)} shows no significant difference, so the loss has decided."
         )
+    folders = {row["checkpoint"] for row in rows if row["wavs"]}
     for row in rows:
         if against := row["against_second"]:
-            sentences.append(
-                f"The best run ({names[row['checkpoint']]}) {_relation(metric, against)} the second "
-                f"({names[against['second']]}) by {metric} ({_difference(against)})."
+            best, second = (
+                f"The best run ({names[row['checkpoint']]})",
+                f"the second ({names[against['second']]})",
             )
-    for row in rows:
-        if comparisons := row["against_baseline"]:
-            return [*sentences, _against_source(names[row["checkpoint"]], metric, comparisons)]
+            if folders:
+                best, second = names[row["checkpoint"]], names[against["second"]]
+            sentences.append(_sentence(best, second, metric, {metric: against, **against["other_metrics"]}))
+    for is_folder, kind in ((True, "folder"), (False, "fine-tune")):
+        for row in rows:
+            if (comparisons := row["against_baseline"]) and row["wavs"] == is_folder:
+                subject = f"The {kind} {names[row['checkpoint']]}"
+                sentences.append(_sentence(subject, "the pretrained model", metric, comparisons))
+                break
     return sentences
 
 
@@ -132,13 +142,11 @@ def _relation(metric: str, comparison: Comparison) -> str:
     return f"is {word} than" if comparison["significant"] else f"shows {word} from"
 
 
-def _against_source(name: str, metric: str, comparisons: Mapping[str, Comparison]) -> str:
+def _sentence(subject: str, rival: str, metric: str, comparisons: Mapping[str, Comparison]) -> str:
     outcomes = {each: outcome(each, comparison) for each, comparison in comparisons.items()}
     del outcomes[metric]
-    sentence = (
-        f"The fine-tune {name} {_relation(metric, comparisons[metric])} the pretrained model by {metric} "
-        f"({_difference(comparisons[metric])})"
-    )
+    first = comparisons[metric]
+    sentence = f"{subject} {_relation(metric, first)} {rival} by {metric} ({_difference(first)})"
     others = {word: [each for each in outcomes if outcomes[each] == word] for word in ("better", "worse")}
     rest = " and ".join(f"{word} by {', '.join(own)}" for word, own in others.items() if own)
     return f"{sentence}; it is {rest}." if rest else f"{sentence}."
