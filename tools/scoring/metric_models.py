@@ -15,6 +15,7 @@ from .asr.base import Utterance
 from .naturalness import Naturalness
 from .recognizer import Recognizer
 from .scores import Example
+from .seed_wer import seed_wer
 from .speaker_model import SpeakerModel
 
 log = logging.getLogger("lockstep.tools")
@@ -73,9 +74,9 @@ class MetricModels:
         asr_language: str | None,
         speaker_model: str | None = None,
     ) -> None:
-        self.metrics = {*metrics}
+        self.metrics, self._asr_language = {*metrics}, asr_language
         self.recognizer: Recognizer | None = None
-        if {"wer", "cer"} & self.metrics:
+        if {"wer", "cer", "seed_wer"} & self.metrics:
             log.info("Loading %s.", asr_model)
             self.recognizer = Recognizer(asr_model, asr_language)
         self.speaker_model: SpeakerModel | None = None
@@ -121,6 +122,8 @@ class MetricModels:
             for clip, values in examples.items():
                 heard = transcripts.get(clip, "")
                 rates = recognizer.error_rates(clip.text, heard, clip.language)
+                if "seed_wer" in self.metrics:
+                    rates |= seed_wer(clip.text, heard, self._asr_language or clip.language)
                 values |= {key: rate for key, rate in rates.items() if key in self.metrics} | {"heard": heard}
         return [examples[clip].copy() for clip in clips]
 
