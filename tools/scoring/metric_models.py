@@ -1,6 +1,5 @@
 """These are the models that some metrics need: for words, for voices, and for naturalness."""
 
-import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -17,8 +16,6 @@ from .recognizer import Recognizer
 from .scores import Example
 from .seed_wer import seed_wer
 from .speaker_model import SpeakerModel
-
-log = logging.getLogger("lockstep.tools")
 
 #: Speech that is no longer than this has ended at once. It is measured as `SILENCE_SECONDS` of silence.
 AT_ONCE_SECONDS, SILENCE_SECONDS = 0.1, 0.5
@@ -77,11 +74,9 @@ class MetricModels:
         self.metrics, self._asr_language = {*metrics}, asr_language
         self.recognizer: Recognizer | None = None
         if {"wer", "cer", "seed_wer"} & self.metrics:
-            log.info("Loading %s.", asr_model)
             self.recognizer = Recognizer(asr_model, asr_language)
         self.speaker_model: SpeakerModel | None = None
         if "similarity" in metrics and speaker_model:
-            log.info("Loading %s.", speaker_model)
             self.speaker_model = SpeakerModel(speaker_model)
         self.naturalness = Naturalness() if "mos" in metrics else None
 

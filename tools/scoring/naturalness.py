@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lockstep.length_groups import length_groups, map_groups
+from lockstep.loaded_models import loaded_once
 
 from ..core.errors import UsageError
 from .pretrained import inferring
@@ -37,7 +38,7 @@ class Naturalness:
         except ImportError as error:
             raise UsageError(f"mos needs DistillMOS: pip install distillmos ({error})") from None
         with redirect_stdout(io.StringIO()):  # It prints where its weights lie.
-            self.model: Any = ConvTransformerSQAModel().eval()
+            self.model: Any = loaded_once(lambda: Naturalness, ConvTransformerSQAModel).eval()
         self.model.cnn.to(memory_format=torch.channels_last)
 
     def __call__(self, wavs_16k: Sequence[Tensor]) -> list[float]:

@@ -1,5 +1,6 @@
 """This module loads the metric models of transformers, and runs them so that padding changes nothing."""
 
+import logging
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,9 +15,12 @@ from lockstep.device_errors import is_device_error
 from lockstep.executor.seeding import kept_random_state
 from lockstep.frontend.codecs import without_bars
 from lockstep.length_groups import length_groups
+from lockstep.loaded_models import loaded_once
 from lockstep.products import fast_products
 
 from ..core.errors import UsageError
+
+log = logging.getLogger("lockstep.tools")
 
 #: Published files may lack these weights, which are fixed or serve only training.
 _NOT_NEEDED = re.compile(r"masked_spec_embed|embed_positions|^objective\.")
@@ -59,6 +63,11 @@ def loading(what: str, way_out: str) -> Iterator[None]:
 
 def load_whole(auto_class: Any, name: str) -> Any:
     """Load a model in fp32. transformers would fill in a missing head with random numbers."""
+    return loaded_once(lambda: (auto_class, name), lambda: _load_whole(auto_class, name))
+
+
+def _load_whole(auto_class: Any, name: str) -> Any:
+    log.info("Loading %s.", name)
     model, info = auto_class.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
     if missing := sorted(key for key in info["missing_keys"] if not _NOT_NEEDED.search(key)):
         raise ValueError(f"it has no weights for {missing[0]}, so it was not trained for this task")

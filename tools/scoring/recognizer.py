@@ -11,6 +11,7 @@ import langcodes
 from lockstep.frontend.text.chinese import in_one_script
 from lockstep.frontend.text.identification import plain_language
 from lockstep.frontend.text.languages import base_of
+from lockstep.loaded_models import loaded_once
 
 from ..core.errors import UsageError
 from .asr.base import AsrModel, Utterance, standard_code
@@ -35,7 +36,7 @@ class Recognizer:
             "sequence-to-sequence recogniser."
         )
         with loading(f"the speech recogniser {name}", way_out):
-            self.asr = _load(name)
+            self.asr = loaded_once(lambda: (Recognizer, name), lambda: _load(name))
         self._name, self._language, self._doubted = name, language, set[str]()
         self.model, self.sample_rate = self.asr.model, self.asr.sample_rate
         if language and self.asr.codes and self.asr.code_of(language) is None:
