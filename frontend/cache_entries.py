@@ -22,6 +22,7 @@ _NESTED = ("features", "embeddings", "precomputed", "corpora", "copies", "weight
 _FLAT = {
     "durations": r"[0-9a-f]{16}\.(places|records)",
     "tokens": _DIGEST + r"\.bin(\..*)?",
+    "metrics": _DIGEST + r"\.json(\..*)?",
     "shards": _DIGEST + r"\.block|blocks\.bytes",
 }
 KINDS = (*_NESTED, *_FLAT)

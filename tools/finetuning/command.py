@@ -71,7 +71,7 @@ def finetune(options: FinetuneOptions) -> None:
             stack.enter_context(console.quiet())
         job = Finetune(options, ranks, console)
         stack.enter_context(keeping_models())
-        stack.enter_context(caching_metrics(job.source.data.cache_dir))
+        stack.enter_context(caching_metrics(job.source.data.cache_dir, ranks.device))
         stack.callback(gc.unfreeze)
         gc.freeze()  # Each collection would walk all that has been imported, which takes tenths of a second.
         job.on_rank_zero(lambda: job.begin(stack))

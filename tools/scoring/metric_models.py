@@ -11,6 +11,7 @@ from lockstep.frontend.speaker.encoder import RATE, SpeakerEncoder
 
 from ..core.speech import Recording
 from .asr.base import Utterance
+from .metric_cache import cached
 from .naturalness import Naturalness
 from .recognizer import Recognizer
 from .scores import Example
@@ -104,16 +105,20 @@ class MetricModels:
                 values["runaway"] = float(is_runaway(clip.seconds, clip.expected_seconds, clip.ended)), 1
         prompts = {clip: clip.prompt for clip in examples if clip.prompt is not None}
         if "similarity" in self.metrics and prompts:
-            cosines = _similarities(prompts, self.speaker_model or encoder())
+            model = self.speaker_model or encoder()
+            cosines = cached(lambda: _voice_inputs(prompts, model), lambda: _similarities(prompts, model))
             for clip, cosine in zip(prompts, cosines, strict=True):
                 examples[clip]["similarity"] = cosine, 1
-        if self.naturalness is not None:
-            scores = dict(zip(sounding, self.naturalness([clip.at(RATE) for clip in sounding]), strict=True))
+        if (naturalness := self.naturalness) is not None:
+            wavs = [clip.at(RATE) for clip in sounding]
+            opinions = cached(lambda: ("mos", wavs), lambda: naturalness(wavs))
+            scores = dict(zip(sounding, opinions, strict=True))
             for clip, values in examples.items():
                 values["mos"] = scores.get(clip, 1.0), 1
         if (recognizer := self.recognizer) is not None:
             said = [Utterance(clip.at(recognizer.sample_rate), clip.text, clip.language) for clip in sounding]
-            transcripts = dict(zip(sounding, recognizer.transcribe(said), strict=True))
+            texts = cached(lambda: ("heard", recognizer.identity, said), lambda: recognizer.transcribe(said))
+            transcripts = dict(zip(sounding, texts, strict=True))
             for clip, values in examples.items():
                 heard = transcripts.get(clip, "")
                 rates = recognizer.error_rates(clip.text, heard, clip.language)
@@ -121,6 +126,12 @@ class MetricModels:
                     rates |= seed_wer(clip.text, heard, self._asr_language or clip.language)
                 values |= {key: rate for key, rate in rates.items() if key in self.metrics} | {"heard": heard}
         return [examples[clip].copy() for clip in clips]
+
+
+def _voice_inputs(prompts: Mapping[Clip, Recording], model: SpeakerModel | SpeakerEncoder) -> object:
+    rate = model.sample_rate
+    pairs = [(clip.at(rate), prompt.name, prompt.samples(rate)) for clip, prompt in prompts.items()]
+    return "similarity", model.identity, pairs
 
 
 def _similarities(prompts: Mapping[Clip, Recording], model: SpeakerModel | SpeakerEncoder) -> list[float]:

@@ -19,6 +19,7 @@ from .asr.ctc import Ctc
 from .asr.seq2seq import Seq2Seq
 from .asr.whisper import Whisper
 from .error_rates import Normalizer, error_rates
+from .metric_cache import model_identity
 from .pretrained import loading
 
 log = logging.getLogger("lockstep.tools")
@@ -38,6 +39,7 @@ class Recognizer:
         with loading(f"the speech recogniser {name}", way_out):
             self.asr = loaded_once(lambda: (Recognizer, name), lambda: _load(name))
         self._name, self._language, self._doubted = name, language, set[str]()
+        self.identity = model_identity(name), language
         self.model, self.sample_rate = self.asr.model, self.asr.sample_rate
         if language and self.asr.codes and self.asr.code_of(language) is None:
             known = " ".join(sorted(self.asr.codes.values()))

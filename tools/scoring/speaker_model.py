@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lockstep.length_groups import map_groups
 
+from .metric_cache import model_identity
 from .pretrained import Batcher, inferring, load_whole, loading, pieces_of
 
 _LEAST_SECONDS = 0.5  # Less audio leaves the pooling no two frames.
@@ -25,7 +26,7 @@ class SpeakerModel:
 
             self.model = load_whole(AutoModelForAudioXVector, name)
             self._batcher = Batcher(name, self.model)
-        self.identity, self.sample_rate = name, self._batcher.sample_rate
+        self.identity, self.sample_rate = model_identity(name), self._batcher.sample_rate
 
     def embed_clips(self, clips: Sequence[Tensor]) -> Tensor:
         """Turn B clips of (N_i,) samples into unit vectors (B, dim). A long clip gets its pieces' mean."""

@@ -27,6 +27,7 @@ from ..core.networks import CPU
 from ..core.runs import content_of, resolved
 from ..scoring import error_rates
 from ..scoring.losses import full_precision
+from ..scoring.metric_cache import uncached
 from ..scoring.metric_models import MetricModels
 from ..scoring.scores import corpus_means, samples_of, values_of
 from ..scoring.speech import SpeechBench
@@ -98,7 +99,7 @@ class SpeechEvaluator(Evaluator):
         self._started, self._spent = time.monotonic(), 0.0
 
     def rehearse(self, executor: Executor) -> None:
-        with self._speaking(executor) as model:
+        with self._speaking(executor) as model, uncached():
             if model is not None:
                 self._bench.trial_run(model)
 
