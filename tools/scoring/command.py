@@ -1,7 +1,7 @@
 """This module runs `lockstep score`: it scores each checkpoint, and writes the ranking."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from ..core.errors import UsageError
 from ..core.opening import with_folder_as_pretrained
 from ..core.outputs import begins, check_target
 from .checkpoints import expand
+from .kept_clips import KeptClips
 from .options import RequestScoreOptions, ScoreOptions
 from .page import write_page
 from .ranking import Row, rows_of, write_json
@@ -69,8 +70,11 @@ def _score_requests(options: RequestScoreOptions, ranks: Ranks) -> list[Row]:
     return report(scorer, ranks, [*map(scorer.score_folder, options.wavs), *scores])
 
 
-def score(options: ScoreOptions) -> list[Row]:
-    """Score the checkpoints on all ranks. Rank 0 gets the rows of the ranking, and the others none."""
+def score(options: ScoreOptions, show: Callable[[Score, KeptClips], None] | None = None) -> list[Row]:
+    """Score the checkpoints on all ranks. Rank 0 gets the rows of the ranking, and the others none.
+
+    All ranks call `show` with each checkpoint's score on the CV data, and the speech kept for the page.
+    """
     check_target(options.out, "--out", begins(r'\[\s*\{\s*"format_version": \d+,\s*"checkpoint": '))
     check_target(
         options.html, "--html", begins(r"(?s)<!doctype html>.{,500}<title>Checkpoint scores</title>")
@@ -89,4 +93,7 @@ def score(options: ScoreOptions) -> list[Row]:
             scores = watcher.follow(watch.poll_seconds, watch.grace_seconds, partial(report, scorer, ranks))
         else:
             scores = score_all(options.model.checkpoints, scorer, ranks, options.rank_by)
+        if show is not None:
+            for each in scores:
+                show(each, scorer.clips_of(each))
         return report(scorer, ranks, scores)

@@ -187,6 +187,10 @@ class Scorer:
             while sum(each.share for each in self._spoken.values()) > 1:
                 del self._spoken[next(iter(self._spoken))]
 
+    def clips_of(self, score: Score) -> KeptClips:
+        kept = (clips for (path, _), clips in self._spoken.items() if str(path) == score.checkpoint)
+        return next(kept, KeptClips(self._ranks))
+
     def _kept(self, checkpoint: Checkpoint) -> KeptClips:
         return self._spoken.get((checkpoint.path, checkpoint.signature)) or KeptClips(self._ranks)
 
