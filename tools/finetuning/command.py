@@ -14,9 +14,11 @@ import torch
 
 import lockstep
 from lockstep import migrations
+from lockstep.executor import ExecutorConfig
 from lockstep.executor.checkpoint import state_files
 from lockstep.executor.checkpoint.weights_files import info_path, read_info
 from lockstep.executor.distributed.ranks import Ranks
+from lockstep.executor.metrics.file_loggers import TensorBoardLogger
 from lockstep.frontend.cache import digest, file_hash
 from lockstep.frontend.corpus.shard_files import use_cache_of
 from lockstep.frontend.speaker.encoder import SpeakerEncoder
@@ -37,12 +39,15 @@ from ..inference.requests import synthesize
 from ..preparation.recordings.command import prepare
 from ..scoring import error_rates
 from ..scoring.command import score
+from ..scoring.kept_clips import KeptClips
 from ..scoring.losses import full_precision
 from ..scoring.metric_cache import caching_metrics
 from ..scoring.metric_models import MetricModels
 from ..scoring.options import ScoreOptions
+from ..scoring.scores import Score
 from ..scoring.speech import one_thread
 from ..training.command import train
+from ..training.listening import show_speech
 from ..training.options import TrainOptions
 from . import summary
 from .console import Console
@@ -290,8 +295,19 @@ class Finetune:
             samples=PLAYED,
             device=options.device,
         )
-        score(scoring)
+        score(scoring, self._show)
         self.on_rank_zero(lambda: self._work.note("scores", inputs(), True, [scores, page]))
+
+    def _show(self, scored: Score, clips: KeptClips) -> None:
+        """Add the speech before or after to the last run's TensorBoard, at the chosen step."""
+        run, board, step = self._weights[-1].parent, None, 0
+        if self._ranks.rank == 0 and (run / "tensorboard").is_dir():
+            board = TensorBoardLogger(run, ExecutorConfig(model_dir=run), {})
+            step = read_info(self._weights[-1])["step"]
+        tag = "result/{}/before" if scored.baseline else "result/{}/after"
+        show_speech(board, tag, clips, scored.examples, step)
+        if board is not None:
+            board.flush()
 
     def sum_up(self, data: Corpora, drifts: dict[str, Drift], notes: Sequence[str]) -> None:
         options, folder = self._options, self._work.folder

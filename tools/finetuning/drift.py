@@ -58,7 +58,11 @@ class Comparison:
     def __init__(self, speakers: Sequence[str], texts: Sequence[str], language: str, folder: Path) -> None:
         self._language = language
         self._speakers, self._texts = list(speakers[:MOST_SPEAKERS]), list(islice(cycle(texts), TEXTS))
-        self._listing, self.before, self.after = folder / "requests.jsonl", folder / "before", folder / "after"
+        self._listing, self.before, self.after = (
+            folder / "requests.jsonl",
+            folder / "before",
+            folder / "after",
+        )
         label = {"language": language} if language else {}
         self.requests = [
             {"utt": self._utt(speaker, n), "text": text, "speaker": speaker, "seed": 1000 * n} | label
@@ -111,4 +115,6 @@ class Comparison:
     def _clip(self, path: Path, text: str) -> Clip:
         """`synthesize` has written silence where the model ended at once."""
         samples, rate = soundfile.read(path, dtype="float32")
-        return Clip(torch.from_numpy(samples) if samples.any() else torch.zeros(0), rate, text, self._language)
+        return Clip(
+            torch.from_numpy(samples) if samples.any() else torch.zeros(0), rate, text, self._language
+        )

@@ -1,4 +1,4 @@
-"""This hook sends audio and pictures of a few fixed sentences to the run's loggers."""
+"""This module sends speech to a run's loggers: a few fixed sentences, and what has been measured anyway."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -12,6 +12,7 @@ from torch import nn
 from lockstep.device_errors import is_out_of_memory
 from lockstep.executor import Executor, Hook
 from lockstep.executor.distributed.fsdp import is_sharded
+from lockstep.executor.metrics.loggers import Logger
 from lockstep.executor.model_parts import evaluating, unshipped
 from lockstep.executor.protocols import ConvertsWeights, supports
 from lockstep.executor.seeding import kept_random_state
@@ -25,9 +26,14 @@ from ..core.networks import CPU, build_model
 from ..core.speech import Request, Speech
 from ..inference.samples import request_for, sample_of
 from ..inference.speaker import Script, mel_of, speak_scripts
+from ..scoring.kept_clips import KeptClips
 from ..scoring.metric_models import AT_ONCE_SECONDS, SILENCE_SECONDS
+from ..scoring.scores import Examples
 
 log = logging.getLogger("lockstep.tools")
+
+#: So many clips of a round, and of a fine-tune's result, go to TensorBoard.
+SHOWN = 8
 
 
 def listening_hooks(family: Family, cv: object) -> list[Hook]:
@@ -134,6 +140,19 @@ class Listen(Hook):
         for name, picture in pictures.items():
             logger.log_image(f"{tag}/{name}", picture, step)
         self._introduced.add(tag)
+
+
+def show_speech(board: Logger | None, tag: str, clips: KeptClips, examples: Examples, step: int) -> None:
+    """Give `board` the first clips that were measured, each under `tag` with its id in place of `{}`.
+
+    All ranks must call this, and only rank 0 needs a `board`.
+    """
+    spoken = sorted(utt for utt, example in examples.items() if "prompt" in example)
+    for utt, clip in clips.gathered(spoken[:SHOWN]).items():
+        if board is not None:
+            heard = f"\nheard: {examples[utt]['heard']}" if "heard" in examples[utt] else ""
+            board.log_audio(tag.format(utt), clip.padded.clamp(-1, 1).numpy(), clip.sample_rate, step)
+            board.log_text(tag.format(utt), f"text:  {clip.text}{heard}", step)
 
 
 def whole_model(

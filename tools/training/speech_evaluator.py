@@ -29,9 +29,9 @@ from ..scoring import error_rates
 from ..scoring.losses import full_precision
 from ..scoring.metric_cache import uncached
 from ..scoring.metric_models import MetricModels
-from ..scoring.scores import corpus_means, samples_of, values_of
+from ..scoring.scores import Examples, corpus_means, samples_of, values_of
 from ..scoring.speech import SpeechBench
-from .listening import whole_model
+from .listening import show_speech, whole_model
 
 log = logging.getLogger("lockstep.tools")
 
@@ -73,6 +73,7 @@ class SpeechEvaluator(Evaluator):
         if config.skip_losing_rounds and SPEECH_METRICS[self._metric] == "min":
             self.flawless = 0.0
         self._started = self._spent = 0.0
+        self._shown_step: int | None = None
 
     def _digest(self) -> str:
         """Return a digest of all that bears on the metric. Weights count by their content, and may move."""
@@ -117,9 +118,17 @@ class SpeechEvaluator(Evaluator):
         began = time.monotonic()
         with self._speaking(executor) as model:
             examples = self._bench.measure(model, f"Step {executor.step}", interrupted)
+        if all(examples.values()):  # No rank was interrupted.
+            self._show(executor, examples)
         self._spent += time.monotonic() - began
         self.metrics = corpus_means(examples, self._members, [self._metric])
         return samples_of(values_of(examples, self._metric).values()) or [math.nan]
+
+    def _show(self, executor: Executor, examples: Examples) -> None:
+        """Only TensorBoard gets the clips, since a tracker would upload a voice unasked."""
+        weights = "CV_EMA" if executor.step == self._shown_step else "CV"  # The EMA speaks second.
+        board, self._shown_step = executor.logger.members.get("tensorboard"), executor.step
+        show_speech(board, f"{weights}_speech/{{}}", self._bench.clips, examples, executor.step)
 
     def on_fit_end(self, executor: Executor) -> None:
         if self._spent:
