@@ -68,14 +68,20 @@ def test_a_sharded_model_says_the_same(speech_run, tmp_path):
     assert every(np.corrcoef(whole[step], sharded[step])[0, 1] > 0.99 for step in whole)
 
 
-def test_a_sentence_that_cannot_be_spoken_does_not_stop_the_run(regression_run, tmp_path, caplog):
-    runs.fit(regression_run.words, tmp_path, "listening.sentences=[你好, good]", "train_conf.max_steps=1")
+def test_the_samples_are_one_batch_and_one_that_fails_only_warns(
+    regression_run, tmp_path, caplog, monkeypatch
+):
+    batches, speak_many = [], MelFamily.speak_many
+    monkeypatch.setattr(MelFamily, "speak_many", lambda *of: batches.append(len(of[2])) or speak_many(*of))
+    more = "listening={utterances: 1, sentences: [你好, good]}", "train_conf.max_steps=1"
+    runs.fit(regression_run.words, tmp_path, *more)
+    assert batches == [2]
     assert "knows no symbol of '你好'" in caplog.text and (tmp_path / "best.pt").exists()
     assert "listen_sentence_2/synthesised" in events_in(tmp_path).Tags()["audio"]
 
 
 @pytest.mark.parametrize(
-    "owner, name", [(MelFamily, "speak"), (MelFamily, "leave_device"), (listening, "sample_of")]
+    "owner, name", [(MelFamily, "speak_many"), (MelFamily, "leave_device"), (listening, "sample_of")]
 )
 def test_no_exception_in_a_sample_costs_the_save(speech_run, tmp_path, monkeypatch, caplog, owner, name):
     def fail(*_):

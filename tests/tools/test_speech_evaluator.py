@@ -12,9 +12,11 @@ from lockstep.tools import average
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.recipe import load_recipe
 from lockstep.tools.families.mel.family import MelFamily
+from tests.checks import every
 from tests.executor.toy import assert_identical, metrics, terminate
 from tests.launch import launch
 from tests.tools import runs
+from tests.tools.test_listening import events_in
 from tests.tools.test_score import scored
 
 pytestmark = pytest.mark.slow
@@ -39,6 +41,10 @@ def test_training_is_unchanged_and_the_metric_is_that_of_score(speech_run, evalu
     for row, tag in ((raw, "CV/mcd"), (ema, "CV_EMA/mcd")):
         assert row["measures"]["mcd"] == pytest.approx(dict(metrics(evaluated, tag))[row["step"]], rel=1e-6)
     assert raw["measures"] != ema["measures"]
+    events = events_in(evaluated)
+    groups = sorted(tag.partition("/")[0] for tag in events.Tags()["audio"])
+    assert groups == 3 * ["CV_EMA_speech"] + 3 * ["CV_speech"]
+    assert every([each.step for each in events.Audio(tag)] == [2, 4] for tag in events.Tags()["audio"])
 
     words = ["--src_path", str(evaluated), "--dst_model", str(tmp_path / "mean.pt"), "--val_best"]
     average.main([*words, "--num=1"])
@@ -55,12 +61,13 @@ def test_the_metric_does_not_depend_on_the_ranks(speech_run, evaluated, tmp_path
     launch(runs.fit, 2, [*speech_run.words, *SHORT, MCD], tmp_path, *start, more)
     (_, first), (_, last) = metrics(tmp_path, "CV/mcd")
     assert first == pytest.approx(read_info(evaluated / "best.pt")["loss_dict"]["mcd"], rel=1e-6) != last
+    assert len(events_in(tmp_path).Tags()["audio"]) == 3
 
 
 def fit_with_a_signal_in_a_round(words, folder):
-    speak = MelFamily.speak
+    speak = MelFamily.speak_many
     if os.environ["RANK"] == "1":
-        MelFamily.speak = lambda *arguments: terminate() or speak(*arguments)
+        MelFamily.speak_many = lambda *arguments: terminate() or speak(*arguments)
     runs.fit(words, folder)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import logging.handlers
 import os
 import random
 import re
@@ -24,16 +25,22 @@ from lockstep.executor.checkpoint.state_files import list_states
 from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.frontend.audio import read_audio
 from lockstep.frontend.corpus.config import DataConfig
+from lockstep.frontend.speaker.encoder import SpeakerEncoder
 from lockstep.storage import files_below
 from lockstep.tools import export, finetune, score, synthesize
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.finetuning.corpora import corpora, options_for_prepare, why_prepare
-from lockstep.tools.finetuning.drift import Change
+from lockstep.tools.finetuning.drift import Change, Comparison
 from lockstep.tools.finetuning.source import SourceModel
 from lockstep.tools.finetuning.work import Work
+from lockstep.tools.scoring import pretrained
 from lockstep.tools.scoring.distances import mel_cepstral_distortion
+from lockstep.tools.scoring.recognizer import Recognizer
+from tests.checks import every
 from tests.launch import ROOT, launch
 from tests.tools import runs
+from tests.tools.test_listening import events_in
+from tests.tools.test_metric_cache import tiny_recognizer
 
 pytestmark = pytest.mark.slow
 
@@ -87,8 +94,15 @@ def tuned(speech_run, tmp_path_factory):
     source, data, out = root / "source", clips(root / "Ann's voice"), root / "new voice"
     drop = ["--drop_speakers", "bass", "robot", "soprano", "tenor"]
     export.main(["--checkpoint", str(speech_run.folder), "--out", str(source), *drop])
+    shown = logging.handlers.BufferingHandler(1000)
+    logging.getLogger().addHandler(shown)
+    try:
+        printed = tune(source, data, out)
+    finally:
+        logging.getLogger().removeHandler(shown)
+    messages = [record.getMessage() for record in shown.buffer]
     return SimpleNamespace(
-        source=source, data=data, out=out, work=work_of(out), printed=tune(source, data, out)
+        source=source, data=data, out=out, work=work_of(out), printed=printed, messages=messages
     )
 
 
@@ -161,20 +175,68 @@ def test_two_ranks_that_one_follows_end_with_the_same_weights(tuned, tmp_path):
     torch.testing.assert_close(runs.weights(tmp_path / "two.work/run"), runs.weights(tuned.work / "run"))
 
 
-def test_a_person_sees_a_few_lines_and_the_log_has_the_rest(tuned, tmp_path, caplog):
-    caplog.set_level("INFO")
-    printed = tune(tuned.source, tuned.data, tmp_path / "out", "--work_dir", tmp_path / "elsewhere")
-    lines = [*printed.splitlines(), *caplog.messages]
+def test_a_person_sees_a_few_lines_and_the_log_has_the_rest(tuned):
+    lines = [*tuned.printed.splitlines(), *tuned.messages]
     assert len(lines) < 25 and not re.search("[0-9a-f]{16}", "\n".join(lines))
-    assert "resynthesised" in printed and "Training on 1 x cpu" not in caplog.text
-    assert "Training on 1 x cpu" in (tmp_path / "elsewhere/finetune.log").read_text()
-    assert sorted(os.listdir(tmp_path)) == ["elsewhere", "out"]
+    assert "resynthesised" in tuned.printed and "Training on 1 x cpu" not in "\n".join(lines)
+    assert "encoder is untrained" in "\n".join(tuned.messages)
+    assert "Training on 1 x cpu" in (tuned.work / "finetune.log").read_text()
 
 
 def test_the_summary_says_when_the_untrained_weights_have_won(tuned, tmp_path):
     harmful = "train_conf.optim_conf.lr=3", "train_conf.cv_at_start=true", "train_conf.monitor=loss"
-    printed = tune(tuned.source, tuned.data, tmp_path / "out", "--keep_speakers", *harmful)
+    more = "--keep_speakers", "--work_dir", tmp_path / "elsewhere"
+    printed = tune(tuned.source, tuned.data, tmp_path / "out", *more, *harmful)
     assert "No step of the training `run` has beaten" in printed and "No step" not in tuned.printed
+    assert sorted(os.listdir(tmp_path)) == ["elsewhere", "out"]
+    assert (tmp_path / "elsewhere/finetune.log").is_file()
+
+
+def calls_of(patch, owner, name):
+    """The arguments of each call from now on."""
+    calls, own = [], getattr(owner, name)
+    patch.setattr(owner, name, lambda *given, **more: calls.append(given) or own(*given, **more))
+    return calls
+
+
+@pytest.fixture(scope="module")
+def heard_twice(tuned, tmp_path_factory):
+    """Two fine-tunes by `wer`, with other seeds. They speak slowly, or the tiny model's clips are mute."""
+    root, launches = tmp_path_factory.mktemp("heard_twice"), []
+    words = ["--asr_model", tiny_recognizer(root / "asr"), "--measures=wer", "train_conf.monitor=wer"]
+    words += ["listening.asr_language=en", "synthesis.speed=0.2", "train_conf.loggers=[tensorboard]"]
+    for seed in (0, 1):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("LOCKSTEP_CACHE", str(root / "cache"))
+            loads = calls_of(patch, pretrained, "_load_whole"), calls_of(patch, SpeakerEncoder, "__init__")
+            heard, spoken = calls_of(patch, Recognizer, "transcribe"), calls_of(patch, Comparison, "speak")
+            tune(tuned.source, tuned.data, root / "out", *words, f"train_conf.seed={seed}")
+        after, before = json.loads((root / "out.work/scores.json").read_text())
+        counts = {"loads": list(map(len, loads)), "heard": [len(said) for _, said in heard]}
+        sides = [folder.name for _, _, folder, _ in spoken]
+        launches.append(SimpleNamespace(**counts, sides=sides, after=after, before=before))
+    return *launches, root / "out.work"
+
+
+def test_each_model_is_loaded_once_and_hears_nothing_twice(heard_twice):
+    first, second, _ = heard_twice
+    assert first.loads == second.loads == [1, 1]
+    # The one round, which is also "after", the old voice before and after, the ceiling, and "before".
+    assert (first.heard, first.sides) == ([2, 6, 6, 2, 2], ["before", "after"])
+    assert (second.heard, second.sides) == ([2, 6], ["after"])
+    assert every(first.before[key] == second.before[key] for key in ("per_utterance", "ceiling"))
+
+
+def test_tensorboard_plays_the_speech_that_was_measured(heard_twice):
+    first, _, work = heard_twice
+    events, row = events_in(work / "run"), first.after["per_utterance"][0]
+    tags, utts = ("CV_speech/{}", "result/{}/after", "result/{}/before"), first.after["per_utterance"]
+    assert {*events.Tags()["audio"]} == {tag.format(each["utt"]) for tag in tags for each in utts}
+    (chosen,), (after,), (before,) = (events.Audio(tag.format(row["utt"])) for tag in tags)
+    assert chosen.step == after.step == before.step == 4
+    assert chosen.encoded_audio_string == after.encoded_audio_string != before.encoded_audio_string
+    (text,) = events.Tensors(f"CV_speech/{row['utt']}/text_summary")
+    assert re.search(f"{row['text']}\\s+heard: {row['heard']}$", text.tensor_proto.string_val[0].decode())
 
 
 def test_changed_audio_or_settings_start_another_run_and_keep_the_first(tuned, tmp_path, caplog):

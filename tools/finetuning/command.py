@@ -77,10 +77,9 @@ def finetune(options: FinetuneOptions) -> None:
         job = Finetune(options, ranks, console)
         stack.enter_context(keeping_models())
         stack.enter_context(caching_metrics(job.source.data.cache_dir, ranks.device))
-        stack.callback(gc.unfreeze)
-        gc.freeze()  # Each collection would walk all that has been imported, which takes tenths of a second.
         job.on_rank_zero(lambda: job.begin(stack))
-        gc.freeze()
+        _free_memory()
+        gc.freeze()  # Each later collection would walk all that the checks have imported and loaded.
         data = job.make_corpora()
         for stage in job.source.stages:
             if not job.train_stage(stage, data):
@@ -110,11 +109,7 @@ class Finetune:
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         with self._ranks.watchdog.watching(None):
-            result = self._ranks.on_rank_zero(work)
-        gc.collect()  # The next step has the device to itself.
-        move_models_to_cpu()
-        torch.cuda.empty_cache()
-        return result
+            return self._ranks.on_rank_zero(work)
 
     def say(self, text: str, done: bool = False) -> None:
         if self._ranks.rank == 0:
@@ -153,6 +148,7 @@ class Finetune:
         if why:
             self.say(f"Preparing the recordings, since {why}")
             prepare(options_for_prepare(options, self.source, folder))
+            _free_memory()
         return self.on_rank_zero(lambda: corpora(options, config, folder if why else None, self._work))
 
     def train_stage(self, stage: Stage, data: Corpora) -> bool:
@@ -193,6 +189,7 @@ class Finetune:
                 dist_backend=options.dist_backend,
             )
             train(training)
+            _free_memory()
         if chosen := self.on_rank_zero(choose_weights):
             self._weights.append(chosen)
         return chosen is not None
@@ -217,8 +214,11 @@ class Finetune:
                 except UsageError as error:  # Such as for texts in a script that the source has never seen.
                     log.warning("The source's voices cannot be compared. %s", error)
                     return {}
+                finally:
+                    _free_memory()
                 models = {name: self._metric_models([name]).to(device) for name in ("similarity", *measures)}
                 found = comparison.drifts(models, self._encoder().to(device))
+            move_models_to_cpu()
             work.note("old voices", inputs, found)
         return {name: Drift(*each) for name, each in found.items()}
 
@@ -230,6 +230,7 @@ class Finetune:
         if self._work.result(step, inputs) is None:
             written = comparison.speak(source.before, comparison.before, self._options.device)
             self._work.note(step, inputs, True, written)
+            _free_memory()
 
     def export(self, dropped: Sequence[str]) -> Sequence[str]:
         """Export unless the target holds this very result, and return the family's notes on it."""
@@ -250,6 +251,7 @@ class Finetune:
             base_model=base_model,
         )
         notes = export(exporting)
+        _free_memory()
         self._work.note("export", inputs, {"files": self._target.contents().own, "notes": notes})
         return notes
 
@@ -265,6 +267,7 @@ class Finetune:
             synthesize(
                 SynthesizeOptions(model=model, text=text, out=path, request=request, device=options.device)
             )
+            _free_memory()
             self._work.note("sample", (self._trained, text), True, [path])
 
     def measure(self, data: Corpora) -> None:
@@ -296,6 +299,7 @@ class Finetune:
             device=options.device,
         )
         score(scoring, self._show)
+        _free_memory()
         self.on_rank_zero(lambda: self._work.note("scores", inputs(), True, [scores, page]))
 
     def _show(self, scored: Score, clips: KeptClips) -> None:
@@ -342,6 +346,13 @@ class Finetune:
     def _encoder(self) -> SpeakerEncoder:
         recipe = self.source.recipe
         return SpeakerEncoder.load(recipe.speaker_encoder.weights, cache_dir=recipe.data.cache_dir)
+
+
+def _free_memory() -> None:
+    """Let the next step have the device to itself."""
+    gc.collect()
+    move_models_to_cpu()
+    torch.cuda.empty_cache()
 
 
 def _speaking_with(earlier: Sequence[Path]) -> list[str]:

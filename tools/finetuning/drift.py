@@ -24,6 +24,7 @@ from ..scoring.metric_models import Clip, MetricModels
 from ..scoring.scores import lower_is_better, samples_of, values_of
 
 MOST_SPEAKERS, TEXTS = 20, 6
+_HALF = TEXTS // 2
 #: A voice has drifted if a measure is worse by more than this, and by more than its noise.
 TOLERANCE = 0.1
 
@@ -104,11 +105,10 @@ class Comparison:
             [self._clip(folder / f"{self._utt(speaker, n)}.wav", text) for n, text in enumerate(self._texts)]
             for folder in (self.before, self.after)
         )
-        halves = (torch.cat([clip.padded for clip in before[start::2]]) for start in (1, 0))
-        prompts = [Recording(speaker, audio=(samples, before[0].sample_rate)) for samples in halves]
+        prompts = [_joined(speaker, before[_HALF:]), _joined(speaker, before[:_HALF])]
 
         def prompted(clips: Sequence[Clip]) -> list[Clip]:
-            return [replace(clip, prompt=prompts[n % 2]) for n, clip in enumerate(clips)]
+            return [replace(clip, prompt=prompts[n // _HALF]) for n, clip in enumerate(clips)]
 
         return prompted(before), prompted(after)
 
@@ -118,3 +118,8 @@ class Comparison:
         return Clip(
             torch.from_numpy(samples) if samples.any() else torch.zeros(0), rate, text, self._language
         )
+
+
+def _joined(name: str, clips: Sequence[Clip]) -> Recording:
+    whole = replace(clips[0], samples=torch.cat([clip.samples for clip in clips]))
+    return Recording(name, audio=(whole.padded, whole.sample_rate))
