@@ -66,7 +66,7 @@ def test_the_metric_does_not_depend_on_the_ranks(speech_run, evaluated, tmp_path
 
 def fit_with_a_signal_in_a_round(words, folder):
     speak = MelFamily.speak_many
-    if os.environ["RANK"] == "1":
+    if os.environ["RANK"] == "0":  # So few requests are one batch, which leaves the other rank idle.
         MelFamily.speak_many = lambda *arguments: terminate() or speak(*arguments)
     runs.fit(words, folder)
 

@@ -381,9 +381,8 @@ def test_voices_that_have_drifted_are_dropped(regression_run, campplus_weights, 
     export.main(
         ["--checkpoint", str(regression_run.folder), "--out", str(source), "--drop_speakers", *others]
     )
-    rough = "train_conf.optim_conf.lr=0.1", "train_conf.scheduler_conf.warmup_steps=0"
-    audible = "synthesis.speed=0.7", f"speaker_encoder.weights={campplus_weights}"
-    printed = tune(source, tuned.data, out, *rough, *audible)
+    rough = "train_conf.optim_conf.lr=0.03", "train_conf.scheduler_conf.warmup_steps=0"
+    printed = tune(source, tuned.data, out, *rough, f"speaker_encoder.weights={campplus_weights}")
     assert "Dropped the voice alto, which has drifted: likeness" in printed
     assert lockstep.Voice.load(out, device="cpu").speakers == ["Ann's voice"]
     assert not any(b"alto" in content for content in contents(out).values())

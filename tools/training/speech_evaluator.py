@@ -49,6 +49,7 @@ class SpeechEvaluator(Evaluator):
         `corpora` has each of several --cv_data by its name. A monitor such as `me/wer` speaks only that one.
         """
         recipe, fault = family.recipe, None
+        self._ranks = ranks
         self._family, self._monitor, config = family, recipe.train_conf.monitor, recipe.listening
         name, _, self._metric = self._monitor.rpartition("/")
         cv, self._members = (corpora[name], {}) if name else (cv, members(family.data, cv, corpora))
@@ -118,7 +119,7 @@ class SpeechEvaluator(Evaluator):
         began = time.monotonic()
         with self._speaking(executor) as model:
             examples = self._bench.measure(model, f"Step {executor.step}", interrupted)
-        if all(examples.values()):  # No rank was interrupted.
+        if not any(self._ranks.all_gather(interrupted())):
             self._show(executor, examples)
         self._spent += time.monotonic() - began
         self.metrics = corpus_means(examples, self._members, [self._metric])
