@@ -67,9 +67,9 @@ class SpeakerEncoder(nn.Module):
         """Load a ModelScope id, a file, a folder or "untrained". The encoder starts on the CPU."""
         if weights == "untrained":
             logger.warning("The speaker encoder is untrained: good for a demo or a test, not for real voices")
-            return loaded_once(lambda: (cls, weights), lambda: cls(untrained_state(), "untrained"))
+            return loaded_once(lambda: ("CAM++", weights), lambda: cls(untrained_state(), "untrained"))
         path = locate(os.fspath(weights), cache_dir)
-        return loaded_once(lambda: (cls, file_hash(path)), lambda: cls._of_file(path))
+        return loaded_once(lambda: ("CAM++", file_hash(path)), lambda: cls._of_file(path))
 
     @classmethod
     def _of_file(cls, path: Path) -> "SpeakerEncoder":

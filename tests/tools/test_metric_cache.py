@@ -8,6 +8,7 @@ import torch
 
 from lockstep.frontend.cache_entries import list_entries
 from lockstep.frontend.speaker.encoder import RATE, SpeakerEncoder
+from lockstep.frontend.speaker.onnx_network import _PROBE, open_session
 from lockstep.loaded_models import keeping_models, loaded_once, move_models_to_cpu
 from lockstep.tools.core.networks import CPU
 from lockstep.tools.core.speech import Recording
@@ -79,6 +80,16 @@ def test_models_are_shared_only_within_the_block():
     with keeping_models():
         assert (kept := model()) is model()
     assert model() is not kept
+
+
+def test_the_copies_of_an_onnx_file_share_a_session(tmp_path):
+    pytest.importorskip("onnxruntime")
+    paths = [tmp_path / name for name in ("source.onnx", "export.onnx", "other.onnx")]
+    for path, content in zip(paths, (_PROBE, _PROBE, _PROBE.replace(b"x", b"z")), strict=True):
+        path.write_bytes(content)
+    with keeping_models():
+        source, export, other = map(open_session, paths)
+    assert source is export and other.get_inputs()[0].name == "z"
 
 
 @pytest.mark.gpu
