@@ -81,6 +81,7 @@ def finetune(options: FinetuneOptions) -> None:
         _free_memory()
         gc.freeze()  # Each later collection would walk all that the checks have imported and loaded.
         data = job.make_corpora()
+        _free_memory()
         for stage in job.source.stages:
             if not job.train_stage(stage, data):
                 return job.say("The training has stopped. Run the same command to go on.")
@@ -99,13 +100,13 @@ class Finetune:
         self.source = SourceModel(options)
         self._work = Work(options.work_dir or default_work_dir(options.out))
         self._target = export_target(options.out)
+        #: On rank 0: the recipe by which the source speaks.
+        self._speaking_recipe: Mapping[str, object] = {}
         #: The chosen file of each finished stage.
         self._weights: list[Path] = []
         #: On rank 0: a hash of each finished stage's inputs and files, and the source's named voices.
         self._trained: list[str] = []
         self._old_voices: Sequence[str] = ()
-        #: On rank 0: the recipe by which the source speaks.
-        self._speaking_recipe: Mapping[str, object] = {}
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         with self._ranks.watchdog.watching(None):
@@ -148,7 +149,6 @@ class Finetune:
         if why:
             self.say(f"Preparing the recordings, since {why}")
             prepare(options_for_prepare(options, self.source, folder))
-            _free_memory()
         return self.on_rank_zero(lambda: corpora(options, config, folder if why else None, self._work))
 
     def train_stage(self, stage: Stage, data: Corpora) -> bool:
