@@ -100,13 +100,13 @@ class Finetune:
         self.source = SourceModel(options)
         self._work = Work(options.work_dir or default_work_dir(options.out))
         self._target = export_target(options.out)
-        #: On rank 0: the recipe by which the source speaks.
-        self._speaking_recipe: Mapping[str, object] = {}
         #: The chosen file of each finished stage.
         self._weights: list[Path] = []
         #: On rank 0: a hash of each finished stage's inputs and files, and the source's named voices.
         self._trained: list[str] = []
         self._old_voices: Sequence[str] = ()
+        #: On rank 0: the recipe by which the source speaks.
+        self._speaking_recipe: Mapping[str, object] = {}
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         with self._ranks.watchdog.watching(None):
@@ -125,10 +125,10 @@ class Finetune:
         family = self.source.open()
         self._old_voices, self._speaking_recipe = family.speakers, family.recipe.model_dump(mode="json")
         try:
-            self._metric_models(options.measures)
+            models = self._metric_models(options.measures)
         except UsageError as error:
             raise UsageError(f"{error}\nOr do without that measure, as in --measures similarity.") from None
-        if "similarity" in options.measures or (self._old_voices and not options.keep_speakers):
+        if models.needs_encoder or (self._old_voices and not options.keep_speakers):
             self._encoder()
         if earlier := migrations.earlier_work(options.out):
             work.move_here(earlier)
@@ -216,7 +216,10 @@ class Finetune:
                     return {}
                 finally:
                     _free_memory()
-                models = {name: self._metric_models([name]).to(device) for name in ("similarity", *measures)}
+                # The tolerance for a voice's likeness is one for CAM++.
+                listening = source.recipe.listening.model_copy(update={"speaker_model": None})
+                metrics = "similarity", *measures
+                models = {name: MetricModels.of_recipe([name], listening).to(device) for name in metrics}
                 found = comparison.drifts(models, self._encoder().to(device))
             move_models_to_cpu()
             work.note("old voices", inputs, found)
@@ -293,6 +296,7 @@ class Finetune:
             by_name=True,
             asr_model=source.recipe.listening.asr_model,
             asr_language=self._asr_language(data),
+            speaker_model=source.recipe.listening.speaker_model,
             out=scores,
             html=page,
             samples=PLAYED,
@@ -331,17 +335,17 @@ class Finetune:
         self.say("\n".join(lines))
 
     def _asr(self) -> object:
-        """Return what stands for the recogniser in a step's inputs."""
+        """Return what stands for the recogniser and any speaker model in a step's inputs."""
         listening = self.source.recipe.listening
-        return listening.asr_model, listening.asr_language, error_rates.VERSION
+        speaker = [listening.speaker_model] if listening.speaker_model else []
+        return listening.asr_model, listening.asr_language, error_rates.VERSION, *speaker
 
     def _asr_language(self, data: Corpora) -> str | None:
         """Name English where `prepare` has heard nothing else. Guessing doubles the recogniser's work."""
         return self.source.recipe.listening.asr_language or ("en" if data.is_english else None)
 
     def _metric_models(self, measures: Sequence[str]) -> MetricModels:
-        listening = self.source.recipe.listening
-        return MetricModels(measures, listening.asr_model, listening.asr_language)
+        return MetricModels.of_recipe(measures, self.source.recipe.listening)
 
     def _encoder(self) -> SpeakerEncoder:
         recipe = self.source.recipe
