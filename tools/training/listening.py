@@ -1,4 +1,4 @@
-"""This hook sends audio and pictures of a few fixed sentences to the run's loggers."""
+"""This module sends speech to a run's loggers: a few fixed sentences, and what has been measured anyway."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -12,6 +12,7 @@ from torch import nn
 from lockstep.device_errors import is_out_of_memory
 from lockstep.executor import Executor, Hook
 from lockstep.executor.distributed.fsdp import is_sharded
+from lockstep.executor.metrics.loggers import Logger
 from lockstep.executor.model_parts import evaluating, unshipped
 from lockstep.executor.protocols import ConvertsWeights, supports
 from lockstep.executor.seeding import kept_random_state
@@ -22,12 +23,17 @@ from lockstep.models.errors import ModelError
 from ..core.errors import UsageError
 from ..core.family import Family
 from ..core.networks import CPU, build_model
-from ..core.speech import Request
+from ..core.speech import Request, Speech
 from ..inference.samples import request_for, sample_of
-from ..inference.speaker import Script, mel_of
+from ..inference.speaker import Script, mel_of, speak_scripts
+from ..scoring.kept_clips import KeptClips
 from ..scoring.metric_models import AT_ONCE_SECONDS, SILENCE_SECONDS
+from ..scoring.scores import Examples
 
 log = logging.getLogger("lockstep.tools")
+
+#: So many clips of a round, and of a fine-tune's result, go to TensorBoard.
+SHOWN = 8
 
 
 def listening_hooks(family: Family, cv: object) -> list[Hook]:
@@ -55,20 +61,27 @@ class Listen(Hook):
 
     def on_cv_end(self, executor: Executor, loss_dict: dict[str, float]) -> None:
         def log_samples(model: nn.Module) -> None:
-            for tag, request in self._requests.items():
+            for tag, (script, speech) in self._speak(model, executor.step).items():
                 with self._forgiving(executor.step):
-                    self._log(model, executor, tag, request)
+                    self._log(executor, tag, script, speech)
 
         self._with_model(executor, log_samples)
 
     def rehearse(self, executor: Executor) -> None:
-        def speak_longest(model: nn.Module) -> None:
-            longest = max(self._requests.values(), key=lambda request: len(request.text))
-            Script.of(self._family, model, longest).speech()
+        self._with_model(executor, lambda model: self._speak(model, executor.step))
 
-        self._with_model(executor, speak_longest)
+    def _speak(self, model: nn.Module, step: int) -> dict[str, tuple[Script, Speech]]:
+        """Speak all samples together, and return those that have not failed by their tags."""
+        scripts, spoken = {}, {}
+        for tag, request in self._requests.items():
+            with self._forgiving(step):
+                scripts[tag] = Script.of(self._family, model, request)
+        for (tag, script), outcomes in zip(scripts.items(), speak_scripts([*scripts.values()]), strict=True):
+            with self._forgiving(step):
+                spoken[tag] = script, script.speech(script.sentences(outcomes))
+        return spoken
 
-    def _with_model(self, executor: Executor, speak: Callable[[nn.Module], None]) -> None:
+    def _with_model(self, executor: Executor, speak: Callable[[nn.Module], object]) -> None:
         """Call `speak` with the whole model on the rank that has loggers. All ranks must call this."""
         with executor.patient(), kept_random_state(executor.device):
             # A rank that went on after an error in this collective would leave the others waiting in it.
@@ -108,12 +121,12 @@ class Listen(Hook):
             for n, text in enumerate(config.sentences)
         }
 
-    def _log(self, model: nn.Module, executor: Executor, tag: str, request: Request) -> None:
+    def _log(self, executor: Executor, tag: str, script: Script, speech: Speech) -> None:
         from ..core.pictures import mel_picture  # matplotlib is slow to import.
 
         family, logger, step = self._family, executor.logger, executor.step
-        script, rate = Script.of(family, model, request), family.sample_rate
-        heard = {"synthesised": torch.from_numpy(script.speech().samples)}
+        request, rate = self._requests[tag], family.sample_rate
+        heard = {"synthesised": torch.from_numpy(speech.samples)}
         if tag not in self._introduced:
             logger.log_text(tag, request.text, step)
             heard |= {"recording": request.recording.samples(rate)} if request.recording else {}
@@ -127,6 +140,19 @@ class Listen(Hook):
         for name, picture in pictures.items():
             logger.log_image(f"{tag}/{name}", picture, step)
         self._introduced.add(tag)
+
+
+def show_speech(board: Logger | None, tag: str, clips: KeptClips, examples: Examples, step: int) -> None:
+    """Give `board` the first clips that were measured, each under `tag` with its id in place of `{}`.
+
+    All ranks must call this, and only rank 0 needs a `board`.
+    """
+    spoken = sorted(utt for utt, example in examples.items() if "prompt" in example)
+    for utt, clip in clips.gathered(spoken[:SHOWN]).items():
+        if board is not None:
+            heard = f"\nheard: {examples[utt]['heard']}" if "heard" in examples[utt] else ""
+            board.log_audio(tag.format(utt), clip.padded.clamp(-1, 1).numpy(), clip.sample_rate, step)
+            board.log_text(tag.format(utt), f"text:  {clip.text}{heard}", step)
 
 
 def whole_model(
