@@ -38,6 +38,11 @@ def test_every_form_of_a_line_is_read_as_the_benchmark_reads_it(tmp_path):
     ]
 
 
+def test_the_quotes_of_a_spreadsheet_are_no_part_of_a_field(tmp_path):
+    (request,) = requests_in(tmp_path, '"a"|"Say ""no""."')
+    assert (request.out.name, request.text) == ("a.wav", 'Say "no".')
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -47,6 +52,7 @@ def test_every_form_of_a_line_is_read_as_the_benchmark_reads_it(tmp_path):
         ("b|Dr. No|Doctor No", "the prompt 'Doctor No' is no audio file"),
         ("b|Before.|prompts/p.wav|", "the text is empty"),
         ("b|x|prompts/q.wav|y", "there is no prompt prompts/q.wav"),
+        ("Good night.|b", "the utt 'Good night.' looks like the text"),
         ("a|Again.", "the utt 'a' is there twice"),
     ],
 )

@@ -11,6 +11,8 @@ from lockstep.frontend.audio import AUDIO_SUFFIXES
 from lockstep.frontend.copies import fetch_on_demand
 from lockstep.frontend.corpus.formats.lines import MAX_LINE, read_lines
 from lockstep.frontend.corpus.formats.seed_tts import LAYOUTS
+from lockstep.frontend.corpus.formats.table import Splitter
+from lockstep.frontend.corpus.formats.values import is_name, is_punctuated
 
 from ..core.errors import UsageError
 from ..core.flags import LABELS, SETTINGS, WORDS
@@ -38,13 +40,14 @@ def read_requests(path: Path, out_dir: Path, default: SpeechRequest, by_name: bo
     requests: dict[str, SpeechRequest] = {}
     lines = list(read_lines(str(path)))
     is_seed_tts = any("|" in line and not line.lstrip().startswith("{") for _, line in lines[:1])
+    splitter = Splitter("|", (line for _, line in lines if is_seed_tts))
     for number, line in lines:
         where = f"{path}:{number}: "
         if len(line) > MAX_LINE:
             raise UsageError(
                 f"{where}the line has more than {MAX_LINE:,} characters. Split its text among rows."
             )
-        row, others = (_read_fields if is_seed_tts else _read_json)(line, where)
+        row, others = _read_fields(splitter.split(line), where) if is_seed_tts else _read_json(line, where)
         utt = row["utt"]
         if set(utt) & set("/\\\0") or not utt.strip() or len(utt.encode()) > 240:
             raise UsageError(
@@ -78,9 +81,9 @@ def find_file(name: str, listing: Path) -> Path | None:
     return next((place for place in found if os.path.isfile(place)), None)
 
 
-def _read_fields(line: str, where: str) -> tuple[dict[str, Any], tuple[str, ...]]:
+def _read_fields(cells: list[str], where: str) -> tuple[dict[str, Any], tuple[str, ...]]:
     """Return what a line of a meta.lst asks for, and the ground truth that it names."""
-    cells = [cell.strip() for cell in line.split("|")]
+    cells = [cell.strip() for cell in cells]
     row = dict(zip(LAYOUTS.get(len(cells), ()), cells, strict=False))
     files = [key for key in ("prompt", "ground_truth") if row.get(key)]
     if not row:
@@ -89,6 +92,8 @@ def _read_fields(line: str, where: str) -> tuple[dict[str, Any], tuple[str, ...]
         fault = f"the {wrong[0]} {row[wrong[0]]!r:.80} is no audio file"
     elif not row["text"]:
         fault = "the text is empty"
+    elif is_punctuated(row["utt"]) and is_name(row["text"]):
+        fault = f"the utt {row['utt']!r:.80} looks like the text"
     else:
         if len(cells) == 3:  # The benchmark's scripts drop the suffix in this form alone.
             row["utt"] = row["utt"].removesuffix(".wav")

@@ -126,9 +126,13 @@ class RequestBench:
         self._refuse("Checking the requests", lambda item: _script(writer, item), f"{name} cannot speak ")
 
     def measure(
-        self, system: System, models: MetricModels, encoder: Callable[[], SpeakerEncoder], kept: KeptClips
+        self,
+        system: System,
+        models: MetricModels,
+        encoder: Callable[[], SpeakerEncoder],
+        kept: KeptClips | None,
     ) -> Examples:
-        """Return the examples in the list's order, and put the speech into `kept`."""
+        """Return the examples in the list's order, and put the speech into `kept` if that is given."""
         languages = {} if models.recognizer is None else self._languages
         if models.recognizer is not None:
             for language, text in {languages[item.utt]: item.request.text for item in self._items}.items():
@@ -145,7 +149,8 @@ class RequestBench:
                 clips.append(
                     Clip(said.samples, said.sample_rate, text, language, prompt, expected, said.ended)
                 )
-            kept.keep((item.utt for item in items), clips)
+            if kept is not None:
+                kept.keep((item.utt for item in items), clips)
             return [*map(self._example, items, clips, reals, models.measure(clips, encoder))]
 
         examples = shared(self._ranks, "Measuring", measured, self._groups)

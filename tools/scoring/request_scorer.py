@@ -56,17 +56,17 @@ class RequestScorer(Scorer):
             self._bench.check_model(writer, name)
         score = Score(name, info.get("step"), info.get("epoch"), bool(info.get("ema")))
         score.synthesis = writer.family.recipe.synthesis.model_dump()
-        self._measure(score, model_system(writer, name), kept)
+        self._measure(score, model_system(writer, name), kept if self.options.samples else None)
         self._keep(checkpoint, kept)
         return score
 
     def score_folder(self, folder: Path) -> Score:
         score = Score(str(folder), None, None, False)
         self.infos[score.checkpoint] = {}
-        self._measure(score, folder_system(folder), KeptClips(self._ranks))
+        self._measure(score, folder_system(folder), None)
         return score
 
-    def _measure(self, score: Score, system: System, kept: KeptClips) -> None:
+    def _measure(self, score: Score, system: System, kept: KeptClips | None) -> None:
         with full_precision():
             models = self._loaded_metric_models()
             score.examples = self._bench.measure(system, models, lambda: self._encoder, kept)
