@@ -45,6 +45,8 @@ EXTRAS = {
     ],
     "s3": ["s3fs>=2025.3"],  # For another store, install its own package for fsspec, such as gcsfs.
     "seed_wer": ["zhconv"],  # Only Chinese needs it. It is under the GPL.
+||||||| 563fb23
+    "serve": ["fastapi>=0.115", "uvicorn>=0.30"],
     "tokenizers": ["tokenizers"],
     "vocos": [],  # Its download needs only what Lockstep itself installs.
     "wandb": ["wandb"],
@@ -61,6 +63,7 @@ DEV = [
     "setuptools>=70.1",  # A test builds a wheel with it, offline.
     *("datasets", "lhotse", "webdataset"),  # We read what they write.
     *("HyperPyYAML>=1.2.3", "ruamel.yaml<0.19"),  # For the stand-in of CosyVoice.
+    "openai",  # The tests of `serve` call it as apps do.
     "torchdata",  # We resume its loader by that loader's own state.
     "vocos",  # Our Vocos is tested against that package.
 ]
