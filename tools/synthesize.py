@@ -23,7 +23,7 @@ def parse(argv: Sequence[str]) -> SynthesizeOptions:
     add("--text")
     add("--text_file", type=Path, metavar="FILE", help="a file with the text, in place of --text")
     add("--out", type=Path, metavar="WAV")
-    add("--requests", type=Path, metavar="JSONL", help="rows with utt, text, and prompt or speaker")
+    add("--requests", type=Path, metavar="FILE", help="JSONL with utt, text and a voice, or a meta.lst")
     add("--out_dir", type=Path, help="takes UTT.wav for each request")
     add_voice(parser)
     args = parser.parse(argv)
