@@ -45,7 +45,6 @@ EXTRAS = {
     ],
     "s3": ["s3fs>=2025.3"],  # For another store, install its own package for fsspec, such as gcsfs.
     "seed_wer": ["zhconv"],  # Only Chinese needs it. It is under the GPL.
-||||||| 563fb23
     "serve": ["fastapi>=0.115", "uvicorn>=0.30"],
     "tokenizers": ["tokenizers"],
     "vocos": [],  # Its download needs only what Lockstep itself installs.
