@@ -32,6 +32,8 @@ class Piece:
     words: range = range(0)
     reason: str = ""
     detail: str = ""
+    #: It grows from 0 with the chance of a wrong word. Right words seldom reach 1.
+    uncertainty: float = 0.0
 
     def touches(self, later: "Piece") -> bool:
         """Return whether the two share a phrase or a word."""
@@ -44,7 +46,8 @@ class Piece:
         phrases = range(
             min(self.phrases.start, later.phrases.start), max(self.phrases.stop, later.phrases.stop)
         )
-        return replace(self if self.reason else later, phrases=phrases, words=words)
+        uncertainty = max(self.uncertainty, later.uncertainty)
+        return replace(self if self.reason else later, phrases=phrases, words=words, uncertainty=uncertainty)
 
 
 def match_heard(heard: Sequence[str], words: Sequence[Word]) -> list[Piece]:

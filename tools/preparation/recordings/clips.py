@@ -27,7 +27,7 @@ from .pairing import TAG_REACH, paired
 from .rows import Row
 from .work import Span, Work, at_16k
 
-REVISION = 1  # Raise it when a recording is cut or filtered differently.
+REVISION = 2  # Raise it when a recording is cut or filtered differently.
 _NO_SPEECH = 3.0  # seconds; a longer pause is reported, with its beginning to hear
 _VOICE_WINDOW = 1.5  # seconds of speech that tell a voice
 _MOS_SAMPLES = 122880  # samples that DistillMOS takes at a time
@@ -108,6 +108,7 @@ def _voices(work: Work, pieces: list[Piece]) -> dict[int, Voice]:
 def _of_clip(work: Work, clip: Piece, words: list[Word], voices: dict[int, Voice]) -> Row:
     own = words[clip.words.start : clip.words.stop]
     row = _row(work.span(clip.phrases), text_of(own), clip.reason, clip.detail)
+    row |= {"uncertainty": clip.uncertainty, "is_transcribed": not work.recording.cues}
     if clip.reason:
         return row
     row["source_start"], row["source_end"] = _with_room_for_tags(work, clip, row["text"])

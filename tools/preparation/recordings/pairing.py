@@ -151,10 +151,23 @@ def _transcribed(work: Work, language: str) -> tuple[list[Piece], list[Word]]:
     for at, each in enumerate(heard):
         own = range(bisect_right(stops, at), bisect_right(firsts, at))
         fault = _fault(work, at, each, language) or ("" if own else "the recogniser heard no words")
-        pieces.append(Piece(range(at, at + 1), own, "unsure" * bool(fault), fault))
+        uncertainty = each.log_probability / _UNSURE
+        pieces.append(Piece(range(at, at + 1), own, "unsure" * bool(fault), fault, uncertainty))
         if len(pieces) > 1 and pieces[-2].touches(pieces[-1]):  # A price is one word, and may hold a pause.
             pieces[-2:] = [pieces[-2].joined(pieces[-1])]
+    if language == "en":  # Whisper is sure of many of its mistakes, which a second model does not share.
+        for at, found in enumerate(_ctc_mismatches(work, pieces, words)):
+            pieces[at] = replace(pieces[at], uncertainty=pieces[at].uncertainty + float(found.max(initial=0)))
     return pieces, words
+
+
+def _ctc_mismatches(work: Work, pieces: Sequence[Piece], words: list[Word]) -> list[np.ndarray]:
+    """Return the CTC aligner's mismatch for each word of each piece. The pieces cover all phrases."""
+    emissions, found = _emissions(work), []
+    for piece in pieces:
+        scores, own = list(islice(emissions, len(piece.phrases))), words[piece.words.start : piece.words.stop]
+        found.append(mismatch(torch.cat(scores), own) if own else np.zeros(0))
+    return found
 
 
 def _checked(
@@ -164,13 +177,12 @@ def _checked(
         return words[piece.words.start : piece.words.stop]
 
     mismatches: dict[int, np.ndarray] = {}
-    emissions = _emissions(work)
-    for at, piece in enumerate(pieces):
-        if language == "en":
-            scores = torch.cat(list(islice(emissions, len(piece.phrases))))
-            found = mismatch(scores, words_in(piece)) if piece.words else np.zeros(0)
-        else:
-            found = _misheard("".join(heard[each] for each in piece.phrases), words_in(piece))
+    if language == "en":
+        of_pieces = _ctc_mismatches(work, pieces, words)
+    else:
+        of_pieces = [_misheard("".join(heard[at] for at in each.phrases), words_in(each)) for each in pieces]
+    for at, found in enumerate(of_pieces):
+        pieces[at] = replace(pieces[at], uncertainty=float(found.max(initial=0)))
         if found.max(initial=0) > 1:
             mismatches[at] = found
     # Whisper hears 30 s at most, and what is longer gives no clip anyway.
