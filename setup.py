@@ -60,6 +60,7 @@ DEV = [
     "setuptools>=70.1",  # A test builds a wheel with it, offline.
     *("datasets", "lhotse", "webdataset"),  # We read what they write.
     *("HyperPyYAML>=1.2.3", "ruamel.yaml<0.19"),  # For the stand-in of CosyVoice.
+    "selenium>=4.20",  # It drives Chromium through our pages.
     "torchdata",  # We resume its loader by that loader's own state.
     "vocos",  # Our Vocos is tested against that package.
 ]
@@ -73,7 +74,7 @@ setup(
     python_requires=">=3.10",
     packages=["lockstep", "lockstep.migrations", *(f"lockstep.{name}" for name in INNER)],
     package_dir={"lockstep": "lockstep", **{f"lockstep.{folder}": folder for folder in FOLDERS}},
-    package_data={"": ["py.typed", "**/*.html", "*.yaml"], "lockstep.conf": ["demo_corpus/*/*"]},
+    package_data={"": ["py.typed", "**/*.html", "**/*.js", "*.yaml"], "lockstep.conf": ["demo_corpus/*/*"]},
     install_requires=[
         "torch>=2.9",
         "torchaudio>=2.9",
