@@ -15,6 +15,7 @@ if not __package__:  # Run as a script, perhaps from a checkout that is not inst
 
 from lockstep.tools.cli import run
 from lockstep.tools.core.arguments import Parser, positive
+from lockstep.tools.core.flags import add_corrections
 from lockstep.tools.core.metrics import ASR_MODEL
 from lockstep.tools.preparation.recordings.command import prepare
 from lockstep.tools.preparation.recordings.options import ALIGNER, MAX_SECONDS, PrepareOptions
@@ -46,6 +47,7 @@ def parse(argv: Sequence[str]) -> PrepareOptions:
         metavar="N",
         help="the audio track, from 1; by default by language, or a player's",
     )
+    add_corrections(parser)
     parser.add_device()
     parser.epilog = (
         f"It also takes {', '.join(KEYS)}, as key=value.\n\n" + str(parser.epilog).partition("\n\n")[2]
@@ -67,6 +69,7 @@ def parse(argv: Sequence[str]) -> PrepareOptions:
         max_seconds=args.max_seconds,
         trust_text=args.trust_text,
         track=args.track,
+        corrections=tuple(args.corrections),
         device=args.device,
         speaker_weights=recipe.speaker_encoder.weights,
         encoding=recipe.data.encoding,

@@ -1,6 +1,7 @@
 """Small recordings from the demo corpus, and `prepare` on them with no model that needs a download."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,11 @@ def run(out, *sources, **options):
 def lists(out):
     paths = {name: out / f"{name}.jsonl" for name in ("train", "cv", "rejected")}
     return {name: list(map(json.loads, path.read_text().splitlines())) for name, path in paths.items()}
+
+
+def on_page(page):
+    """The columns of the clips that a page lists."""
+    return json.loads(re.search('type="application/json">(.*?)</script>', page)[1])["columns"]
 
 
 def kept(found):

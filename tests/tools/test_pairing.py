@@ -2,6 +2,9 @@
 
 from types import SimpleNamespace
 
+import pytest
+import torch
+
 from lockstep.frontend.recordings.cues import Cue
 from lockstep.frontend.recordings.pauses import Phrase
 from lockstep.tools.preparation.recordings.pairing import paired
@@ -36,6 +39,22 @@ def test_a_phrase_does_not_keep_the_words_of_its_neighbour():
 
 def test_a_last_word_of_which_nothing_was_heard_needs_no_second_opinion():
     assert kept(PHRASES[::2], ["Radio tv.", "Buenos días."]) == [["Buenos", "días."]]
+
+
+@pytest.mark.parametrize(("language", "order"), [("en", [0, 2, 1]), ("de", [0, 1, 2])])
+def test_a_transcript_is_uncertain_by_whisper_and_in_english_by_the_aligner_too(language, order):
+    def emissions(letters):
+        frames = torch.tensor([each for letter in letters for each in (ord(letter) - 96, 0)])
+        return (10.0 * torch.nn.functional.one_hot(frames, 27)).log_softmax(1)
+
+    written = [(" Bring it.", -0.05), (" Ring it.", -0.1), (" Bring it.", -0.3)]
+    work = SimpleNamespace(phrases=PHRASES, seconds=60, recording=SimpleNamespace(cues=[]))
+    work.each = lambda task, spans, *_: iter(
+        [emissions("bringit")] * 3 if task == "recognising" else written[: len(spans)]
+    )
+    pieces = paired(work, language)[0]
+    assert sorted(range(3), key=lambda at: pieces[at].uncertainty) == order
+    assert pieces[1].joined(pieces[2]).uncertainty == pieces[order[-1]].uncertainty
 
 
 def test_chinese_transcripts_are_stored_in_one_script():

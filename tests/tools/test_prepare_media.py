@@ -12,7 +12,7 @@ from lockstep.tools.preparation.recordings.options import PrepareOptions
 from lockstep.tools.preparation.recordings.report import page
 from tests.frontend.test_spoken_text import subtitles
 from tests.frontend.videos import Sound, video
-from tests.tools.prepared import PHRASES, RATE, kept, record, run, speech, texts
+from tests.tools.prepared import PHRASES, RATE, kept, on_page, record, run, speech, texts
 
 
 def assert_says(found, cues):
@@ -96,10 +96,15 @@ def test_flags_become_options(tmp_path):
     )
 
 
-def test_the_report_takes_linear_time(tmp_path):
-    (tmp_path / "a.flac").write_bytes(b"")
+def test_the_report_takes_linear_time_and_puts_the_least_certain_clips_first():
     row = {"audio": "a.flac", "text": "", "speaker": "ann", "source": "a", "reason": "", "detail": ""}
     rows = [row | {"utt": f"u{at}", "source_start": at, "source_end": at + 1} for at in range(50_000)]
+    rows[0] |= {"reason": "noisy"}
+    rows[1] |= {"uncertainty": 2, "is_reviewed": True}
+    rows[7] |= {"uncertainty": 0.5}
+    rows[8] |= {"text": "Far too long for its second."}
+    rows[9] |= {"uncertainty": 1}
     began = time.process_time()
-    assert page(rows, tmp_path, [], {}).count("<audio") == 4
+    starts = on_page(page(rows, [], [], {}))["source_start"]
+    assert starts == [9, 7, 8, *range(2, 7), *range(10, 50_000), 1, 0]
     assert time.process_time() - began < 3

@@ -27,6 +27,17 @@ def add_stored_embeddings(parser: Parser) -> None:
     parser.add_argument("--stored_embeddings", type=Path, metavar="SHARD", help=purpose)
 
 
+def add_corrections(parser: Parser) -> None:
+    parser.add_argument(
+        "--corrections",
+        action="append",
+        type=lambda path: Path(path).expanduser(),
+        default=[],
+        metavar="FILE",
+        help="a file that the page report.html has saved; it is applied, and kept for later runs",
+    )
+
+
 def add_settings(parser: Parser) -> None:
     add_stored_embeddings(parser)
     for name, (kind, purpose) in SETTINGS.items():

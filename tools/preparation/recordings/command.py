@@ -20,3 +20,10 @@ def prepare(options: PrepareOptions) -> Path:
 
     run(options)
     return options.out
+
+
+def review_advice(out: Path) -> list[str]:
+    """Return a line that points to a prepared corpus's page, if nobody has reviewed some transcripts."""
+    from .folder import Folder
+
+    return Folder(out).review_advice

@@ -6,7 +6,7 @@ A correction names a stretch of a recording, not a row. So it outlasts new names
 import os
 import re
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 from itertools import product
@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, JsonValue
 
 from lockstep.frontend.text.markup import UNSPACED
 
-from .rows import Row
+from .rows import Row, speaker_name
 
 #: This is a line of a list.
 Fields = dict[str, JsonValue]
@@ -66,6 +66,33 @@ class Correction(BaseModel):
     goes_to: Literal["train", "cv", "kept", "rejected"] | None = None
     #: These are the row's new values. None takes a key out.
     changes: Fields = {}
+    #: This is when it was made on the page, in UTC and ISO 8601.
+    time: str = ""
+    #: This is a digest of the line that it was taken from, so that no line is taken twice.
+    origin: str = ""
+
+
+def merged(stored: Sequence[Correction], new: Iterable[Correction]) -> list[Correction]:
+    """Add the `new` corrections, each before those made after it, so that files may come in any order."""
+    waiting, result = deque(sorted(new, key=lambda each: (not each.time, each.time))), []
+    for each in stored:
+        while waiting and "" < waiting[0].time < each.time:
+            result.append(waiting.popleft())
+        result.append(each)
+    return [*result, *waiting]
+
+
+def conflicts(corrections: Sequence[Correction]) -> Iterator[tuple[int, int]]:
+    """Yield the indices of a clip's last two texts, if the page and a list gave them independently."""
+    by_place = defaultdict(list)
+    for at, each in enumerate(corrections):
+        if each.place and "text" in each.changes:
+            by_place[each.place].append(at)
+    for first, second in (own[-2:] for own in by_place.values() if len(own) > 1):
+        one, two = corrections[first], corrections[second]
+        is_lost = one.changes["text"] not in (one.text, two.text, two.changes["text"])
+        if is_lost and bool(one.time) != bool(two.time):
+            yield first, second
 
 
 def new_paths(before: Collection[Audio], known: Iterable[Audio], now: Collection[Audio]) -> dict[Audio, str]:
@@ -165,8 +192,10 @@ def _apply(correction: Correction, place: Place, clips: Clips, max_seconds: floa
         if row["source_end"] - row["source_start"] > max_seconds:
             return "its clip is longer than --max_seconds"
         speaker = row["speaker"] or _likeliest_speaker(correction, clips.of(place_of(row).audio))
-        row.update(reason="", detail="", text=correction.text, speaker=speaker)
+        text = row["text"] if "text" in row.get("changes", {}) else correction.text
+        row.update(reason="", detail="", text=text, speaker=speaker or speaker_name(row["label"]))
     _change(row, correction.goes_to, correction.changes)
+    row["is_reviewed"] = True
     return ""
 
 

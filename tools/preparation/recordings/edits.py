@@ -1,15 +1,21 @@
-"""This module reads the lists of a prepared corpus, and finds what the user has changed in them."""
+"""This module finds what the user has changed: in the lists of a prepared corpus, or on its page."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from pydantic import ValidationError
+
 from lockstep.decoding import open_text
+from lockstep.frontend.cache import digest
 
 from ...core.errors import UsageError
 from .corrections import Correction, Fields, Place
 from .rows import LISTS, REJECTION_KEYS, ListName
+
+MANIFEST, CORRECTIONS = "prepare.json", "corrections.jsonl"
+_SAVED = "corrections?*.jsonl"  # The page adds the time to the name, and a browser may add " (1)".
 
 
 class Line(NamedTuple):
@@ -36,6 +42,69 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, Fields]]:
 def as_json_lines(objects: Iterable[object]) -> str:
     text = "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in objects)
     return text.encode(errors="backslashreplace").decode()  # A path need not be Unicode.
+
+
+def _read_corrections(path: Path) -> Iterator[tuple[int, Correction]]:
+    for number, fields in read_json_lines(path):
+        try:
+            yield number, Correction.model_validate(fields)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise UsageError(
+                f"{path}, line {number}, is no correction ({'.'.join(map(str, fault['loc']))}: "
+                f"{fault['msg']}). Repair it or delete it; nothing was changed."
+            ) from None
+
+
+def stored_corrections(out: Path) -> list[Correction]:
+    path = out / CORRECTIONS
+    return [each for _, each in _read_corrections(path)] if path.exists() else []
+
+
+def _saved_corrections(path: Path) -> list[Correction]:
+    """Return the corrections in a file that the page has saved, each with its `origin`."""
+    if not path.is_file():
+        raise UsageError(
+            f"{path} is no file. Give --corrections the one that the page has saved. One that has been "
+            "applied is not needed again."
+        )
+    corrections = []
+    for number, each in _read_corrections(path):
+        text = each.changes.get("text", each.text)
+        if not each.place or each.goes_to != "rejected" and not (isinstance(text, str) and text.strip()):
+            raise UsageError(
+                f"{path}, line {number}, has no {'text' if each.place else 'place'}. Repair it or delete it; "
+                "nothing was changed."
+            )
+        corrections.append(each.model_copy(update={"origin": each.origin or digest(each.model_dump())}))
+    if not corrections:
+        raise UsageError(f"{path} holds no corrections. Save them again on the page.")
+    return corrections
+
+
+def new_corrections(out: Path, named: Sequence[Path] = ()) -> dict[Path, list[Correction]]:
+    """Return what is not stored yet of the files that the page has saved, `named` or lying in `out`."""
+    taken, found = {each.origin for each in stored_corrections(out)}, {}
+    for path in dict.fromkeys([*named, *sorted(out.glob(_SAVED))]):
+        found[path] = [each for each in _saved_corrections(path) if each.origin not in taken]
+        taken |= {each.origin for each in found[path]}
+    return found
+
+
+def refuse_unapplied(corpora: Sequence[str], named: Sequence[Path]) -> None:
+    """Refuse corrections that would be lost on corpora which are read as they are, without `prepare`."""
+    prepared = [Path(each) for each in corpora if (Path(each) / MANIFEST).is_file()]
+    for out in prepared:
+        for path in (path for path, new in new_corrections(out, named).items() if new):
+            raise UsageError(
+                f"{out} does not have the corrections of {path} yet. Run the `lockstep prepare` that made it "
+                "again, with that file as --corrections. Then run this command without that flag."
+            )
+    if named and not prepared:
+        raise UsageError(
+            f"--corrections is for recordings that go through `prepare`, and {', '.join(corpora)} is taken "
+            "as it is. Leave that flag out, or give the --data and --prepare of the run that made the page."
+        )
 
 
 def find_edits(

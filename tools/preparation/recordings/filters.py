@@ -1,6 +1,5 @@
 """This module decides what needs all clips at hand: their speakers, the quality filters, and the CV set."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -10,7 +9,7 @@ from lockstep.frontend.cache import digest
 from lockstep.frontend.recordings.tags import count_sounds
 from lockstep.frontend.speaker.clustering import TELLING, Voice, find_speakers, least_cosine, unit
 
-from .rows import Row
+from .rows import Row, speaker_name
 
 # These are dB: too noisy, below the speaker's usual, and never too noisy.
 _NOISY, _NOISIER, _QUIET_ENOUGH = 10.0, 12.0, 25.0
@@ -69,7 +68,7 @@ def _name_speakers(rows: list[Row]) -> None:
         for voice in np.argsort(-np.bincount(nearest, seconds[unnamed], len(found)), kind="stable"):
             own = unnamed[nearest == voice]
             labels = Counter(rows[at]["label"] for at in own)
-            label = re.sub(r"\s+", "_", max(labels, key=labels.__getitem__, default="").strip()) or "speaker"
+            label = speaker_name(max(labels, key=labels.__getitem__, default=""))
             if label in names and unit(means[names.index(label)]) @ found[voice] > _ONE_PERSON:
                 owners[own] = names.index(label)
                 continue

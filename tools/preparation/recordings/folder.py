@@ -8,19 +8,18 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from lockstep.executor.files import checksum, sync_folder, write_atomically, writing
 from lockstep.migrations import prepared_corpus
 
 from ...core.errors import UsageError
-from .corrections import Audio, Correction, added_rows, apply, new_paths, place_of, updated
-from .edits import Line, as_json_lines, find_edits, read_json_lines
+from .corrections import Audio, Correction, added_rows, apply, conflicts, merged, new_paths, place_of, updated
+from .edits import CORRECTIONS, MANIFEST, Line, as_json_lines, find_edits, new_corrections, stored_corrections
 from .report import page
 from .rows import LISTS, ListName, Row, fields_of, list_of
 
-MANIFEST, WORK, PAGE = "prepare.json", ".work", "report.html"
-CORRECTIONS, ORPHANS, EARLIER = "corrections.jsonl", "orphans.jsonl", ".earlier"
+WORK, PAGE, ORPHANS, EARLIER = ".work", "report.html", "orphans.jsonl", ".earlier"
 FORMAT_VERSION = 2
 _JOURNALS = "written"
 
@@ -33,6 +32,8 @@ class Manifest(BaseModel):
     checksums: dict[str, int] = {}
     notices: list[str] = []
     passed_over: dict[str, str] = {}
+    #: This counts the kept clips whose text the recogniser wrote, and that nobody has reviewed.
+    unreviewed: int = 0
     recordings: list[Audio] = []
     #: The user's edits are what differs from these lines.
     lists: dict[ListName, list[Line]] = {name: [] for name in LISTS}
@@ -101,7 +102,18 @@ class Folder:
     @property
     def notices(self) -> list[str]:
         """Return what the user should know of the corrections, as of the last finished run."""
-        return self._manifest.notices
+        return [*self._manifest.notices, *self.review_advice]
+
+    @property
+    def review_advice(self) -> list[str]:
+        """Return a line that points to the page, if it has transcripts that nobody has reviewed."""
+        if not self._manifest.unreviewed:
+            return []
+        return [
+            f"The recogniser wrote the texts of {self._manifest.unreviewed:,} clips that nobody has "
+            f"reviewed, and some may be wrong. Open {self._out / PAGE} in a browser, correct the first "
+            "ones, and save. Then run the same command with --corrections and the saved file."
+        ]
 
     @property
     def passed_over(self) -> dict[str, str]:
@@ -110,6 +122,30 @@ class Folder:
     @property
     def is_empty(self) -> bool:
         return not self._manifest.lists["train"] and not self._manifest.lists["cv"]
+
+    def add_corrections(self, named: Sequence[Path], recordings: Collection[Audio]) -> list[str]:
+        """Store what is new in the files that the page has saved, and return a line on each such file."""
+        found, earlier = new_corrections(self._out, named), set(self._manifest.recordings)
+        paths_and_hashes = {part for audio in (*earlier, *recordings) for part in audio}
+        audio = {path: {each.place.audio for each in own if each.place} for path, own in found.items()}
+        for path, own in audio.items():
+            if own and not any(paths_and_hashes.intersection(each) for each in own):
+                raise UsageError(
+                    f"{path} belongs to another corpus: it corrects {min(own)[0]}, which is not among these "
+                    "recordings. Run without that file; nothing was changed."
+                )
+        if new := [each for own in found.values() for each in own]:
+            unknown = set().union(*audio.values()) - earlier  # They may have moved since the page was made.
+            self.begin()
+            new = updated(new, new_paths(unknown, unknown, recordings))
+            self._store(merged(stored_corrections(self._out), new))
+        return [
+            f"New corrections in {path}: {len(own):,}. Later runs keep them without that file."
+            if own
+            else f"{path} holds no new correction."
+            for path, own in found.items()
+            if own or path in named
+        ]
 
     def is_done(self, inputs: str) -> bool:
         """Return whether these inputs have been prepared, and nothing in the folder has changed since."""
@@ -124,7 +160,7 @@ class Folder:
 
     def begin(self) -> None:
         """Mark the folder as ours. A list that cannot be read is refused now, and not after the long work."""
-        self._stored_corrections()
+        stored_corrections(self._out)
         if self._old_checksums is None:
             find_edits(self._out, self._manifest.lists)
             self._save(inputs="")
@@ -152,7 +188,7 @@ class Folder:
             clips |= {audio: crc for audio, crc in old.items() if crc in new}
             self._back_up(any(each.may_be_edited for each in unresolved))
         old_edits, unresolved, notices = prepared_corpus.resolve(unresolved, rows)
-        stored = self._stored_corrections()
+        stored = stored_corrections(self._out)
         corrections = [*stored, *old_edits, *edits]
         known = [each.place.audio for each in corrections if each.place]
         corrections = updated(corrections, new_paths(manifest.recordings, known, recordings))
@@ -167,13 +203,16 @@ class Folder:
 
         # The edits are safe before any list is touched.
         if corrections != stored:
-            write_atomically({self._out / CORRECTIONS: as_json_lines(map(_as_json, corrections))})
-        write_atomically({self._out / PAGE: page(rows, self._out, notices, passed_over)})
+            self._store(corrections)
+        write_atomically({self._out / PAGE: page(rows, corrections, notices, passed_over)})
         self._write_orphans(orphans)
         self._old_checksums = None
         self._manifest = Manifest(
             notices=notices,
             passed_over=passed_over,
+            unreviewed=sum(
+                row["is_transcribed"] for row in rows if not (row["reason"] or row.get("is_reviewed"))
+            ),
             recordings=sorted(recordings),
             lists=lists,
             orphans=orphans,
@@ -197,6 +236,12 @@ class Folder:
             f"{CORRECTIONS}, line {', '.join(own)}."
             for (source, why), own in numbers.items()
         ]
+        notices += [
+            f"A clip got two texts, one on the page and one in a list, and "
+            f"{corrections[second].changes['text']!r} goes over {corrections[first].changes['text']!r}. "
+            f"Correct it once more, or delete the wrong one: {CORRECTIONS}, line {second + 1} or {first + 1}."
+            for first, second in conflicts(corrections)
+        ]
         if orphans:
             notices.append(
                 f"The recordings of {orphans} clips no longer exist. The clips are kept, and {ORPHANS} lists "
@@ -209,18 +254,8 @@ class Folder:
             )
         return notices
 
-    def _stored_corrections(self) -> list[Correction]:
-        path, corrections = self._out / CORRECTIONS, []
-        for number, fields in read_json_lines(path) if path.exists() else ():
-            try:
-                corrections.append(Correction.model_validate(fields))
-            except ValidationError as error:
-                fault = error.errors()[0]
-                raise UsageError(
-                    f"{path}, line {number}, is no correction ({'.'.join(map(str, fault['loc']))}: "
-                    f"{fault['msg']}). Repair it or delete it; nothing was changed."
-                ) from None
-        return corrections
+    def _store(self, corrections: Sequence[Correction]) -> None:
+        write_atomically({self._out / CORRECTIONS: as_json_lines(map(_as_json, corrections))})
 
     def _orphans(self, before: dict[ListName, list[Line]], recordings: Collection[Audio]) -> Iterator[Line]:
         earlier = self._manifest.orphans if (self._out / ORPHANS).exists() else []

@@ -23,6 +23,8 @@ class PrepareOptions:
     max_seconds: float = MAX_SECONDS
     trust_text: bool = False
     track: int | None = None
+    #: These are files that the page has saved.
+    corrections: tuple[Path, ...] = ()
     device: str = "auto"
     #: This is `speaker_encoder.weights`. None stands for the published CAM++.
     speaker_weights: str | None = None

@@ -1,7 +1,7 @@
-"""This module reports what was kept and lost, for the terminal and as one page that needs no other file."""
+"""This module reports what was kept and lost, for the terminal and as a page on which to review it."""
 
-import base64
-import heapq
+import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import jinja2
 
-from lockstep.frontend.cache import digest
-
+from .corrections import Correction, Place
 from .rows import Row
 
-_SAMPLES, _SPEAKERS_HEARD, _TEXTS = 4, 12, 50
 _FILES_SHOWN = 50
+#: The page's script gets these keys of each row.
+_COLUMNS = (*Place._fields, "audio", "text", "speaker", "language", "reason", "detail", "is_reviewed")
 _MEANINGS = {
     "no_speech": "silence, noise or music",
     "not_in_text": "speech that the script or the subtitles do not have",
@@ -29,7 +29,7 @@ _MEANINGS = {
     "clipped": "recorded too loud",
     "noisy": "noise or music under the speech",
     "unnatural": "far less natural than the speaker's other clips",
-    "deleted": "you deleted its row",
+    "deleted": "you dropped it, or deleted its row",
 }
 
 
@@ -41,12 +41,6 @@ class Group(NamedTuple):
     @property
     def seconds(self) -> float:
         return sum(row["source_end"] - row["source_start"] for row in self.rows if row["audio"])
-
-    @property
-    def samples(self) -> list[Row]:
-        count, numbers = _SAMPLES if self.seconds else _TEXTS, range(len(self.rows))
-        drawn = heapq.nsmallest(count, numbers, key=lambda at: digest(self.rows[at]["utt"]))
-        return [self.rows[at] for at in sorted(drawn)]
 
 
 def clock(seconds: float) -> str:
@@ -83,16 +77,38 @@ def passed_over_lines(passed_over: dict[str, str], page: Path) -> Iterator[str]:
         yield f"{len(passed_over) - _FILES_SHOWN:,} more files were passed over. {page} names them all."
 
 
-def page(rows: Sequence[Row], out: Path, notices: Sequence[str], passed_over: dict[str, str]) -> str:
+def _with_certainty(speaker: Group) -> Iterator[tuple[tuple[float, ...], Row]]:
+    """Yield a speaker's rows with a key to sort by. Among equals, an odd speaking rate comes first."""
+    rates = [
+        math.log((len(row["text"]) + 1) / max(row["source_end"] - row["source_start"], 0.01))
+        for row in speaker.rows
+    ]
+    usual = statistics.median(rates)
+    for row, rate in zip(speaker.rows, rates, strict=True):
+        yield (row.get("is_reviewed", False), -row.get("uncertainty", 0), -abs(rate - usual)), row
+
+
+def page(
+    rows: Sequence[Row],
+    corrections: Sequence[Correction],
+    notices: Sequence[str],
+    passed_over: dict[str, str],
+) -> str:
+    """Return the page. It lists the kept clips, least certain first, and then the others by their reason."""
     speakers, reasons = _groups(rows)
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    return environment.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8")).render(
+    ranked = sorted((each for group in speakers for each in _with_certainty(group)), key=lambda each: each[0])
+    ordered = [*(row for _, row in ranked), *(row for group in reasons for row in group.rows)]
+    columns = {key: [row.get(key, False) for row in ordered] for key in _COLUMNS}
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    return environment.get_template("report.html").render(
         speakers=speakers,
-        heard=speakers[:_SPEAKERS_HEARD],
         reasons=reasons,
         total=max(sum(group.seconds for group in [*speakers, *reasons]), 1e-9),
         notices=notices,
         passed_over=passed_over,
         clock=clock,
-        encoded=lambda row: base64.b64encode((out / row["audio"]).read_bytes()).decode(),
+        data={"columns": columns, "applied": [each.time for each in corrections if each.time]},
     )

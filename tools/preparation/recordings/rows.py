@@ -1,5 +1,6 @@
 """This module defines the rows that pass through `prepare`, and how a list shows one."""
 
+import re
 from typing import Any, Literal
 
 #: A row holds a clip's fields, with what was measured of it and what the user has changed.
@@ -13,6 +14,11 @@ REJECTION_KEYS = ("reason", "detail")
 
 def list_of(row: Row) -> ListName:
     return "rejected" if row["reason"] else "cv" if row["held_out"] else "train"
+
+
+def speaker_name(label: str) -> str:
+    """Return the name of a voice that is called after a flag, a subtitle's label or a file."""
+    return re.sub(r"\s+", "_", label.strip()) or "speaker"
 
 
 def fields_of(row: Row) -> dict[str, Any]:
