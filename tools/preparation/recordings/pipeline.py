@@ -43,6 +43,9 @@ def run(options: PrepareOptions) -> None:
             stack.enter_context(_locked(out))
             folder, hashes = Folder(out), hash_files(recordings, out / WORK / "hashes.json")
         identify(recordings, ranks.broadcast_object(hashes))
+        audio = {(each.clip.path, each.audio_hash) for each in recordings}
+        for line in folder.add_corrections(options.corrections, audio) if folder is not None else ():
+            print(line)
         inputs = digest(
             REVISION, job.models.key, options.speaker, list(map(_described, recordings)), sources.passed_over
         )
@@ -65,7 +68,6 @@ def run(options: PrepareOptions) -> None:
             rows = [row for recording in recordings for row in job.labelled_rows(recording, options.speaker)]
             apply_filters(rows)
             faults = {row["source"]: row["detail"] for row in rows if row.get("is_fault") and row["source"]}
-            audio = {(each.clip.path, each.audio_hash) for each in recordings}
             folder.finish(rows, audio, inputs, options.max_seconds, faults | sources.passed_over)
             _conclude(rows, folder, out)
         ranks.barrier()
@@ -184,7 +186,7 @@ def _print_notices(folder: Folder, out: Path) -> None:
 
 
 def _conclude(rows: Sequence[Row], folder: Folder, out: Path) -> None:
-    print(*summary(rows), f"Hear samples of each in {out / PAGE}.", sep="\n")
+    print(*summary(rows), f"Hear and review every clip in {out / PAGE}.", sep="\n")
     _print_notices(folder, out)
     reasons = Counter(row["reason"] for row in rows)
     if reasons["not_in_text"] + reasons["text_differs"] + reasons["unsure"] > reasons[""]:
