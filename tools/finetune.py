@@ -12,7 +12,7 @@ if not __package__:  # Run as a script, perhaps from a checkout that is not inst
 from lockstep.tools.cli import run
 from lockstep.tools.core.arguments import Parser, positive
 from lockstep.tools.core.errors import UsageError
-from lockstep.tools.core.flags import add_pretrained, model_options
+from lockstep.tools.core.flags import add_corrections, add_pretrained, model_options
 from lockstep.tools.core.metrics import ASR_MODEL, SPEECH_METRICS
 from lockstep.tools.finetuning.options import DEFAULT_MEASURES, FinetuneOptions
 
@@ -36,6 +36,7 @@ def parse(argv: Sequence[str]) -> FinetuneOptions:
     purpose = "whether `lockstep prepare` runs; by default if some recordings are long or have no text"
     add("--prepare", choices=["auto", "always", "never"], default="auto", help=purpose)
     add("--track", type=positive, metavar="N", help="the audio track that `lockstep prepare` reads")
+    add_corrections(parser)
     purpose = f"the first chooses the weights; by default {' '.join(DEFAULT_MEASURES)}"
     add("--measures", action="extend", nargs="+", default=[], metavar="NAME", help=purpose)
     add("--asr_model", help=f"a Whisper model: a Hugging Face id or a folder (default {ASR_MODEL})")
@@ -69,6 +70,7 @@ def parse(argv: Sequence[str]) -> FinetuneOptions:
         language=args.language,
         prepare=args.prepare,
         track=args.track,
+        corrections=args.corrections,
         measures=list(dict.fromkeys(asked)) or DEFAULT_MEASURES,
         asr_model=args.asr_model,
         keep_speakers=args.keep_speakers,

@@ -21,13 +21,16 @@ from lockstep.frontend.errors import DataError
 from lockstep.frontend.text.phonemes import phonemize
 from lockstep.tools import finetune, prepare
 from lockstep.tools.core.errors import UsageError
+from lockstep.tools.finetuning.corpora import identity_of
 from lockstep.tools.preparation.recordings import asr, clips
+from tests.browser import chromium
 from tests.checks import every
 from tests.cosyvoice.test_speaking import run
 from tests.cosyvoice.workshop import Workshop
 from tests.frontend.videos import Sound, video
 from tests.launch import launch
 from tests.tools import prepared as found
+from tests.tools.review_page import ENTER, Page
 
 pytestmark = pytest.mark.slow
 
@@ -124,8 +127,9 @@ def test_what_is_left_out_has_its_reason(prepared):
         row["reason"] == "no_speech" and row["source_start"] < 4 < row["source_end"] for row in rejected
     )
     page = (prepared.out / "report.html").read_text()
-    assert "&lt;script&gt;Station" in page and "<script" not in page and "door" in page
-    assert page.count("data:audio/flac;base64,") >= 9
+    listed = found.on_page(page)
+    assert "<script>Station" not in page and "The <script>Station" in listed["text"] and "door" in page
+    assert set(listed["audio"]) == {row["audio"] for own in found.lists(prepared.out).values() for row in own}
 
 
 def test_a_run_that_was_cut_off_goes_on_with_the_language_that_it_heard(prepared, flags, tmp_path):
@@ -296,7 +300,9 @@ def from_a_video_to_speech(shop, words):
     return printed, voice.speakers, voice.speak("abcd").samples.std()
 
 
-def test_finetune_goes_from_a_video_without_a_script_to_speech_and_keeps_corrections(speech, flags, tmp_path):
+def test_finetune_goes_from_a_video_without_a_script_to_speech_and_trains_on_a_review(
+    speech, flags, tmp_path
+):
     (tmp_path / "shop").mkdir()
     shop = Workshop.build(tmp_path / "shop", 2)
     shop.yaml.write_text(shop.yaml.read_text().replace("token_max_length: 40", "token_max_length: 200"))
@@ -306,8 +312,8 @@ def test_finetune_goes_from_a_video_without_a_script_to_speech_and_keeps_correct
         samples = np.concatenate([np.pad(each.samples, (0, long.RATE)) for each in sentences])
         video(data / name, [Sound({1: samples}, "aac", long.RATE)], 1 + len(samples) / long.RATE)
 
-    def tune():
-        words = ["--pretrained", shop.pretrained, "--data", data, "--out", tmp_path / "voice", *flags]
+    def tune(*more):
+        words = ["--pretrained", shop.pretrained, "--data", data, "--out", tmp_path / "voice", *more, *flags]
         words += [
             "--measures=similarity",
             "loader.num_workers=0",
@@ -320,12 +326,29 @@ def test_finetune_goes_from_a_video_without_a_script_to_speech_and_keeps_correct
     printed, speakers, loudness = tune()
     corpus = tmp_path / "voice.work/data"
     assert speakers == ["ann"] and loudness > 0 and "voice is ready" in printed
-    first, second, *rest = found.kept(found.lists(corpus))
-    assert (first["text"].lower().strip("."), len(rest)) == (SENTENCES[0].lower().strip("."), 4)
+    first, *rest = found.kept(found.lists(corpus))
+    assert (first["text"].lower().strip("."), len(rest)) == (SENTENCES[0].lower().strip("."), 5)
+    before_training, _, after = printed.partition("Training in")
+    for part in (before_training, after):
+        assert "6 clips that nobody has reviewed" in part and f"{corpus}/report.html" in part
 
-    found.edit(corpus, first["utt"], text="The corrected train was late again.")
-    found.edit(corpus, second["utt"], to="nowhere")
+    wrong, dropped, edited = found.lists(corpus)["train"][:3]
+    with chromium() as browser:
+        page = Page(browser, corpus, tmp_path / "Downloads")
+        page.go_to(wrong["text"])
+        page.retype("The corrected train was late again." + ENTER)
+        page.go_to(dropped["text"])
+        page.press("d")
+        saved = page.save()
+    found.edit(corpus, edited["utt"], text="This was edited in its list.")
     record("then.mp4", speech.ann[6:])
-    assert "voice.work/llm-2" in tune()[0]
+    printed = tune("--corrections", saved)[0]
+    assert "voice.work/llm-2" in printed and "5 clips that nobody has reviewed" in printed
     texts = found.texts(found.lists(corpus))
-    assert len(texts) == 7 and texts[0].startswith("The corrected") and second["text"] not in texts
+    assert len(texts) == 7 and "This was edited in its list." in texts and dropped["text"] not in texts
+    # With one CV clip in the corpus, the fine-tune has made a split of its own.
+    trained_on = Corpus.load(tmp_path / "voice.work/lists/train.jsonl")
+    texts = trained_on.table["text"].to_pylist()
+    assert "The corrected train was late again." in texts and not {wrong["text"], dropped["text"]} & {*texts}
+    inputs = json.loads((tmp_path / "voice.work/finetune.json").read_text())["runs"]["llm-2"]["inputs"]
+    assert inputs["data"]["train"] == identity_of(trained_on)

@@ -32,7 +32,8 @@ from ..core.runs import resolved
 from ..inference.exporting import export
 from ..inference.options import ExportOptions, SynthesizeOptions
 from ..inference.requests import synthesize
-from ..preparation.recordings.command import prepare
+from ..preparation.recordings.command import prepare, review_advice
+from ..preparation.recordings.edits import refuse_unapplied
 from ..scoring import error_rates
 from ..scoring.command import score
 from ..scoring.metric_models import MetricModels
@@ -90,6 +91,8 @@ class Finetune:
         #: On rank 0: a hash of each finished stage's inputs and files, and the source's named voices.
         self._trained: list[str] = []
         self._old_voices: Sequence[str] = ()
+        #: It points to the page of `prepare`, if nobody has reviewed the transcripts.
+        self._advice: Sequence[str] = ()
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         with self._ranks.watchdog.watching(None):
@@ -135,6 +138,11 @@ class Finetune:
         if why:
             self.say(f"Preparing the recordings, since {why}")
             prepare(options_for_prepare(options, self.source, folder))
+            self._advice = self.on_rank_zero(lambda: review_advice(folder))
+            if self._advice:
+                self.say("This goes on meanwhile. Corrections start the training anew, so you may stop it.")
+        else:
+            self.on_rank_zero(lambda: refuse_unapplied(options.data, options.corrections))
         return self.on_rank_zero(lambda: corpora(options, config, folder if why else None, self._work))
 
     def train_stage(self, stage: Stage, data: Corpora) -> bool:
@@ -283,6 +291,7 @@ class Finetune:
             *summary.untrained([stage.name for stage, path in chosen if read_info(path)["step"] == 0]),
             *summary.voices(self._old_voices, data.speakers, drifts),
             *notes,
+            *self._advice,
             f"Listen to {folder / SAMPLE}, and compare before and after in {folder / PAGE}.",
             f"To speak:\n{shlex.join([*speak, '--text', 'Hello.', '--out', 'hello.wav'])}",
         ]

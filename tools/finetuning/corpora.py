@@ -124,6 +124,7 @@ def options_for_prepare(options: FinetuneOptions, source: SourceModel, folder: P
         asr_model=source.recipe.listening.asr_model,
         max_seconds=min(config.max_seconds, LONGEST_CLIP),
         track=options.track,
+        corrections=tuple(options.corrections),
         device=options.device,
         speaker_weights=source.recipe.speaker_encoder.weights,
         encoding=config.encoding,

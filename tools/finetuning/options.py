@@ -24,6 +24,8 @@ class FinetuneOptions:
     language: str | None = None
     prepare: Literal["auto", "always", "never"] = "auto"
     track: int | None = None
+    #: Files that the page of `prepare` has saved.
+    corrections: Sequence[Path] = ()
     #: The first one chooses the weights.
     measures: Sequence[str] = DEFAULT_MEASURES
     asr_model: str | None = None
