@@ -86,13 +86,13 @@ class Finetune:
         self.source = SourceModel(options)
         self._work = Work(options.work_dir or default_work_dir(options.out))
         self._target = export_target(options.out)
+        #: It points to the page of `prepare`, if nobody has reviewed the transcripts.
+        self._advice: Sequence[str] = ()
         #: The chosen file of each finished stage.
         self._weights: list[Path] = []
         #: On rank 0: a hash of each finished stage's inputs and files, and the source's named voices.
         self._trained: list[str] = []
         self._old_voices: Sequence[str] = ()
-        #: It points to the page of `prepare`, if nobody has reviewed the transcripts.
-        self._advice: Sequence[str] = ()
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         with self._ranks.watchdog.watching(None):
