@@ -27,6 +27,7 @@ _HEAD_REACH = 10  # frames that the head sees on each side
 # oneDNN compiles kernels for each new shape, which takes as long as a short clip, and keeps 1,024 of them. So
 # lengths are multiples of a step, and on a CPU the head and the projections take a long clip in tiles.
 _STEP, _CPU_TILE, _CPU_ROWS = 16, 512 - 2 * _HEAD_REACH, 256
+_CPU_MANY_ROWS = 4 * _CPU_ROWS  # A batch of clips takes fewer calls in such tiles.
 _STAGES = ("layer1.0", "layer1.1", "layer2.0", "layer2.1")
 
 
@@ -193,8 +194,13 @@ class _Projection(_Linear):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and x.shape[0] > _CPU_ROWS:
-            return torch.cat([self.forward(rows) for rows in x.split(_CPU_ROWS)])
+        if not x.is_cpu or (count := x.shape[0]) <= _CPU_ROWS:
+            return self._projected(x)
+        whole = count - count % _CPU_MANY_ROWS
+        starts = [*range(0, whole, _CPU_MANY_ROWS), *range(whole, count, _CPU_ROWS)]
+        return torch.cat([self._projected(rows) for rows in x.tensor_split(starts[1:])])
+
+    def _projected(self, x: Tensor) -> Tensor:
         return super().forward(torch.clamp(x, self.low, self.high))
 
 
