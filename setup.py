@@ -44,6 +44,7 @@ EXTRAS = {
         *("opencc", "transformers>=4.50", "wetext>=0.1.8"),
     ],
     "s3": ["s3fs>=2025.3"],  # For another store, install its own package for fsspec, such as gcsfs.
+    "seed_wer": ["zhconv"],  # Only Chinese needs it. It is under the GPL.
     "serve": ["fastapi>=0.115", "uvicorn>=0.30"],
     "tokenizers": ["tokenizers"],
     "vocos": [],  # Its download needs only what Lockstep itself installs.
@@ -56,7 +57,7 @@ DEV = [
         if extra not in ("bench", "cosyvoice")
         for package in packages
     ),
-    *("build", "hypothesis", "import-linter>=2.18", "pytest", "pytest-xdist", "ruff"),
+    *("build", "hypothesis", "import-linter>=2.18", "pytest", "pytest-xdist>=3.8", "ruff"),
     *("mypy", "types-PyYAML", "types-tqdm"),
     "setuptools>=70.1",  # A test builds a wheel with it, offline.
     *("datasets", "lhotse", "webdataset"),  # We read what they write.

@@ -10,7 +10,7 @@ if not __package__:  # Run as a script, perhaps from a checkout that is not inst
 
 from lockstep.conf.loader import parse_overrides
 from lockstep.decoding import open_text
-from lockstep.tools.cli import run
+from lockstep.tools.cli import import_torch, run
 from lockstep.tools.core.arguments import Parser
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.flags import add_voice, voice_options
@@ -23,7 +23,7 @@ def parse(argv: Sequence[str]) -> SynthesizeOptions:
     add("--text")
     add("--text_file", type=Path, metavar="FILE", help="a file with the text, in place of --text")
     add("--out", type=Path, metavar="WAV")
-    add("--requests", type=Path, metavar="JSONL", help="rows with utt, text, and prompt or speaker")
+    add("--requests", type=Path, metavar="FILE", help="JSONL with utt, text and a voice, or a meta.lst")
     add("--out_dir", type=Path, help="takes UTT.wav for each request")
     add_voice(parser)
     args = parser.parse(argv)
@@ -62,6 +62,7 @@ def main(argv: Sequence[str]) -> None:
     options = parse(argv)
     model = options.model.pretrained or options.model.checkpoints[0]
     logging.getLogger("lockstep.tools").info("Loading PyTorch and %s.", model)
+    import_torch()
     from lockstep.tools.inference.requests import synthesize
 
     synthesize(options)

@@ -11,6 +11,7 @@ import langcodes
 from lockstep.frontend.text.chinese import in_one_script
 from lockstep.frontend.text.identification import plain_language
 from lockstep.frontend.text.languages import base_of
+from lockstep.loaded_models import loaded_once
 
 from ..core.errors import UsageError
 from .asr.base import AsrModel, Utterance, standard_code
@@ -18,6 +19,7 @@ from .asr.ctc import Ctc
 from .asr.seq2seq import Seq2Seq
 from .asr.whisper import Whisper
 from .error_rates import Normalizer, error_rates
+from .metric_cache import model_identity
 from .pretrained import loading
 
 log = logging.getLogger("lockstep.tools")
@@ -35,8 +37,9 @@ class Recognizer:
             "sequence-to-sequence recogniser."
         )
         with loading(f"the speech recogniser {name}", way_out):
-            self.asr = _load(name)
+            self.asr = loaded_once(lambda: (Recognizer, name), lambda: _load(name))
         self._name, self._language, self._doubted = name, language, set[str]()
+        self.identity = model_identity(name), language
         self.model, self.sample_rate = self.asr.model, self.asr.sample_rate
         if language and self.asr.codes and self.asr.code_of(language) is None:
             known = " ".join(sorted(self.asr.codes.values()))

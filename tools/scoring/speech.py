@@ -1,20 +1,15 @@
 """This module computes the metrics on synthesised speech, and on recordings through the same vocoder."""
 
-import base64
-import io
 import logging
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, TypeVar
+from functools import cached_property, partial
+from typing import Any, Protocol, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import soundfile
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lockstep.device_errors import is_device_error
@@ -33,19 +28,26 @@ from ..core.speech import Request, Speech, levelled
 from ..inference.samples import prompts_for, request_for, sample_of
 from ..inference.speaker import Script, mel_of, speak_scripts
 from .distances import mel_cepstral_distortion
-from .metric_models import AT_ONCE_SECONDS, Clip, MetricModels
+from .kept_clips import KeptClips
+from .media import Media, media_of
+from .metric_models import Clip, MetricModels
 from .scores import Example, Examples, means_of
 
 log = logging.getLogger("lockstep.tools")
 
+
+class _HasUtt(Protocol):
+    utt: str
+
+
 T = TypeVar("T")
+Item = TypeVar("Item", bound=_HasUtt)
 
 #: The requests that one rank speaks and measures together. There are fewer if the model speaks one by one,
 #: so that more ranks take part.
-_TOGETHER, _TOGETHER_UNBATCHED = 16, 4
+TOGETHER, _TOGETHER_UNBATCHED = 16, 4
 #: Each request has seeds of its own, or all would be lucky or unlucky together. Its pieces count upwards.
 _SEEDS_APART = 1000
-_MEL_INCHES = (3.2, 1.4)
 
 
 @contextmanager
@@ -67,6 +69,35 @@ def _as_silence(name: str, utt: str) -> Iterator[None]:
         if isinstance(error, SetupError) or is_device_error(error):
             raise
         log.warning("%s cannot speak %s, which counts as silence: %s", name, utt, error)
+
+
+def speeches_of(scripts: Mapping[str, Script], name: str) -> dict[str, Speech]:
+    """Speak the scripts together. What the model `name` cannot say is left out, with a warning."""
+    speeches = {}
+    for (utt, script), outcomes in zip(scripts.items(), speak_scripts([*scripts.values()]), strict=True):
+        with _as_silence(name, utt):
+            speeches[utt] = script.speech(script.sentences(outcomes))
+    return speeches
+
+
+def shared(
+    ranks: Ranks, title: str, work: Callable[[list[Item]], list[T]], groups: list[list[Item]]
+) -> dict[str, T]:
+    """Run `work` on this rank's share of the groups, and return all ranks' results by utterance."""
+    own, results = groups[ranks.rank :: ranks.world_size], dict[str, T]()
+    with progress(title, sum(map(len, own))) as advance, one_thread(ranks.device):
+        for items in own:
+            results.update(zip((item.utt for item in items), work(items), strict=True))
+            advance(len(items))
+    return {utt: result for theirs in ranks.all_gather(results) for utt, result in theirs.items()}
+
+
+def unnamed_language(text: str, usual: str) -> str:
+    """Return the language of a text among others, most of which are in `usual`. A short one shows little."""
+    own = plain_language(text)
+    # English is told from other languages far more surely than those are from their relatives.
+    is_exception = own and (own == "en") != (usual == "en")
+    return own if is_exception or not usual else usual
 
 
 @dataclass
@@ -114,15 +145,11 @@ class SpeechBench:
                 "similarity needs two utterances of one speaker in the CV data. Name the speakers there."
             )
         self._items = {row: self._item(row, prompt, number) for number, (row, prompt) in enumerate(pairs)}
-        items, most = (
-            list(self._items.values()),
-            _TOGETHER if family.speech_batch > 1 else _TOGETHER_UNBATCHED,
-        )
         #: They go by the sample alone and never by the ranks, since a batch changes the rounding.
-        self._groups = [
-            [items[number] for number in group]
-            for group in even_groups([len(item.request.text) for item in items], most)
-        ]
+        self._groups = self._grouped(list(self._items.values()))
+        #: The speech of the last `measure`.
+        self.clips = KeptClips(ranks)
+        self._ceiling_clips = KeptClips(ranks)
         #: The languages that the recogniser is told, each with one of its texts.
         self.languages: dict[str, str] = {}
         if models.recognizer is not None:
@@ -137,16 +164,20 @@ class SpeechBench:
     def measure(self, model: nn.Module | None, name: str, interrupted: Callable[[], bool] = bool) -> Examples:
         """Return the examples in the sample's order. `name` is for messages. An idle rank needs no model."""
 
+        self.clips = KeptClips(self._ranks)
+
         def measured(items: list[_Item]) -> list[Example]:
             if interrupted():
                 return [{} for _ in items]
-            examples = self._values(items, self._speak(model, items, name))
+            clips = self._speak(model, items, name)
+            self.clips.keep((item.utt for item in items), clips)
+            examples = self._values(items, clips)
             return [
                 {"speaker": request.speaker, "text": request.text, "prompt": request.prompt.name} | example
                 for request, example in zip((item.request for item in items), examples, strict=True)
             ]
 
-        return self._in_order(self._shared("Synthesising", measured, self._groups))
+        return self._in_order(shared(self._ranks, "Synthesising", measured, self._groups))
 
     def trial_run(self, model: nn.Module) -> None:
         """Speak and measure the longest requests on this rank alone, to show the memory that takes."""
@@ -156,33 +187,54 @@ class SpeechBench:
     def ceiling(self) -> dict[str, float]:
         def measured(items: list[_Item]) -> list[Example]:
             pairs = zip(items, self._vocoded(items), strict=True)
-            return self._values(items, [self._clip(item, wav, True, item.seconds) for item, wav in pairs])
+            clips = [self._clip(item, wav, True, item.seconds) for item, wav in pairs]
+            self._ceiling_clips.keep((item.utt for item in items), clips)
+            return self._values(items, clips)
 
-        examples = self._shared("Measuring the recordings", measured, self._groups)
+        examples = shared(self._ranks, "Measuring the recordings", measured, self._groups)
         return means_of(self._in_order(examples), self._metrics)
 
     def audio(
-        self, model: nn.Module, name: str, utts: Sequence[str], originals: bool
-    ) -> dict[str, dict[str, str]]:
-        """Return the very speech that was measured, for the page. `utts` need not be in the sample."""
+        self, load: Callable[[], nn.Module], name: str, utts: Sequence[str], kept: KeptClips, originals: bool
+    ) -> dict[str, Media]:
+        """Return the very speech that was measured, for the page. `utts` need not be in the sample.
+
+        What has not been `kept` is spoken by the model that `load` returns.
+        """
         ids = self._corpus.table["utt"]
         rows = pc.index_in(pa.array(utts, ids.type), ids).drop_null().to_pylist()
         prompts = prompts_for(self._corpus, rows)
+        wanted = [self._items.get(row) or self._item(row, prompts[row], 0) for row in rows]
+        clips, vocoded = kept.gathered(utts), self._ceiling_clips.gathered(utts if originals else ())
+        if missing := {item.utt for item in wanted} - clips.keys():
+            # A measured clip is the same again only in its own group.
+            groups = [own for own in self._groups if self._metrics and missing & {item.utt for item in own}]
+            missing -= {item.utt for own in groups for item in own}
+            groups += self._grouped([item for item in wanted if item.utt in missing])
+            clips |= shared(
+                self._ranks, "Speaking for the page", partial(self._speak, load(), name=name), groups
+            )
 
-        def media(items: list[_Item]) -> list[dict[str, str]]:
-            found = []
-            for item, clip in zip(items, self._speak(model, items, name), strict=True):
-                wavs = {"synthesised": clip.samples}
-                if originals and item.utt in utts:
-                    prompt = item.request.prompt.samples(self._rate)
-                    wavs |= {"prompt": prompt, "real": item.real, "vocoded": self._vocoded([item])[0]}
-                found.append(self._media(wavs) if item.utt in utts else {})
-            return found
+        def media(item: _Item) -> Media:
+            wavs = {"synthesised": clips[item.utt].samples}
+            if originals:
+                copy = vocoded[item.utt].samples if item.utt in vocoded else self._vocoded([item])[0]
+                wavs |= {
+                    "prompt": item.request.prompt.samples(self._rate),
+                    "real": item.real,
+                    "vocoded": copy,
+                }
+            return media_of({key: (wav, self._rate) for key, wav in wavs.items()}, self._family.spectrogram)
 
-        groups = [group for group in self._groups if any(item.utt in utts for item in group)]
-        groups += [[self._item(row, prompts[row], 0)] for row in rows if row not in self._items]
-        found = self._shared("Speaking for the page", media, groups)
-        return {utt: found[utt] for utt in utts if utt in found}
+        found = shared(
+            self._ranks, "Drawing the page", lambda items: [*map(media, items)], [[each] for each in wanted]
+        )
+        return {item.utt: found[item.utt] for item in wanted}
+
+    def _grouped(self, items: list[_Item]) -> list[list[_Item]]:
+        most = TOGETHER if self._family.speech_batch > 1 else _TOGETHER_UNBATCHED
+        groups = even_groups([len(item.request.text) for item in items], most)
+        return [[items[number] for number in group] for group in groups]
 
     def _item(self, row: int, prompt: int, number: int) -> _Item:
         settings = self._family.recipe.synthesis
@@ -191,29 +243,12 @@ class SpeechBench:
         return _Item(self._corpus.utterance(row).utt, request, self._family)
 
     def _language_of(self, request: Request) -> str:
-        """Return a row's language, or else that of most rows that name none. A short text shows little."""
-        if named := self._family.recipe.text.normalizer.named_language(request.language):
-            return named
-        own = plain_language(request.text)
-        # English is told from other languages far more surely than those are from their relatives.
-        is_exception = own and (own == "en") != (self._usual_language == "en")
-        return own if is_exception or not self._usual_language else self._usual_language
+        named = self._family.recipe.text.normalizer.named_language(request.language)
+        return named or unnamed_language(request.text, self._usual_language)
 
     @cached_property
     def _usual_language(self) -> str:
         return main_language(unlabelled_texts(self._corpus.table))
-
-    def _shared(
-        self, title: str, work: Callable[[list[_Item]], list[T]], groups: list[list[_Item]]
-    ) -> dict[str, T]:
-        """Run `work` on this rank's share of the groups, and return all ranks' results by utterance."""
-        ranks, results = self._ranks, dict[str, T]()
-        own = groups[ranks.rank :: ranks.world_size]
-        with progress(title, sum(map(len, own))) as advance, one_thread(self._family.device):
-            for items in own:
-                results.update(zip((item.utt for item in items), work(items), strict=True))
-                advance(len(items))
-        return {utt: result for theirs in ranks.all_gather(results) for utt, result in theirs.items()}
 
     def _in_order(self, examples: Examples) -> Examples:
         return {item.utt: examples[item.utt] for item in self._items.values()}
@@ -225,17 +260,13 @@ class SpeechBench:
     def _speak(self, model: Any, items: list[_Item], name: str) -> list[Clip]:
         """A diverged checkpoint should rank last, not end the job. So what it cannot say is silence."""
         scripts: dict[str, Script] = {}
-        speeches: dict[str, Speech] = {}
         for item in items:
             request, name_of_voice = item.request, item.request.speaker or UNNAMED
             if self._by_name and name_of_voice in self._family.speakers:
                 request = replace(request, prompt=None, speaker=name_of_voice)
             with _as_silence(name, item.utt):
                 scripts[item.utt] = Script.of(self._family, model, request)
-        for (utt, script), outcomes in zip(scripts.items(), speak_scripts([*scripts.values()]), strict=True):
-            with _as_silence(name, utt):
-                speeches[utt] = script.speech(script.sentences(outcomes))
-        clips = []
+        speeches, clips = speeches_of(scripts, name), []
         for item in items:
             speech, expected = speeches.get(item.utt), item.seconds / item.request.settings.speed
             wav = torch.zeros(0) if speech is None else torch.from_numpy(speech.samples)
@@ -254,19 +285,3 @@ class SpeechBench:
             for item, clip, values in zip(items, clips, examples, strict=True):
                 values["mcd"] = mel_cepstral_distortion(mel_of(self._family, clip.padded), item.mel), 1
         return examples
-
-    def _media(self, wavs: dict[str, Tensor]) -> dict[str, str]:
-        """Return in base64 each clip as FLAC under its name, and its mel as JPEG under `NAME_mel`."""
-        from matplotlib.image import imsave  # It is slow to import, and training does without.
-
-        from ..core.pictures import mel_picture
-
-        files: dict[str, io.BytesIO] = defaultdict(io.BytesIO)
-        for name, wav in wavs.items():
-            wav = F.pad(wav, (0, max(0, round(AT_ONCE_SECONDS * self._rate) - len(wav))))
-            soundfile.write(files[name], wav.clamp(-1, 1).numpy(), self._rate, format="FLAC")
-            if not wav.any():  # Colours go by the peak, so silence would look loud.
-                continue
-            picture = mel_picture(mel_of(self._family, wav), self._family.recipe.mel, _MEL_INCHES)
-            imsave(files[f"{name}_mel"], picture, format="jpeg", pil_kwargs={"quality": 85})
-        return {name: base64.b64encode(file.getvalue()).decode() for name, file in files.items()}
