@@ -17,10 +17,10 @@ demo: .venv/installed
 	.venv/bin/lockstep demo
 
 test: setup
-	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile
+	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 test-quick: setup
-	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile -m "not slow"
+	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder -m "not slow"
 
 # This makes the venv .venv/NAME, which borrows the main one's packages.
 define borrowing_venv

@@ -46,6 +46,7 @@ EXTRAS = {
     ],
     "qwen3": ["qwen-tts==0.1.1"],  # It pins transformers 4.57.3.
     "s3": ["s3fs>=2025.3"],  # For another store, install its own package for fsspec, such as gcsfs.
+    "seed_wer": ["zhconv"],  # Only Chinese needs it. It is under the GPL.
     "serve": ["fastapi>=0.115", "uvicorn>=0.30"],
     "tokenizers": ["tokenizers"],
     "vocos": [],  # Its download needs only what Lockstep itself installs.
@@ -58,11 +59,12 @@ DEV = [
         if extra not in ("bench", "cosyvoice", "qwen3")
         for package in packages
     ),
-    *("build", "hypothesis", "import-linter>=2.18", "pytest", "pytest-xdist", "ruff"),
+    *("build", "hypothesis", "import-linter>=2.18", "pytest", "pytest-xdist>=3.8", "ruff"),
     *("mypy", "types-PyYAML", "types-tqdm"),
     "setuptools>=70.1",  # A test builds a wheel with it, offline.
     *("datasets", "lhotse", "webdataset"),  # We read what they write.
     *("HyperPyYAML>=1.2.3", "ruamel.yaml<0.19"),  # For the stand-in of CosyVoice.
+    "selenium>=4.20",  # It drives Chromium through our pages.
     "openai",  # The tests of `serve` call it as apps do.
     "torchdata",  # We resume its loader by that loader's own state.
     "vocos",  # Our Vocos is tested against that package.
@@ -77,7 +79,7 @@ setup(
     python_requires=">=3.10",
     packages=["lockstep", "lockstep.migrations", *(f"lockstep.{name}" for name in INNER)],
     package_dir={"lockstep": "lockstep", **{f"lockstep.{folder}": folder for folder in FOLDERS}},
-    package_data={"": ["py.typed", "**/*.html", "*.yaml"], "lockstep.conf": ["demo_corpus/*/*"]},
+    package_data={"": ["py.typed", "**/*.html", "**/*.js", "*.yaml"], "lockstep.conf": ["demo_corpus/*/*"]},
     install_requires=[
         "torch>=2.9",
         "torchaudio>=2.9",

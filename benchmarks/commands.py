@@ -68,7 +68,7 @@ class Cases:
         return ["-m", "lockstep", "train", "--help"]
 
     def check_data(self, clips: int) -> Words:
-        return ["-m", "lockstep", "check_data", self._clips(clips)]
+        return ["-m", "lockstep", "check_data", "--config=sentences", self._clips(clips)]
 
     def prepare(self, clips: int) -> Words:
         pause, path = np.zeros(_RATE // 2, np.float32), self.scratch / f"talk_{clips}.flac"

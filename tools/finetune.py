@@ -9,10 +9,10 @@ from pathlib import Path
 if not __package__:  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from lockstep.tools.cli import run
+from lockstep.tools.cli import import_torch, run
 from lockstep.tools.core.arguments import Parser, positive
 from lockstep.tools.core.errors import UsageError
-from lockstep.tools.core.flags import add_pretrained, model_options
+from lockstep.tools.core.flags import add_corrections, add_pretrained, model_options
 from lockstep.tools.core.metrics import ASR_MODEL, SPEECH_METRICS
 from lockstep.tools.finetuning.options import DEFAULT_MEASURES, FinetuneOptions
 
@@ -36,9 +36,11 @@ def parse(argv: Sequence[str]) -> FinetuneOptions:
     purpose = "whether `lockstep prepare` runs; by default if some recordings are long or have no text"
     add("--prepare", choices=["auto", "always", "never"], default="auto", help=purpose)
     add("--track", type=positive, metavar="N", help="the audio track that `lockstep prepare` reads")
+    add_corrections(parser)
     purpose = f"the first chooses the weights; by default {' '.join(DEFAULT_MEASURES)}"
     add("--measures", action="extend", nargs="+", default=[], metavar="NAME", help=purpose)
-    add("--asr_model", help=f"a Whisper model: a Hugging Face id or a folder (default {ASR_MODEL})")
+    add("--asr_model", help=f"a speech recogniser: a Hugging Face id or a folder (default {ASR_MODEL})")
+    add("--speaker_model", metavar="M", help="measure similarity with this model of transformers, not CAM++")
     add("--keep_speakers", action="store_true", help="keep the source's named voices without measuring them")
     add("--text", help="what the sample says; by default a sentence that was not trained on")
     add("--config", metavar="FILE|NAME", help="the recipe to train by; a model of your own needs it")
@@ -69,8 +71,10 @@ def parse(argv: Sequence[str]) -> FinetuneOptions:
         language=args.language,
         prepare=args.prepare,
         track=args.track,
+        corrections=args.corrections,
         measures=list(dict.fromkeys(asked)) or DEFAULT_MEASURES,
         asr_model=args.asr_model,
+        speaker_model=args.speaker_model,
         keep_speakers=args.keep_speakers,
         text=args.text,
         device=args.device,
@@ -88,6 +92,7 @@ def main(argv: Sequence[str]) -> None:
         if not (os.path.exists(path) or os.path.exists(path.rpartition(":")[0])):  # As in DATA:SPLIT.
             raise UsageError(f"The data {path} does not exist. Check the path.")
     logging.getLogger("lockstep.tools").info("Loading PyTorch and %s.", options.model.pretrained)
+    import_torch()
     from lockstep.tools.finetuning.command import finetune
 
     finetune(options)

@@ -16,11 +16,13 @@ from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.speech import Speech
 from lockstep.tools.families.mel.family import MelFamily
 from lockstep.tools.inference.samples import sample_of
+from lockstep.tools.scoring.asr.base import Utterance
 from lockstep.tools.scoring.distances import mel_cepstral_distortion, warped_mean
 from lockstep.tools.scoring.recognizer import Recognizer
 from lockstep.tools.scoring.scores import lower_is_better
 from tests.checks import every
 from tests.launch import launch
+from tests.tools import runs
 from tests.tools.test_score import scored
 
 pytestmark = pytest.mark.slow
@@ -63,20 +65,16 @@ def test_the_sample_takes_speakers_in_turn_with_another_text_as_prompt(speech_ru
 
 
 def test_measures_do_not_depend_on_the_ranks(speech_run, tmp_path):
-    words = [
-        speech_run.folder / "best.pt",
-        speech_run.cv,
-        "--measures",
-        "mcd,similarity,runaway",
-        "--max_utts",
-        3,
-    ]
+    """There are more utterances than one group holds, so some ranks measure and perhaps one idles."""
+    cv = runs.kaldi_subset(tmp_path / "cv", 12)
+    words = [speech_run.folder / "best.pt", cv, "--measures", "mcd,similarity,runaway", "--max_utts", 17]
     launch(scored, 1, tmp_path, *words, "train_conf.threads=2")
     (alone,) = json.loads((tmp_path / "scores.json").read_text())
-    (shared,) = scored(tmp_path, *words, "train_conf.threads=1", ranks=2)
-    assert (alone["measures"], alone["ceiling"]) == (shared["measures"], shared["ceiling"])
+    for ranks in (2, 3):
+        (shared,) = scored(tmp_path, *words, "train_conf.threads=1", ranks=ranks)
+        assert (alone["measures"], alone["ceiling"]) == (shared["measures"], shared["ceiling"])
+        assert sum("mcd" in each for each in shared["per_utterance"]) == 17
     assert alone["measures"]["mcd"] > 2 * alone["ceiling"]["mcd"]
-    assert sum("mcd" in each for each in shared["per_utterance"]) == 3
 
 
 def test_similarity_is_the_cosine_to_the_prompt(speech_run, tmp_path, monkeypatch):
@@ -144,23 +142,23 @@ def test_error_rates_ignore_spelling_conventions(whisper, tmp_path):
     assert recognizer.error_rates("um zwei Uhr", "zwei Uhr", "de-AT")["wer"] == (1 / 3, 3)
     with pytest.raises(UsageError, match="no language 'Elvish'"):
         Recognizer(whisper, "Elvish")
-    with pytest.raises(UsageError, match="Cannot load the Whisper model"):
+    with pytest.raises(UsageError, match="Cannot load the speech recogniser"):
         Recognizer(str(tmp_path), None)
 
 
 def test_whisper_has_room_for_a_script_that_takes_many_tokens(whisper, monkeypatch):
     recognizer, limits = Recognizer(whisper, "bn"), []
 
-    def generate(*_, max_new_tokens, **__):
-        limits.append(max_new_tokens)
-        return torch.zeros(1, 1, dtype=torch.long)
+    def write(states, languages, own_limits):
+        limits.extend(own_limits)
+        return [[]] * len(states)
 
-    monkeypatch.setattr(recognizer.model, "generate", generate)
+    monkeypatch.setattr(recognizer.asr, "write", write)
     for repeats in (1, 9):
         text = "আমি প্রতিদিন সকালে বাংলা বই পড়ি " * repeats
-        needed = len(recognizer.processor.tokenizer(text).input_ids)
+        needed = len(recognizer.asr.tokenizer(text).input_ids)
         limits.clear()
-        recognizer.transcribe(torch.zeros(40000 * repeats), text)
+        recognizer.transcribe([Utterance(torch.zeros(40000 * repeats), text)])
         assert sum(limits) > needed > 12 * 2.5 * repeats and max(limits) <= 444
 
 

@@ -4,7 +4,7 @@ import gc
 import json
 import logging
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -12,13 +12,17 @@ from typing import TypeVar
 
 import torch
 
+import lockstep
 from lockstep import migrations
+from lockstep.executor import ExecutorConfig
 from lockstep.executor.checkpoint import state_files
 from lockstep.executor.checkpoint.weights_files import info_path, read_info
 from lockstep.executor.distributed.ranks import Ranks
+from lockstep.executor.metrics.file_loggers import TensorBoardLogger
 from lockstep.frontend.cache import digest, file_hash
 from lockstep.frontend.corpus.shard_files import use_cache_of
 from lockstep.frontend.speaker.encoder import SpeakerEncoder
+from lockstep.loaded_models import keeping_models, move_models_to_cpu
 
 from ..core.arguments import setting
 from ..core.errors import UsageError
@@ -32,12 +36,19 @@ from ..core.runs import resolved
 from ..inference.exporting import export
 from ..inference.options import ExportOptions, SynthesizeOptions
 from ..inference.requests import synthesize
-from ..preparation.recordings.command import prepare
+from ..preparation.recordings.command import prepare, review_advice
+from ..preparation.recordings.edits import refuse_unapplied
 from ..scoring import error_rates
 from ..scoring.command import score
+from ..scoring.kept_clips import KeptClips
+from ..scoring.losses import full_precision
+from ..scoring.metric_cache import caching_metrics
 from ..scoring.metric_models import MetricModels
 from ..scoring.options import ScoreOptions
+from ..scoring.scores import Score
+from ..scoring.speech import one_thread
 from ..training.command import train
+from ..training.listening import show_speech
 from ..training.options import TrainOptions
 from . import summary
 from .console import Console
@@ -45,7 +56,7 @@ from .corpora import Corpora, corpora, options_for_prepare, why_prepare
 from .drift import Comparison, Drift
 from .options import FinetuneOptions
 from .source import SourceModel
-from .stages import inputs_of, under
+from .stages import inputs_of, settings_of, under
 from .work import Work, default_work_dir
 
 log = logging.getLogger("lockstep.tools")
@@ -65,8 +76,13 @@ def finetune(options: FinetuneOptions) -> None:
         if ranks.rank == 0:
             stack.enter_context(console.quiet())
         job = Finetune(options, ranks, console)
+        stack.enter_context(keeping_models())
+        stack.enter_context(caching_metrics(job.source.data.cache_dir, ranks.device))
         job.on_rank_zero(lambda: job.begin(stack))
+        _free_memory()
+        gc.freeze()  # Each later collection would walk all that the checks have imported and loaded.
         data = job.make_corpora()
+        _free_memory()
         for stage in job.source.stages:
             if not job.train_stage(stage, data):
                 return job.say("The training has stopped. Run the same command to go on.")
@@ -85,18 +101,19 @@ class Finetune:
         self.source = SourceModel(options)
         self._work = Work(options.work_dir or default_work_dir(options.out))
         self._target = export_target(options.out)
+        #: It points to the page of `prepare`, if nobody has reviewed the transcripts.
+        self._advice: Sequence[str] = ()
         #: The chosen file of each finished stage.
         self._weights: list[Path] = []
         #: On rank 0: a hash of each finished stage's inputs and files, and the source's named voices.
         self._trained: list[str] = []
         self._old_voices: Sequence[str] = ()
+        #: On rank 0: the recipe by which the source speaks.
+        self._speaking_recipe: Mapping[str, object] = {}
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         with self._ranks.watchdog.watching(None):
-            result = self._ranks.on_rank_zero(work)
-        gc.collect()  # The next step has the device to itself.
-        torch.cuda.empty_cache()
-        return result
+            return self._ranks.on_rank_zero(work)
 
     def say(self, text: str, done: bool = False) -> None:
         if self._ranks.rank == 0:
@@ -109,12 +126,12 @@ class Finetune:
         refuse_overlap("--out", target.folder, inputs)
         refuse_overlap("--work_dir", work.folder, [*inputs, str(target.folder)])
         family = self.source.open()
-        self._old_voices = family.speakers
+        self._old_voices, self._speaking_recipe = family.speakers, family.recipe.model_dump(mode="json")
         try:
-            self._metric_models(options.measures)
+            models = self._metric_models(options.measures)
         except UsageError as error:
             raise UsageError(f"{error}\nOr do without that measure, as in --measures similarity.") from None
-        if "similarity" in options.measures or (self._old_voices and not options.keep_speakers):
+        if models.needs_encoder or (self._old_voices and not options.keep_speakers):
             self._encoder()
         if earlier := migrations.earlier_work(options.out):
             work.move_here(earlier)
@@ -135,6 +152,11 @@ class Finetune:
         if why:
             self.say(f"Preparing the recordings, since {why}")
             prepare(options_for_prepare(options, self.source, folder))
+            self._advice = self.on_rank_zero(lambda: review_advice(folder))
+            if self._advice:
+                self.say("This goes on meanwhile. Corrections start the training anew, so you may stop it.")
+        else:
+            self.on_rank_zero(lambda: refuse_unapplied(options.data, options.corrections))
         return self.on_rank_zero(lambda: corpora(options, config, folder if why else None, self._work))
 
     def train_stage(self, stage: Stage, data: Corpora) -> bool:
@@ -175,13 +197,14 @@ class Finetune:
                 dist_backend=options.dist_backend,
             )
             train(training)
+            _free_memory()
         if chosen := self.on_rank_zero(choose_weights):
             self._weights.append(chosen)
         return chosen is not None
 
     def compare_old_voices(self, data: Corpora) -> dict[str, Drift]:
         """Have the source's named voices speak before and after, and return how each has changed."""
-        options, work, source = self._options, self._work, self.source
+        options, work, source, device = self._options, self._work, self.source, self._ranks.device
         names = [name for name in self._old_voices if name not in data.speakers]
         if options.keep_speakers or not names:
             return {}
@@ -192,17 +215,33 @@ class Finetune:
         found = work.result("old voices", inputs)
         self.say("Hearing the source's voices before and after", done=found is not None)
         if found is None:
-            try:
-                comparison.speak(source.before, source.after(self._weights), options.device)
-            except UsageError as error:  # Such as for texts in a script that the source has never seen.
-                log.warning("The source's voices cannot be compared. %s", error)
-                return {}
-            encoder, models = self._encoder(), self._metric_models(measures)
-            found = comparison.drifts(
-                encoder.to(self._ranks.device), models.to(self._ranks.device).recognizer
-            )
+            with one_thread(device), full_precision():
+                try:
+                    self._speak_before(comparison)
+                    comparison.speak(source.after(self._weights), comparison.after, options.device)
+                except UsageError as error:  # Such as for texts in a script that the source has never seen.
+                    log.warning("The source's voices cannot be compared. %s", error)
+                    return {}
+                finally:
+                    _free_memory()
+                # The tolerance for a voice's likeness is one for CAM++.
+                listening = source.recipe.listening.model_copy(update={"speaker_model": None})
+                metrics = "similarity", *measures
+                models = {name: MetricModels.of_recipe([name], listening).to(device) for name in metrics}
+                found = comparison.drifts(models, self._encoder().to(device))
+            move_models_to_cpu()
             work.note("old voices", inputs, found)
         return {name: Drift(*each) for name, each in found.items()}
+
+    def _speak_before(self, comparison: Comparison) -> None:
+        """Have the source speak, unless it has said the same for an earlier run."""
+        source, step = self.source, "old voices before"
+        speaker = source.content, settings_of(self._speaking_recipe), lockstep.__version__
+        inputs = *speaker, self._ranks.device.type, comparison.requests
+        if self._work.result(step, inputs) is None:
+            written = comparison.speak(source.before, comparison.before, self._options.device)
+            self._work.note(step, inputs, True, written)
+            _free_memory()
 
     def export(self, dropped: Sequence[str]) -> Sequence[str]:
         """Export unless the target holds this very result, and return the family's notes on it."""
@@ -223,6 +262,7 @@ class Finetune:
             base_model=base_model,
         )
         notes = export(exporting)
+        _free_memory()
         self._work.note("export", inputs, {"files": self._target.contents().own, "notes": notes})
         return notes
 
@@ -238,6 +278,7 @@ class Finetune:
             synthesize(
                 SynthesizeOptions(model=model, text=text, out=path, request=request, device=options.device)
             )
+            _free_memory()
             self._work.note("sample", (self._trained, text), True, [path])
 
     def measure(self, data: Corpora) -> None:
@@ -263,13 +304,26 @@ class Finetune:
             by_name=True,
             asr_model=source.recipe.listening.asr_model,
             asr_language=self._asr_language(data),
+            speaker_model=source.recipe.listening.speaker_model,
             out=scores,
             html=page,
             samples=PLAYED,
             device=options.device,
         )
-        score(scoring)
+        score(scoring, self._show)
+        _free_memory()
         self.on_rank_zero(lambda: self._work.note("scores", inputs(), True, [scores, page]))
+
+    def _show(self, scored: Score, clips: KeptClips) -> None:
+        """Add the speech before or after to the last run's TensorBoard, at the chosen step."""
+        run, board, step = self._weights[-1].parent, None, 0
+        if self._ranks.rank == 0 and (run / "tensorboard").is_dir():
+            board = TensorBoardLogger(run, ExecutorConfig(model_dir=run), {})
+            step = read_info(self._weights[-1])["step"]
+        tag = "result/{}/before" if scored.baseline else "result/{}/after"
+        show_speech(board, tag, clips, scored.examples, step)
+        if board is not None:
+            board.flush()
 
     def sum_up(self, data: Corpora, drifts: dict[str, Drift], notes: Sequence[str]) -> None:
         options, folder = self._options, self._work.folder
@@ -283,27 +337,35 @@ class Finetune:
             *summary.untrained([stage.name for stage, path in chosen if read_info(path)["step"] == 0]),
             *summary.voices(self._old_voices, data.speakers, drifts),
             *notes,
+            *self._advice,
             f"Listen to {folder / SAMPLE}, and compare before and after in {folder / PAGE}.",
             f"To speak:\n{shlex.join([*speak, '--text', 'Hello.', '--out', 'hello.wav'])}",
         ]
         self.say("\n".join(lines))
 
     def _asr(self) -> object:
-        """Return what stands for the recogniser in a step's inputs."""
+        """Return what stands for the recogniser and any speaker model in a step's inputs."""
         listening = self.source.recipe.listening
-        return listening.asr_model, listening.asr_language, error_rates.VERSION
+        speaker = [listening.speaker_model] if listening.speaker_model else []
+        return listening.asr_model, listening.asr_language, error_rates.VERSION, *speaker
 
     def _asr_language(self, data: Corpora) -> str | None:
         """Name English where `prepare` has heard nothing else. Guessing doubles the recogniser's work."""
         return self.source.recipe.listening.asr_language or ("en" if data.is_english else None)
 
     def _metric_models(self, measures: Sequence[str]) -> MetricModels:
-        listening = self.source.recipe.listening
-        return MetricModels(measures, listening.asr_model, listening.asr_language)
+        return MetricModels.of_recipe(measures, self.source.recipe.listening)
 
     def _encoder(self) -> SpeakerEncoder:
         recipe = self.source.recipe
         return SpeakerEncoder.load(recipe.speaker_encoder.weights, cache_dir=recipe.data.cache_dir)
+
+
+def _free_memory() -> None:
+    """Let the next step have the device to itself."""
+    gc.collect()
+    move_models_to_cpu()
+    torch.cuda.empty_cache()
 
 
 def _speaking_with(earlier: Sequence[Path]) -> list[str]:

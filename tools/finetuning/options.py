@@ -24,9 +24,12 @@ class FinetuneOptions:
     language: str | None = None
     prepare: Literal["auto", "always", "never"] = "auto"
     track: int | None = None
+    #: Files that the page of `prepare` has saved.
+    corrections: Sequence[Path] = ()
     #: The first one chooses the weights.
     measures: Sequence[str] = DEFAULT_MEASURES
     asr_model: str | None = None
+    speaker_model: str | None = None
     keep_speakers: bool = False
     #: What the sample says.
     text: str | None = None

@@ -27,12 +27,22 @@ class ScoreOptions:
     by_name: bool = False
     asr_model: str = ASR_MODEL
     asr_language: str | None = None
+    speaker_model: str | None = None
     out: Path | None = None
     html: Path | None = None
     #: How many of the worst utterances the page plays.
     samples: int = 0
     watch: WatchOptions | None = None
     device: str = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestScoreOptions(ScoreOptions):
+    """These score a list of requests in place of `cv_data`. Empty `measures` and `rank_by` go by the list."""
+
+    requests: Path
+    #: Folders that hold UTT.wav for each request.
+    wavs: Sequence[Path] = ()
 
 
 @dataclass(frozen=True)

@@ -27,10 +27,11 @@ from ..core.networks import CPU
 from ..core.runs import content_of, resolved
 from ..scoring import error_rates
 from ..scoring.losses import full_precision
-from ..scoring.metric_models import MetricModels
-from ..scoring.scores import corpus_means, samples_of, values_of
+from ..scoring.metric_cache import uncached
+from ..scoring.metric_models import MetricModels, with_recipe_keys
+from ..scoring.scores import Examples, corpus_means, samples_of, values_of
 from ..scoring.speech import SpeechBench
-from .listening import whole_model
+from .listening import show_speech, whole_model
 
 log = logging.getLogger("lockstep.tools")
 
@@ -48,6 +49,7 @@ class SpeechEvaluator(Evaluator):
         `corpora` has each of several --cv_data by its name. A monitor such as `me/wer` speaks only that one.
         """
         recipe, fault = family.recipe, None
+        self._ranks = ranks
         self._family, self._monitor, config = family, recipe.train_conf.monitor, recipe.listening
         name, _, self._metric = self._monitor.rpartition("/")
         cv, self._members = (corpora[name], {}) if name else (cv, members(family.data, cv, corpora))
@@ -59,17 +61,20 @@ class SpeechEvaluator(Evaluator):
             raise CannotEvaluate(f"{self._metric} is measured on CV data. Give a speech corpus as --cv_data.")
         try:
             with kept_random_state(ranks.device):
-                self._models = MetricModels([self._metric], config.asr_model, config.asr_language)
+                self._models = MetricModels.of_recipe([self._metric], config)
                 self._bench = SpeechBench(
                     family, corpus, config.requests, [self._metric], self._models, ranks, config.by_name
                 )
-                _ = family.vocoder, self._metric == "similarity" and family.data.encoder
+                _ = family.vocoder, self._models.needs_encoder and family.data.encoder
         except (UsageError, DataError) as error:
-            fault = str(error).replace("--asr_", "listening.asr_")
+            fault = with_recipe_keys(error)
         if fault := next(filter(None, ranks.all_gather(fault)), None):
             raise CannotEvaluate(fault)
         self.config = ranks.on_rank_zero(self._digest)
+        if config.skip_losing_rounds and SPEECH_METRICS[self._metric] == "min":
+            self.flawless = 0.0
         self._started = self._spent = 0.0
+        self._shown_step: int | None = None
 
     def _digest(self) -> str:
         """Return a digest of all that bears on the metric. Weights count by their content, and may move."""
@@ -80,7 +85,8 @@ class SpeechEvaluator(Evaluator):
             recogniser = _by_content(listening.asr_model), *languages, error_rates.VERSION
         settings = synthesis.model_dump() | {"vocoder": _by_content(synthesis.vocoder)}
         voice = filter(None, (listening.by_name, sorted(map(_by_content, listening.checkpoints))))
-        return digest(self._monitor, len(self._bench), recogniser, settings, *voice)
+        speaker = [_by_content(str(listening.speaker_model))] if self._models.speaker_model else []
+        return digest(self._monitor, len(self._bench), recogniser, settings, *voice, *speaker)
 
     def pace(self, utterances_per_step: float, run_steps: int | None) -> None:
         """Set the interval by work and never by the clock, so that every launch evaluates the same steps."""
@@ -96,7 +102,7 @@ class SpeechEvaluator(Evaluator):
         self._started, self._spent = time.monotonic(), 0.0
 
     def rehearse(self, executor: Executor) -> None:
-        with self._speaking(executor) as model:
+        with self._speaking(executor) as model, uncached():
             if model is not None:
                 self._bench.trial_run(model)
 
@@ -114,9 +120,17 @@ class SpeechEvaluator(Evaluator):
         began = time.monotonic()
         with self._speaking(executor) as model:
             examples = self._bench.measure(model, f"Step {executor.step}", interrupted)
+        if not any(self._ranks.all_gather(interrupted())):
+            self._show(executor, examples)
         self._spent += time.monotonic() - began
         self.metrics = corpus_means(examples, self._members, [self._metric])
         return samples_of(values_of(examples, self._metric).values()) or [math.nan]
+
+    def _show(self, executor: Executor, examples: Examples) -> None:
+        """Only TensorBoard gets the clips, since a tracker would upload a voice unasked."""
+        weights = "CV_EMA" if executor.step == self._shown_step else "CV"  # The EMA speaks second.
+        board, self._shown_step = executor.logger.members.get("tensorboard"), executor.step
+        show_speech(board, f"{weights}_speech/{{}}", self._bench.clips, examples, executor.step)
 
     def on_fit_end(self, executor: Executor) -> None:
         if self._spent:
