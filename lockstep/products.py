@@ -29,7 +29,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         found = _convolved(weight, x.reshape(rows, -1, 1, 1)).contiguous().view(shape)
         return found if bias is None else found.add_(bias)
     if min(rows, *weight.shape) >= _LEAST_SIDE:
-        return _convolved(x, weight.reshape(*weight.shape, 1, 1), bias).permute(0, 2, 3, 1).view(shape)
+        found = _convolved(x.contiguous(), weight.reshape(*weight.shape, 1, 1), bias)
+        return found.permute(0, 2, 3, 1).view(shape)
     return F.linear(x, weight, bias)
 
 

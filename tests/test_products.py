@@ -18,6 +18,11 @@ def test_linear_equals_torchs(shape, has_bias, has_grad):
     assert found.is_contiguous() and found.requires_grad == has_grad
 
 
+def test_a_transposed_input_gives_a_result_that_can_be_viewed_as_torchs_can():
+    x, weight = torch.randn(1, 64, 100).mT, torch.randn(160, 64)  # As after a convolution.
+    torch.testing.assert_close(linear(x, weight).view(-1, 80), F.linear(x, weight).view(-1, 80))
+
+
 @pytest.mark.parametrize(("rows", "heads"), [(1, 2), (3, 6), (2, 3)])
 def test_attention_equals_torchs(rows, heads):
     qkv = torch.randn(rows, 50, 3 * heads * 8, generator=torch.Generator().manual_seed(0))
