@@ -45,7 +45,7 @@ HOLD_BACK_SECONDS = 8
 def run(tool: Callable[[Sequence[str]], None], argv: Sequence[str] | None = None) -> None:
     """Run a tool's `main`. A user's mistake ends it with one message and a non-zero exit."""
     _take_own_folder_off_the_path()
-    atexit.register(gc.freeze)  # Or Python's last collections would take a second or two over the imports.
+    atexit.register(_collect_once)
     console = logging.StreamHandler()
     console.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     logging.basicConfig(handlers=[console])
@@ -84,6 +84,12 @@ def import_torch() -> None:
         gc.enable()
     young, middle, old = gc.get_threshold()
     gc.set_threshold(young, middle, 10 * old)  # More imports follow, such as dynamo and transformers.
+
+
+def _collect_once() -> None:
+    """Close what a user's hook or model has left open, and spare Python's last collections the imports."""
+    gc.collect()
+    gc.freeze()
 
 
 def _report(error: Exception) -> None:
