@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import weakref
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import lockstep
 from lockstep.conf import RecipeError
 from lockstep.executor.checkpoint.weights_files import read_info
+from lockstep.garbage import no_garbage_collection
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.networks import CPU
 from lockstep.tools.core.speech import Recording, Request
@@ -132,6 +134,17 @@ def test_a_gpu_trains_in_bf16_and_draws_the_cpus_codes(root, run, tmp_path):
     requests = [prepared(family, "hello", speaker="alto")]
     expected = family.sample(model, requests, 1.0)[0].codes
     assert torch.equal(family.sample(model.cuda(), requests, 1.0)[0].codes, expected)
+
+
+def test_a_batchs_cache_is_freed_without_the_garbage_collector(run):
+    family, model = parts.opened(run)
+    caches = []
+    model.talker.model.register_forward_hook(
+        lambda *call: caches.append(weakref.ref(call[2].past_key_values))
+    )
+    with no_garbage_collection():
+        family.sample(model, [prepared(family, "hello", speaker="alto")], 1.0)
+        assert caches and every(cache() is None for cache in caches)
 
 
 def test_a_share_of_the_frames_takes_each_equally_often():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,11 @@ from .layout import Layout, Line
 from .network import FEWEST_FRAMES, Network
 
 
+def _talk(model: Network, inputs: Tensor, **more: Any) -> tuple[Tensor, Any]:
+    result = model.talker.model(inputs_embeds=inputs, **more)
+    return result.last_hidden_state, result
+
+
 class _FrameReader(Reader):
     """A _FrameReader takes one code at a time. The talker reads a frame once that is whole."""
 
@@ -23,7 +29,8 @@ class _FrameReader(Reader):
         distinct = list({id(line): line for line in lines}.values())
         inputs = model.embed(layout.batch(distinct), device)[0]
         prefixes = {id(line): row[: line.length] for line, row in zip(distinct, inputs, strict=True)}
-        super().__init__(self._talk, ["position_ids"], [prefixes[id(line)] for line in lines])
+        # A method of its own would be a cycle, which keeps the cache on the device after the batch.
+        super().__init__(partial(_talk, model), ["position_ids"], [prefixes[id(line)] for line in lines])
 
         rests = [torch.tensor([*line.text[line.length :], layout.pad]) for line in lines]
         ids, at = torch.nn.utils.rnn.pad_sequence(rests, True, layout.pad).unique(return_inverse=True)
@@ -63,10 +70,6 @@ class _FrameReader(Reader):
             self._codes, self._frames = [], self._frames + 1
             return
         self._codes.append(embedded)
-
-    def _talk(self, inputs: Tensor, **more: Any) -> tuple[Tensor, Any]:
-        result = self._model.talker.model(inputs_embeds=inputs, **more)
-        return result.last_hidden_state, result
 
     def _predict(self, inputs: Tensor, cache: Any) -> None:
         predictor = self._model.talker.code_predictor
