@@ -114,13 +114,18 @@ def without_own_inference():
     return patch.multiple(synthesis, write_alone=None, sound_alone=None)
 
 
-def together_and_alone(shop, batched=True):
+def begin(shop):
     with_weights(shop)
     logging.basicConfig(force=True)
     logging.getLogger("lockstep").setLevel(logging.INFO)
-    pairs, voice = requests_of(shop, 12), lockstep.Voice.load(pretrained=shop.pretrained, device="cpu")
+    torch.backends.cudnn.allow_tf32 = False  # Its rounding is coarser than `assert_same` allows.
+
+
+def together_and_alone(shop, batched=True, device="cpu"):
+    begin(shop)
+    pairs, voice = requests_of(shop, 12), lockstep.Voice.load(pretrained=shop.pretrained, device=device)
     requests, heard = [request for request, _ in pairs], {}
-    heard["on a CPU"] = voice.speak_many(requests)
+    heard["together"] = voice.speak_many(requests)
     with as_on_a_gpu(), without_own_inference() if batched else nullcontext():
         heard["padded"] = voice.speak_many(requests)
     heard["alone"] = [voice.speak(**request) for request in requests]
@@ -136,25 +141,31 @@ def test_a_batch_says_what_auto_model_says_for_each_seed(shop_of, tmp_path, kind
     assert done.results[0] == {True, False} and ONE_BY_ONE not in done.log
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_batch_on_a_gpu_says_what_auto_model_says_there(shop_of, tmp_path, version):
+    shop = speaker(shop_of(version), tmp_path / "shop")
+    assert ONE_BY_ONE not in shop.launch(together_and_alone, 1, True, "cuda").log
+
+
 def test_another_sampler_or_flow_is_left_to_the_checkout(stand_in, tmp_path):
     shop = speaker(stand_in, tmp_path / "shop", sampling="plain_sampling", flow="[64, 4]")
     log = shop.launch(together_and_alone, 1, False).log
     assert log.count(f"Qwen2LM {ONE_BY_ONE}") == log.count(f"CausalMaskedDiffWithDiT {ONE_BY_ONE}") == 1
 
 
-def part_in_training(shop, part):
+def part_in_training(shop, part, device="cpu"):
     """A part with adapters speaks, decodes and resynthesizes as it does through the checkout's own code."""
-    with_weights(shop)
-    logging.basicConfig(force=True)
-    logging.getLogger("lockstep").setLevel(logging.INFO)
+    begin(shop)
     family = workshop.family_of(["--model", part, "--pretrained", shop.pretrained, "--train_data=none"])
+    family.device = torch.device(device)
     family.load(model := family.build(), shop.start(part), shop.pretrained, start=True)
     if part != "hifigan":
         add_lora(model, LoraSection(rank=2))
         for name, parameter in model.named_parameters():
             if "lora_B" in name:
                 torch.nn.init.normal_(parameter, std=0.1)
-    model.eval()
+    model.eval().to(device)
     prompt = Recording.of_file(shop.root / "abc.wav")
     requests = [
         Request("abc"[: 1 + n % 3], SynthesisSection(seed=n), prompt, prompt_text="ab") for n in range(8)
@@ -178,6 +189,8 @@ def part_in_training(shop, part):
     with patch.object(synthesis.Synthesis, "_takes_batches", lambda *_: False):
         for own, other in zip(ours, everything(), strict=True):
             assert_same(own, other)
+    if part != "hifigan":  # A corpus may have a clip that is too short for the flow.
+        assert family.resynthesize_many([recordings[0][:3840]])[0].any()
 
 
 @pytest.mark.parametrize(
@@ -186,6 +199,14 @@ def part_in_training(shop, part):
 )
 def test_a_part_in_training_speaks_in_batches(shop_of, tmp_path, kind, part):
     assert ONE_BY_ONE not in speaker(shop_of(kind), tmp_path / "shop").launch(part_in_training, 1, part).log
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("part", ["llm", "flow", "hifigan"])
+def test_a_part_in_training_speaks_in_batches_on_a_gpu(shop_of, tmp_path, version, part):
+    shop = speaker(shop_of(version), tmp_path / "shop")
+    assert ONE_BY_ONE not in shop.launch(part_in_training, 1, part, "cuda:0").log
 
 
 def onnx_runs(shop):

@@ -24,6 +24,7 @@ from lockstep.tools.core.stored_recipe import ResolvedRecipe
 from lockstep.tools.core.trained import Trained
 
 from . import loading, parts, sampling
+from .batched.synthesis import LEAST_SECONDS
 from .checkpoints import by_part
 from .config import CosyVoiceConfig
 from .data import PartPreprocessing
@@ -182,7 +183,8 @@ class CosyVoice(PartPreprocessing):
             return recordings
 
         def has_tokens(samples: Tensor) -> bool:
-            return self.config.part == "llm" and len(samples) < PROMPT_SECONDS * self.sample_rate
+            seconds = len(samples) / self.sample_rate
+            return self.config.part == "llm" and LEAST_SECONDS <= seconds < PROMPT_SECONDS
 
         def run(group: list[Tensor]) -> list[Tensor]:
             through = self.engine.from_tokens if has_tokens(group[0]) else self.engine.from_mels
