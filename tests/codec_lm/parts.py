@@ -2,13 +2,20 @@
 
 import json
 import os
+from importlib.metadata import version
 
+import pytest
 import torch
 import torch.nn.functional as F
+from packaging.version import Version
 from torch import nn
 
 from tests.tools import runs
 
+#: The check of a GPU may run beside CosyVoice, whose transformers is older.
+NEW_TRANSFORMERS = pytest.mark.skipif(
+    Version(version("transformers")) < Version("4.57.3"), reason="needs transformers>=4.57.3"
+)
 TOY = f"{__file__}:Toy"
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 SIZES |= {"num_key_value_heads": 2}

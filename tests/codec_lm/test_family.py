@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections import Counter
+from importlib import metadata
 from types import SimpleNamespace
 
 import numpy as np
@@ -64,12 +65,23 @@ def small(base):
     return root / "small"
 
 
-def test_requests_with_other_seeds_and_temperatures_share_a_batch(base):
-    voice = lockstep.Voice.load(base.run, overrides=NAMED)
+@parts.NEW_TRANSFORMERS
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_requests_with_other_seeds_and_temperatures_share_a_batch(base, device):
+    voice = lockstep.Voice.load(base.run, overrides=NAMED, device=device)
     settings = [("good", 0, 1.0), ("one no yes", 1, 0.5), ("good", 2, 1.0), ("no", 3, 1.0)]
     requests = [{"text": text, "seed": seed, "temperature": heat, **PROMPT} for text, seed, heat in settings]
     for request, speech in zip(requests, voice.speak_many(requests), strict=True):
         np.testing.assert_array_equal(speech.samples, voice.speak(**request).samples)
+
+
+def test_an_old_transformers_is_named_as_the_fault(base, monkeypatch):
+    installed = metadata.version
+    monkeypatch.setattr(
+        metadata, "version", lambda name: "4.51.3" if name == "transformers" else installed(name)
+    )
+    with pytest.raises(UsageError, match="pip install 'transformers>="):
+        lockstep.Voice.load(base.run, overrides=NAMED)
 
 
 def curve(run, name):

@@ -28,13 +28,17 @@ if TYPE_CHECKING:
 _CODE_KEYS = ("auto_map", "attn_implementation", "experts_implementation")
 #: New rows lie around the mean of the old ones, with this share of their spread.
 _NEW_SPREAD = 0.5
+_NEEDED = "transformers>=4.57.3"
 
 
 def _transformers() -> Any:
     try:
         import transformers
+        from transformers.utils.versions import require_version
+
+        require_version(_NEEDED)
     except ImportError as error:
-        raise UsageError(f"codec_lm needs: pip install 'transformers>=4.57.3' ({error})") from None
+        raise UsageError(f"codec_lm needs: pip install '{_NEEDED}' ({error})") from None
     return transformers
 
 
