@@ -1,5 +1,7 @@
 """Speech in batches: each request gets what it would get alone, whatever stands beside it."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch.testing import assert_close
 from benchmarks.counting import Counting
 from lockstep import Voice
 from lockstep.frontend.codecs import Mimi
+from lockstep.garbage import no_garbage_collection
 from lockstep.length_groups import even_groups, length_groups
 from lockstep.models import GriffinLim, ModelError
 from lockstep.models.lm.gpt import Sampler
@@ -18,15 +21,24 @@ from lockstep.models.tts.regression import RegressionInputs
 from lockstep.models.vocoders.correction import Correction
 from lockstep.models.vocoders.vocos import Vocos
 from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.family import Family
 from lockstep.tools.families.flow import Flow
+from lockstep.tools.scoring.losses import full_precision
 from tests.checks import every
-from tests.codec_lm.parts import save_mimi
+from tests.codec_lm.parts import NEW_TRANSFORMERS, save_mimi
 from tests.models.samples import EMBEDDING, build
 from tests.models.test_griffin_lim import FILTERS, HOP, N_FFT
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 TEXTS = [torch.tensor(ids) for ids in ([2, 4, 3], [3], [4, 2, 2, 3, 4, 3, 2], [2, 3], [4, 4, 4, 2])]
 WORDS = ["good morning", "one", "hello good one", "no", "morning. hello. good. one."]
+
+
+@pytest.fixture(autouse=True)
+def without_tf32():
+    """A GPU's convolutions would otherwise round more coarsely than these tests allow."""
+    with full_precision():
+        yield
 
 
 def shaken(model, device):
@@ -77,9 +89,11 @@ def test_a_vocoder_lets_no_clip_reach_into_the_next(kind, center, device):
         assert (samples - vocoder(mel)).norm() < 2e-3 * samples.norm()
 
 
-def test_mimi_is_blind_to_the_padding_of_a_batch(tmp_path):
-    codec = Mimi(str(save_mimi(tmp_path / "mimi")), 2, torch.device("cpu"))
-    clips = [torch.randint(codec.codebook_size, (frames, 2)) for frames in (3, 1, 7)]
+@NEW_TRANSFORMERS
+@pytest.mark.parametrize("device", DEVICES)
+def test_mimi_is_blind_to_the_padding_of_a_batch(tmp_path, device):
+    codec = Mimi(str(save_mimi(tmp_path / "mimi")), 2, torch.device(device))
+    clips = [torch.randint(codec.codebook_size, (frames, 2), device=device) for frames in (3, 1, 7)]
     for codes, samples in zip(clips, codec.decode_many(clips), strict=True):
         assert_close(samples, codec.network.decode(codes.T[None]).audio_values[0, 0], atol=1e-4, rtol=1e-4)
 
@@ -134,3 +148,35 @@ def test_a_batch_that_does_not_fit_is_halved_and_a_fault_names_its_request(voice
     requests[2]["seed"] = 99
     with pytest.raises(UsageError, match=r"requests\[2\]: this one fails"):
         voice.speak_many(requests)
+
+
+@pytest.mark.parametrize("kind", [torch.OutOfMemoryError, ModelError])
+def test_neither_a_retry_nor_a_kept_error_holds_the_tensors_that_failed(voice, speech_run, monkeypatch, kind):
+    made = []
+
+    def failing(family, model, pieces):
+        assert not [each for each in made if each() is not None]
+        made.append(weakref.ref(cache := torch.zeros(len(pieces))))
+        raise kind(f"{len(cache)} do not fit")
+
+    monkeypatch.setattr(Flow, "synthesize", failing)
+    with no_garbage_collection():
+        with pytest.raises((kind, UsageError), match="1 do not fit") as kept:
+            voice.speak_many(requests_of(speech_run))
+        assert kept.value and len(made) > 3 and every(each() is None for each in made)
+
+
+def test_a_text_of_which_a_family_leaves_nothing_is_refused(voice, speech_run, monkeypatch):
+    """A server would wait for its last piece for ever."""
+    monkeypatch.setattr(Flow, "prepare", lambda *_: [])
+    with pytest.raises(UsageError, match="nothing to say in 'one'"):
+        voice.stream("one", prompt=speech_run.prompt)
+
+
+def test_the_noise_of_a_resynthesis_does_not_go_by_what_came_before(voice):
+    class Noisy(Family):
+        def resynthesize(self, samples):
+            return samples + torch.randn_like(samples)
+
+    family, recordings = Noisy(voice._writer.family.recipe, torch.device("cpu"), {}), torch.eye(2)
+    assert torch.equal(family.resynthesize_many(recordings)[1], family.resynthesize_many(recordings[1:])[0])

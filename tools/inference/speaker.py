@@ -2,6 +2,7 @@
 
 import os
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -76,12 +77,22 @@ def speak_batch(family: Family, model: nn.Module, pieces: Sequence[Request]) -> 
     except Exception as error:
         is_machines = isinstance(error, SetupError) or is_device_error(error)
         is_pieces = isinstance(error, ModelError | UsageError) and not is_machines
+        if not (is_pieces or is_out_of_memory(error)):
+            raise
+        _release_tensors(error)
         if is_pieces and len(pieces) == 1:
             return [error]  # type: ignore[list-item]
-        if len(pieces) == 1 or not (is_pieces or is_out_of_memory(error)):
+        if len(pieces) == 1:
             raise
     half = len(pieces) // 2
     return speak_batch(family, model, pieces[:half]) + speak_batch(family, model, pieces[half:])
+
+
+def _release_tensors(error: BaseException | None) -> None:
+    """Clear the variables of the failed calls. The error may be kept long, and they would fill the device."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__
 
 
 @dataclass(frozen=True)
@@ -98,7 +109,10 @@ class Script:
         if not request.text.strip():
             raise UsageError("The text is empty.")
         with GENERATORS:
-            return cls(request.text, family.prepare(family.with_voice(request)), family, model)
+            pieces = family.prepare(family.with_voice(request))
+        if not pieces:
+            raise UsageError(f"There is nothing to say in {request.text!r:.200}.")
+        return cls(request.text, pieces, family, model)
 
     def outcomes(self) -> Iterator[Outcome]:
         """Speak the first piece alone, so that it comes soon, and the others in batches that double."""

@@ -99,7 +99,11 @@ class Speaking(Preprocessing[M]):
 
     def resynthesize_many(self, recordings: Sequence[Tensor]) -> Sequence[Tensor]:
         """Return what `resynthesize` would for each recording. Override this instead of it for batches."""
-        return [self.resynthesize(samples) for samples in recordings]
+        results = []
+        for samples in recordings:
+            with seeded(Request(""), self.device):  # Any noise must not go by what this rank has done before.
+                results.append(self.resynthesize(samples))
+        return results
 
     @cached_property
     def spectrogram(self) -> MelSpectrogram:
