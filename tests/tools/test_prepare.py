@@ -378,7 +378,7 @@ def test_finetune_goes_from_a_video_without_a_script_to_speech_and_trains_on_a_r
     assert "voice.work/llm-2" in printed and "5 clips that nobody has reviewed" in printed
     texts = found.texts(found.lists(corpus))
     assert len(texts) == 7 and "This was edited in its list." in texts and dropped["text"] not in texts
-    # With one CV clip in the corpus, the fine-tune has made a split of its own.
+    # With one CV clip in the corpus, the fine-tune has held out another in lists of its own.
     trained_on = Corpus.load(tmp_path / "voice.work/lists/train.jsonl")
     texts = trained_on.table["text"].to_pylist()
     assert "The corrected train was late again." in texts and not {wrong["text"], dropped["text"]} & {*texts}

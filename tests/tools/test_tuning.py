@@ -486,6 +486,21 @@ def test_only_what_is_no_corpus_of_short_clips_is_prepared(tmp_path):
     assert planned(data, tmp_path, "--prepare=never").speakers == ["ann"]
 
 
+@pytest.mark.parametrize(("count", "own_cv"), [(4, ["ann"]), (6, ["ann"]), (6, ["bo"]), (6, ["ann", "bo"])])
+def test_a_cv_split_that_is_too_small_is_kept_and_filled_up(tmp_path, count, own_cv):
+    files, data = sorted(clips(tmp_path / "clips", count).glob("*.flac")), tmp_path / "data"
+    speakers = own_cv + ["ann"] * (count - len(own_cv))
+    rows = [{"audio": str(f), "text": f.stem, "speaker": s} for f, s in zip(files, speakers, strict=True)]
+    data.mkdir()
+    for name, own in (("cv", rows[: len(own_cv)]), ("train", rows[len(own_cv) :])):
+        (data / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in own))
+    found = planned(data, tmp_path / "work")
+    train, cv = ([*map(json.loads, Path(path).read_text().splitlines())] for path in found.train + found.cv)
+    assert sorted(row["audio"] for row in train + cv) == [row["audio"] for row in rows]
+    assert {row["audio"] for row in cv} >= {row["audio"] for row in rows[: len(own_cv)]}
+    assert [row["speaker"] for row in cv].count("ann") == 2
+
+
 def test_a_recording_goes_to_prepare_with_the_settings_that_bear_on_it(tuned, tmp_path):
     words = ["--pretrained", tuned.source, "--data", tuned.data / "good.flac", "--out", tmp_path, *QUICK]
     more = ["--speaker=bo", "--language=de", "--track=2", "data.max_seconds=8", "data.encoding=gbk"]

@@ -36,6 +36,8 @@ HELD_OUT_SHARE, FEWEST_HELD_OUT = 0.1, 2
 #: A corpus is taken as it is if clips that are a little too long hold no more than this share of its speech.
 _TOLERATED = 0.1
 
+_Row = dict[str, Any]
+
 
 @dataclass
 class Corpora:
@@ -65,22 +67,24 @@ def corpora(options: FinetuneOptions, config: DataConfig, prepared: Path | None,
     cv, cv_sources = (
         (cv, list(options.cv_data)) if cv is not None else (_own_cv(train, sources, config), sources)
     )
+    needs_more = not (options.cv_data or _will_do(cv))
     if name and len(names := train.labels()["speaker"]) > 1:
         if not prepared:
             raise UsageError(f"--speaker names one voice, and the corpus has {len(names)}. Leave it out.")
         name = None
     is_mixed_up = bool(prepared and options.cv_data and config != own_config)
-    if cv is None or is_mixed_up or any(_lacks_labels(each, name, options.language) for each in (train, cv)):
+    lacks_labels = cv is None or any(_lacks_labels(each, name, options.language) for each in (train, cv))
+    if needs_more or is_mixed_up or lacks_labels:
         if _are_files(train) and (cv is None or _are_files(cv)):
-            sources, cv_sources = _write_lists(train, cv, name, options, work)
+            sources, cv_sources = _write_lists(train, cv, needs_more, name, options, work)
             config = config.model_copy(update=dict.fromkeys(READING))
             train, cv = _load(sources, config), _load(cv_sources, config, train=False)
-        elif cv is None or name:
+        elif needs_more or name:
             raise UsageError(
                 f"The clips of {', '.join(sources)} are no files of their own, so they cannot be held out or "
                 "renamed as they are. Give --cv_data and no --speaker, or --prepare always."
             )
-    if len(cv) < FEWEST_HELD_OUT or not _has_a_pair(cv):
+    if cv is None or not _has_a_pair(cv):
         raise UsageError(
             f"{', '.join(cv_sources)} needs two clips of one named speaker, to measure the voice."
         )
@@ -165,23 +169,23 @@ def why_prepare(options: FinetuneOptions, config: DataConfig) -> str | None:
     ):
         return f"some last over {config.max_seconds:g} seconds"
     if not _are_files(corpus) and (
-        options.speaker or not (options.cv_data or _own_cv(corpus, options.data, longer))
+        options.speaker or not (options.cv_data or _will_do(_own_cv(corpus, options.data, longer)))
     ):
         return "clips in shards cannot be held out or renamed as they are"
     return None
 
 
 def _own_cv(train: Corpus, sources: Sequence[str], config: DataConfig) -> Corpus | None:
-    """The corpus's split for CV, if it has one that will do."""
+    """The corpus's split for CV, if it has one."""
     with suppress(DataError):
         cv = _load(sources, config, train=False)
-        if (
-            len(train.without(cv)) == len(train)
-            and cv.identity != train.identity
-            and len(cv) >= FEWEST_HELD_OUT
-        ):
-            return cv if _has_a_pair(cv) or not cv.labels()["speaker"] else None
+        if len(train.without(cv)) == len(train) and cv.identity != train.identity:
+            return cv if _will_do(cv) or _are_files(cv) else None  # Only files can be listed with more.
     return None
+
+
+def _will_do(cv: Corpus | None) -> bool:
+    return cv is not None and len(cv) >= FEWEST_HELD_OUT and (_has_a_pair(cv) or not cv.labels()["speaker"])
 
 
 def _has_a_pair(corpus: Corpus) -> bool:
@@ -201,9 +205,9 @@ def _lacks_labels(corpus: Corpus, speaker: str | None, language: str | None) -> 
 
 
 def _write_lists(
-    train: Corpus, cv: Corpus | None, name: str | None, options: FinetuneOptions, work: Work
+    train: Corpus, cv: Corpus | None, needs_more: bool, name: str | None, options: FinetuneOptions, work: Work
 ) -> tuple[list[str], list[str]]:
-    """Lists that point at the clips where they are. Without `cv`, some of `train` are held out."""
+    """Lists that point at the clips where they are. If `cv` `needs_more`, some of `train` are held out."""
     known, source = train.labels()["speaker"], Path(options.data[0]).resolve()
     unnamed = (
         known[0] if len(known) == 1 and cv is not None else source.name if source.is_dir() else source.stem
@@ -211,17 +215,8 @@ def _write_lists(
     rows, cv_rows = (
         [] if each is None else _rows(each, name, unnamed, options.language) for each in (train, cv)
     )
-    if cv is None:
-        groups: dict[str, list[int]] = {}
-        for number, row in enumerate(rows):
-            groups.setdefault(row["speaker"], []).append(number)
-        large = [group for group in groups.values() if len(group) >= 2 * FEWEST_HELD_OUT]
-        if not (held := set(held_out(large, max(FEWEST_HELD_OUT, int(HELD_OUT_SHARE * len(rows)))))):
-            raise UsageError(
-                f"A fine-tune needs at least {2 * FEWEST_HELD_OUT} clips of one voice, and there are at most "
-                f"{max(map(len, groups.values()))}. Record more, or use a clip as `synthesize`'s --prompt."
-            )
-        cv_rows, rows = [rows[n] for n in sorted(held)], [row for n, row in enumerate(rows) if n not in held]
+    if needs_more:
+        rows, cv_rows = _split(rows, cv_rows)
     folder = work.folder / "lists"
     for path in work.changed_files("lists"):
         raise UsageError(
@@ -240,7 +235,24 @@ def _write_lists(
     return [str(folder / "train.jsonl")], [str(folder / "cv.jsonl")]
 
 
-def _rows(corpus: Corpus, name: str | None, unnamed: str, language: str | None) -> list[dict[str, Any]]:
+def _split(rows: list[_Row], cv_rows: list[_Row]) -> tuple[list[_Row], list[_Row]]:
+    """Hold out some of the `rows` too. Each of the `cv_rows` takes the place of one of its speaker."""
+    rows, held = cv_rows + rows, set(range(len(cv_rows)))
+    groups: dict[str, list[int]] = {}
+    for number, row in enumerate(rows):
+        groups.setdefault(row["speaker"], []).append(number)
+    large = [group for group in groups.values() if len(group) >= 2 * FEWEST_HELD_OUT]
+    if not (chosen := set(held_out(large, max(FEWEST_HELD_OUT, int(HELD_OUT_SHARE * len(rows)))))):
+        raise UsageError(
+            f"A fine-tune needs at least {2 * FEWEST_HELD_OUT} clips of one voice, and there are at most "
+            f"{max(map(len, groups.values()))}. Record more, or use a clip as `synthesize`'s --prompt."
+        )
+    for group in map(set, large):
+        held.update(sorted(group & (held | chosen))[: len(group & chosen)])
+    return [row for n, row in enumerate(rows) if n not in held], [rows[n] for n in sorted(held)]
+
+
+def _rows(corpus: Corpus, name: str | None, unnamed: str, language: str | None) -> list[_Row]:
     rows = []
     for row in corpus.table.select(["utt", "path", "start", "end", "text", "instruct", *LABELS]).to_pylist():
         path, start, end = (row.pop(key) for key in ("path", "start", "end"))
