@@ -23,6 +23,7 @@ from lockstep.tools import finetune, prepare
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.finetuning.corpora import identity_of
 from lockstep.tools.preparation.recordings import asr, clips, command, work
+from lockstep.tools.preparation.recordings.corrections import Place
 from lockstep.tools.preparation.recordings.options import PrepareOptions
 from tests.browser import chromium
 from tests.checks import every
@@ -259,6 +260,66 @@ def test_ranks_share_one_long_recording_and_give_the_same_corpus(tmp_path):
         written, corpus = made(str(ranks), ranks)
         assert corpus == expected and every(written) and sorted(sum(written, [])) == sorted(alone)
     assert made("failing", 2, "1")[1] == expected  # A rank that meets a fault alone holds no other up.
+
+
+#: By a phrase's loudness: what Whisper writes, its log-probability, and what the aligner hears.
+HEARD = {
+    1: ("Good night.", -0.2, "goodnight"),
+    2: ("Good day.", -0.01, "quickwalk"),
+    3: ("Good luck.", -0.1, "goodluck"),
+    4: ("Good work.", -0.4, "goodwork"),
+}
+
+
+def transcribed_in_short_sections(out, source, corrections):
+    """Return how many phrases this rank has transcribed and aligned, with models that go by HEARD."""
+    counts = {"transcribed": 0, "aligned": 0}
+
+    def heard(task, phrases):
+        counts[task] += len(phrases)
+        return [HEARD[round(10 * float(phrase.abs().max()))] for phrase in phrases]
+
+    def transcribe(phrases, _):
+        return [asr.Transcript(f" {text}", chance) for text, chance, _ in heard("transcribed", phrases)]
+
+    def emissions(phrases):
+        frames = ([n for x in letters for n in (ord(x) - 96, 0)] for *_, letters in heard("aligned", phrases))
+        return [(10.0 * torch.eye(27)[own]).log_softmax(1) for own in frames]
+
+    work._SECTION = 3.0
+    work.Transcriber = lambda *_: SimpleNamespace(transcribe=transcribe)
+    work.CtcAligner = lambda *_: SimpleNamespace(emissions=emissions)
+    options = {"language": "en", "speaker_weights": "untrained", "device": "cpu", "max_seconds": 2}
+    command.prepare(PrepareOptions((str(source),), out, corrections=corrections, **options))
+    return counts
+
+
+def test_ranks_share_a_transcription_and_give_the_same_review(tmp_path):
+    (samples, cues), source = found.speech(phrases=["good-morning"] * 8, pause=1.2), tmp_path / "talk.wav"
+    for number, (_, start, end) in enumerate(cues):
+        phrase = samples[round(start * found.RATE) : round(end * found.RATE)]
+        phrase *= (number % 4 + 1) / 10 / abs(phrase).max()
+    soundfile.write(source, samples, found.RATE)
+
+    def made(ranks, *corrections):
+        out = tmp_path / str(ranks)
+        counts = launch(transcribed_in_short_sections, ranks, out, source, corrections).results
+        return counts, found.on_page((out / "report.html").read_text())
+
+    (alone,), page = made(1)
+    assert alone == {"transcribed": 8, "aligned": 8}
+    assert page["text"] == [HEARD[loudness][0] for loudness in (2, 2, 4, 4, 1, 1, 3, 3)]
+    counts, shared = made(2)
+    assert shared == page and every(count for own in counts for count in own.values())
+    assert {task: sum(own[task] for own in counts) for task in alone} == alone
+
+    place = {key: page[key][0] for key in Place._fields}
+    saved = tmp_path / "saved.jsonl"
+    saved.write_text(json.dumps({"place": place, "goes_to": "kept", "changes": {"text": "Quick walk."}}))
+    counts, reviewed = made(2, saved)
+    assert counts == [{"transcribed": 0, "aligned": 0}] * 2
+    assert reviewed["text"] == [*page["text"][1:], "Quick walk."]
+    assert "Quick walk." in found.texts(found.lists(tmp_path / "2"))
 
 
 def test_more_recordings_and_other_flags_need_no_second_transcription(prepared, flags, tmp_path, monkeypatch):
