@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import soundfile
 
+from lockstep.executor.checkpoint.weights_files import read_info, read_weights, write_weights
 from lockstep.frontend.audio import read_audio
 from lockstep.frontend.speaker.encoder import SpeakerEncoder
 from lockstep.tools import score, synthesize
@@ -62,6 +63,16 @@ def test_a_checkpoint_is_measured_on_what_synthesize_writes(speech_run, tmp_path
     assert folder["against_best"]["interval"] == pytest.approx([gaps.mean() - margin, gaps.mean() + margin])
     assert real["against_second"]["other_metrics"].keys() == {"similarity", "runaway"}
     assert "real is better than " in capsys.readouterr().out.splitlines()[-1]
+
+
+def test_models_with_other_mels_are_ranked_by_mcd(speech_run, tmp_path):
+    best = speech_run.folder / "best.pt"
+    weights, info = read_weights(best)[0], read_info(best)
+    info["recipe"]["mel"]["f_min"] = info["identity"]["mel"]["f_min"] = 200.0
+    write_weights(other := tmp_path / "other.pt", weights, info)
+    words = ["--requests", benchmark(tmp_path, 2), "--measures=mcd", "--checkpoint", best]
+    (alone,), (first, second) = scored(tmp_path, *words), scored(tmp_path, *words, other)
+    assert alone["measures"] == first["measures"] != second["measures"]
 
 
 def test_folders_need_no_model(tmp_path):

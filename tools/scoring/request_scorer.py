@@ -1,7 +1,7 @@
 """This module scores checkpoints and folders of WAVs on a list of requests. Neither gets a loss."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -91,6 +91,9 @@ class RequestScorer(Scorer):
             return model_system(ScriptWriter(*self._loaded(checkpoint)), str(path))
 
         return self._bench.audio(load, utts, self._kept(checkpoint), originals)
+
+    def _refuse_other_scales(self, families: Mapping[Path, Family]) -> None:
+        """One mel and one speaker encoder measure all systems, whatever they were trained with."""
 
     def _sample_of(self, family: Family) -> None:
         """There is no batch, and no loss that would need one."""

@@ -94,7 +94,7 @@ class Scorer:
         try:
             found = {path: self.describe(path)}
             families = {each: self._family_of(each, info) for each, info in (dict(infos) | found).items()}
-            refuse_other_scales(families, self._rank_by, self.options.speaker_model)
+            self._refuse_other_scales(families)
         except (ExecutorError, UsageError, RecipeError) as error:
             if self.options.model.pretrained is not None:
                 raise
@@ -114,12 +114,13 @@ class Scorer:
         """Find one set of utterances and one of synthesis settings for the checkpoints with these YAMLs."""
         speaking = bool(self.options.measures or self.options.samples)
         families = [self._family_of(path, info) for path, info in infos.items()]
-        refuse_other_scales(
-            dict(zip(infos, families, strict=True)), self._rank_by, self.options.speaker_model
-        )
+        self._refuse_other_scales(dict(zip(infos, families, strict=True)))
         self.config = common_config(families, self.options.cv_data, speaking)
         if self.config.utts is not None and not self.config.utts:
             raise UsageError("These checkpoints keep no utterance in common. Set data.max_seconds for all.")
+
+    def _refuse_other_scales(self, families: Mapping[Path, Family]) -> None:
+        refuse_other_scales(families, self._rank_by, self.options.speaker_model)
 
     def score(self, checkpoint: Checkpoint) -> Score:
         options, info = self.options, checkpoint.info
