@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import pickle
 import shutil
 from html.parser import HTMLParser
 
@@ -14,6 +15,7 @@ import yaml
 
 from lockstep.executor import ExecutorError
 from lockstep.executor.checkpoint.weights_files import read_info
+from lockstep.executor.distributed.ranks import Ranks
 from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.loading.speech import SpeechBatches
 from lockstep.tools import score
@@ -293,7 +295,10 @@ def test_the_page_plays_the_measured_speech_and_speaks_again_only_beyond_the_bou
     kept = played()
     assert (len(spoken), len(kept)) == (3, 4)
     monkeypatch.setattr(kept_clips, "MOST_BYTES", 1)
+    sent, gather = [], Ranks.all_gather
+    monkeypatch.setattr(Ranks, "all_gather", lambda *a: sent.append(pickle.dumps(a[1])) or gather(*a))
     assert played()[:3] == kept[:3] and len(spoken) == 3 * 3
+    assert b"Clip" in b"".join(sent) and b"Corpus" not in b"".join(sent)
 
 
 def test_one_call_uses_one_set_of_utterances_and_of_synthesis_settings(speech_run, tmp_path, caplog):

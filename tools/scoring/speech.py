@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
 import pyarrow as pa
@@ -211,9 +211,13 @@ class SpeechBench:
             groups = [own for own in self._groups if self._metrics and missing & {item.utt for item in own}]
             missing -= {item.utt for own in groups for item in own}
             groups += self._grouped([item for item in wanted if item.utt in missing])
-            clips |= shared(
-                self._ranks, "Speaking for the page", partial(self._speak, load(), name=name), groups
-            )
+            model = load()
+
+            def spoken(items: list[_Item]) -> list[Clip]:
+                """A prompt must not go to other ranks: it holds the corpus, and tensors on this GPU."""
+                return [replace(clip, prompt=None) for clip in self._speak(model, items, name)]
+
+            clips |= shared(self._ranks, "Speaking for the page", spoken, groups)
 
         def media(item: _Item) -> Media:
             wavs = {"synthesised": clips[item.utt].samples}
