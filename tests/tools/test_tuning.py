@@ -32,6 +32,7 @@ from lockstep.tools.core.errors import UsageError
 from lockstep.tools.finetuning.corpora import corpora, options_for_prepare, why_prepare
 from lockstep.tools.finetuning.drift import Change, Comparison
 from lockstep.tools.finetuning.source import SourceModel
+from lockstep.tools.finetuning.stages import settings_of
 from lockstep.tools.finetuning.work import Work
 from lockstep.tools.scoring import pretrained
 from lockstep.tools.scoring.distances import mel_cepstral_distortion
@@ -318,6 +319,13 @@ def test_settings_without_a_bearing_on_the_weights_train_nothing_again(tuned, tm
         "loader.prefetch=3",
     )
     assert tune(tuned.source, tuned.data, copy_of(tuned, tmp_path / "out"), *more).count("(done before)") == 5
+
+
+@pytest.mark.parametrize(("monitor", "bears"), [("wer", False), ("me/similarity", True)])
+def test_a_speaker_model_starts_another_run_only_where_it_chooses_the_weights(monitor, bears):
+    recipe = {"train_conf": {"monitor": monitor}, "synthesis": {}}
+    one, other = (settings_of(recipe | {"listening": {"speaker_model": name}}) for name in (None, "wavlm"))
+    assert (one != other) == bears
 
 
 def test_the_users_readme_stays_and_the_card_goes_beside_it(tuned, tmp_path):

@@ -56,8 +56,9 @@ def affects_result(key: Key, recipe: Mapping[str, Any]) -> bool:
     if key[0] == "model" and (name := recipe.get("model", {}).get("name")) in registry.names():
         return key[-1] not in registry.family_named(name).neutral_settings
     conf = recipe.get("train_conf", {})
-    speaks = conf.get("grpo") is not None or base_metric(conf.get("monitor", "")) in SPEECH_METRICS
-    return speaks or key[0] not in ("listening", "synthesis")
+    metrics = {"similarity"} if key == ("listening", "speaker_model") else SPEECH_METRICS.keys()
+    is_used = conf.get("grpo") is not None or base_metric(conf.get("monitor", "")) in metrics
+    return is_used or key[0] not in ("listening", "synthesis")
 
 
 def result_settings(recipe: Mapping[str, Any]) -> dict[Key, object]:

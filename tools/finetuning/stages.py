@@ -102,8 +102,6 @@ def settings_of(recipe: Mapping[str, Any]) -> dict[str, object]:
     """
     values = result_settings(without_secrets(dict(recipe)))
     values.pop(("listening", "checkpoints"), None)
-    if not values.get(("listening", "speaker_model")):  # The records of earlier releases lack the key.
-        values.pop(("listening", "speaker_model"), None)
     values |= {
         ("synthesis", key): value for key, value in recipe["synthesis"].items()
     }  # The export has them.
