@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from lockstep.tools.scoring import kept_clips
 from tests.checks import every
 from tests.launch import launch
 from tests.tools.runs import CORPUS
+from tests.tools.test_metric_cache import tiny_recognizer
 from tests.tools.test_score import Page
 
 pytestmark = pytest.mark.slow
@@ -167,6 +169,15 @@ def test_mistakes(speech_run, tmp_path, monkeypatch, words, message):
     (tmp_path / "bob.jsonl").write_text(json.dumps(row))
     with pytest.raises(UsageError, match=message):
         scored(tmp_path, *words.replace("BEST", str(speech_run.folder / "best.pt")).split())
+
+
+def test_chinese_without_zhconv_is_refused_before_anything_is_heard(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "zhconv", None)
+    soundfile.write(tmp_path / "a.wav", np.full(4000, 0.1), 8000)
+    (tmp_path / "meta.lst").write_text("a|我们来了。\n", encoding="utf-8")
+    words = ["--requests", tmp_path / "meta.lst", "--wavs", tmp_path]
+    with pytest.raises(UsageError, match="pip install zhconv"):
+        scored(tmp_path, *words, "--asr_model", tiny_recognizer(tmp_path / "asr"))
 
 
 def test_a_meta_list_gets_both_error_rates(test_data, tmp_path):

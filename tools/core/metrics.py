@@ -10,6 +10,8 @@ SPEECH_METRICS = {
     "mcd": "min",
     "runaway": "min",
 }
+#: These need the recogniser.
+ERROR_RATES = frozenset({"wer", "cer", "seed_wer"})
 ASR_MODEL = "openai/whisper-small"
 
 

@@ -28,6 +28,7 @@ from ..core.arguments import setting
 from ..core.errors import UsageError
 from ..core.export_target import export_target
 from ..core.family import Stage
+from ..core.metrics import ERROR_RATES
 from ..core.opening import resolve_recipe
 from ..core.options import ModelOptions, RunStart
 from ..core.outputs import refuse_overlap
@@ -210,7 +211,7 @@ class Finetune:
             return {}
         language = data.language or source.recipe.text.normalizer.named_language("")
         comparison = Comparison(names, data.texts, language, work.folder / "old_voices")
-        measures = ["wer"] if {"wer", "cer"} & {*options.measures} else []
+        measures = ["wer"] if ERROR_RATES & {*options.measures} else []
         inputs = self._trained, measures, self._asr()
         found = work.result("old voices", inputs)
         self.say("Hearing the source's voices before and after", done=found is not None)

@@ -10,6 +10,7 @@ from torch import Tensor
 from lockstep.frontend.audio import resample
 from lockstep.frontend.speaker.encoder import RATE, SpeakerEncoder
 
+from ..core.metrics import ERROR_RATES
 from ..core.settings import ListeningSection
 from ..core.speech import Recording
 from .asr.base import Utterance
@@ -81,7 +82,7 @@ class MetricModels:
     ) -> None:
         self.metrics, self._asr_language = {*metrics}, asr_language
         self.recognizer: Recognizer | None = None
-        if {"wer", "cer", "seed_wer"} & self.metrics:
+        if ERROR_RATES & self.metrics:
             self.recognizer = Recognizer(asr_model, asr_language)
         self.speaker_model: SpeakerModel | None = None
         if "similarity" in metrics and speaker_model:
@@ -102,6 +103,14 @@ class MetricModels:
             if each is not None:
                 each.model.to(device)
         return self
+
+    def check_languages(self, texts: Mapping[str, str]) -> None:
+        """Raise now, and on every rank, what `measure` would raise for a text in each of these languages."""
+        for language, text in texts.items():
+            if "seed_wer" in self.metrics:
+                seed_wer(text, text, self._asr_language or language)
+            if self.recognizer is not None:
+                self.recognizer.check_language(text, language)
 
     def measure(self, clips: Sequence[Clip], encoder: Callable[[], SpeakerEncoder]) -> list[Example]:
         """Return each clip's metrics, each a value and a weight, and what was `heard`.

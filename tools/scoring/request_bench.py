@@ -134,9 +134,7 @@ class RequestBench:
     ) -> Examples:
         """Return the examples in the list's order, and put the speech into `kept` if that is given."""
         languages = {} if models.recognizer is None else self._languages
-        if models.recognizer is not None:
-            for language, text in {languages[item.utt]: item.request.text for item in self._items}.items():
-                models.recognizer.check_language(text, language)
+        models.check_languages({languages.get(item.utt, ""): item.request.text for item in self._items})
 
         def measured(items: list[_Item]) -> list[Example]:
             # A prompt is not kept for the next group, or its embedding would round by the ranks.

@@ -155,8 +155,7 @@ class SpeechBench:
         if models.recognizer is not None:
             requests = [item.request for item in self._items.values()]
             self.languages = {self._language_of(request): request.text for request in requests}
-            for language, text in self.languages.items():
-                models.recognizer.check_language(text, language)
+            models.check_languages(self.languages)
 
     def __len__(self) -> int:
         return len(self._items)
