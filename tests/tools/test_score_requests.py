@@ -3,11 +3,13 @@
 import json
 import os
 import shutil
+import sys
 
 import numpy as np
 import pytest
 import soundfile
 
+from lockstep.executor.checkpoint.weights_files import read_info, read_weights, write_weights
 from lockstep.frontend.audio import read_audio
 from lockstep.frontend.speaker.encoder import SpeakerEncoder
 from lockstep.tools import score, synthesize
@@ -17,6 +19,7 @@ from lockstep.tools.scoring import kept_clips
 from tests.checks import every
 from tests.launch import launch
 from tests.tools.runs import CORPUS
+from tests.tools.test_metric_cache import tiny_recognizer
 from tests.tools.test_score import Page
 
 pytestmark = pytest.mark.slow
@@ -62,6 +65,16 @@ def test_a_checkpoint_is_measured_on_what_synthesize_writes(speech_run, tmp_path
     assert folder["against_best"]["interval"] == pytest.approx([gaps.mean() - margin, gaps.mean() + margin])
     assert real["against_second"]["other_metrics"].keys() == {"similarity", "runaway"}
     assert "real is better than " in capsys.readouterr().out.splitlines()[-1]
+
+
+def test_models_with_other_mels_are_ranked_by_mcd(speech_run, tmp_path):
+    best = speech_run.folder / "best.pt"
+    weights, info = read_weights(best)[0], read_info(best)
+    info["recipe"]["mel"]["f_min"] = info["identity"]["mel"]["f_min"] = 200.0
+    write_weights(other := tmp_path / "other.pt", weights, info)
+    words = ["--requests", benchmark(tmp_path, 2), "--measures=mcd", "--checkpoint", best]
+    (alone,), (first, second) = scored(tmp_path, *words), scored(tmp_path, *words, other)
+    assert alone["measures"] == first["measures"] != second["measures"]
 
 
 def test_folders_need_no_model(tmp_path):
@@ -156,6 +169,15 @@ def test_mistakes(speech_run, tmp_path, monkeypatch, words, message):
     (tmp_path / "bob.jsonl").write_text(json.dumps(row))
     with pytest.raises(UsageError, match=message):
         scored(tmp_path, *words.replace("BEST", str(speech_run.folder / "best.pt")).split())
+
+
+def test_chinese_without_zhconv_is_refused_before_anything_is_heard(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "zhconv", None)
+    soundfile.write(tmp_path / "a.wav", np.full(4000, 0.1), 8000)
+    (tmp_path / "meta.lst").write_text("a|我们来了。\n", encoding="utf-8")
+    words = ["--requests", tmp_path / "meta.lst", "--wavs", tmp_path]
+    with pytest.raises(UsageError, match="pip install zhconv"):
+        scored(tmp_path, *words, "--asr_model", tiny_recognizer(tmp_path / "asr"))
 
 
 def test_a_meta_list_gets_both_error_rates(test_data, tmp_path):

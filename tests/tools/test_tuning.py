@@ -32,6 +32,7 @@ from lockstep.tools.core.errors import UsageError
 from lockstep.tools.finetuning.corpora import corpora, options_for_prepare, why_prepare
 from lockstep.tools.finetuning.drift import Change, Comparison
 from lockstep.tools.finetuning.source import SourceModel
+from lockstep.tools.finetuning.stages import settings_of
 from lockstep.tools.finetuning.work import Work
 from lockstep.tools.scoring import pretrained
 from lockstep.tools.scoring.distances import mel_cepstral_distortion
@@ -201,9 +202,10 @@ def calls_of(patch, owner, name):
 
 @pytest.fixture(scope="module")
 def heard_twice(tuned, tmp_path_factory):
-    """Two fine-tunes by `wer`, with other seeds. They speak slowly, or the tiny model's clips are mute."""
+    """Two fine-tunes by `seed_wer`, with other seeds. They speak slowly, or the model's clips are mute."""
     root, launches = tmp_path_factory.mktemp("heard_twice"), []
-    words = ["--asr_model", tiny_recognizer(root / "asr"), "--measures=wer", "train_conf.monitor=wer"]
+    words = ["--asr_model", tiny_recognizer(root / "asr"), "--measures=seed_wer"]
+    words += ["train_conf.monitor=seed_wer"]
     words += ["listening.asr_language=en", "synthesis.speed=0.2", "train_conf.loggers=[tensorboard]"]
     for seed in (0, 1):
         with pytest.MonkeyPatch.context() as patch:
@@ -318,6 +320,13 @@ def test_settings_without_a_bearing_on_the_weights_train_nothing_again(tuned, tm
         "loader.prefetch=3",
     )
     assert tune(tuned.source, tuned.data, copy_of(tuned, tmp_path / "out"), *more).count("(done before)") == 5
+
+
+@pytest.mark.parametrize(("monitor", "bears"), [("wer", False), ("me/similarity", True)])
+def test_a_speaker_model_starts_another_run_only_where_it_chooses_the_weights(monitor, bears):
+    recipe = {"train_conf": {"monitor": monitor}, "synthesis": {}}
+    one, other = (settings_of(recipe | {"listening": {"speaker_model": name}}) for name in (None, "wavlm"))
+    assert (one != other) == bears
 
 
 def test_the_users_readme_stays_and_the_card_goes_beside_it(tuned, tmp_path):
@@ -484,6 +493,21 @@ def test_only_what_is_no_corpus_of_short_clips_is_prepared(tmp_path):
     (data / "long.txt").write_text("A script.")
     assert planned(data, tmp_path) == "prepare"
     assert planned(data, tmp_path, "--prepare=never").speakers == ["ann"]
+
+
+@pytest.mark.parametrize(("count", "own_cv"), [(4, ["ann"]), (6, ["ann"]), (6, ["bo"]), (6, ["ann", "bo"])])
+def test_a_cv_split_that_is_too_small_is_kept_and_filled_up(tmp_path, count, own_cv):
+    files, data = sorted(clips(tmp_path / "clips", count).glob("*.flac")), tmp_path / "data"
+    speakers = own_cv + ["ann"] * (count - len(own_cv))
+    rows = [{"audio": str(f), "text": f.stem, "speaker": s} for f, s in zip(files, speakers, strict=True)]
+    data.mkdir()
+    for name, own in (("cv", rows[: len(own_cv)]), ("train", rows[len(own_cv) :])):
+        (data / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in own))
+    found = planned(data, tmp_path / "work")
+    train, cv = ([*map(json.loads, Path(path).read_text().splitlines())] for path in found.train + found.cv)
+    assert sorted(row["audio"] for row in train + cv) == [row["audio"] for row in rows]
+    assert {row["audio"] for row in cv} >= {row["audio"] for row in rows[: len(own_cv)]}
+    assert [row["speaker"] for row in cv].count("ann") == 2
 
 
 def test_a_recording_goes_to_prepare_with_the_settings_that_bear_on_it(tuned, tmp_path):
