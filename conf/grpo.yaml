@@ -3,7 +3,7 @@
 format_version: 1
 
 train_conf:
-  grpo: {holdout: 0.1}
+  grpo: {holdout: 0.1, kl_target: 0.05}
   max_epoch: 1
   max_steps: null
   batches_per_step: 8

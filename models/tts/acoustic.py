@@ -20,7 +20,7 @@ Batch = Mapping[str, Any]
 Device = torch.device | str
 
 #: The padded frames that synthesis decodes at once. On a CPU, more would only add padding.
-_CPU_FRAMES, _GPU_FRAMES = 3000, 32000
+_CPU_FRAMES, _GPU_FRAMES = 2000, 32000
 
 
 @dataclass(frozen=True)

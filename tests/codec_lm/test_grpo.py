@@ -33,7 +33,7 @@ pytestmark = pytest.mark.slow
 preload("transformers.models.llama.modeling_llama", "peft")
 
 TEXTS = ["yes", "no", "one", "good", "on", "none", "so", "go", "do", "eye"]
-KL, TEMPERATURE, RATE = 0.3, 0.8, 0.05
+KL, KL_TARGET, TEMPERATURE, RATE = 0.3, 0.03, 0.8, 0.05
 HOOKS = f"hooks=[tests.tools.runs:Kill, '{__name__}:Record']"
 
 
@@ -82,6 +82,7 @@ def base(tmp_path_factory):
         "batches_per_step=3 max_steps=4 save_per_step=1 log_interval=1 optim=torch.optim.SGD grad_clip=0"
     )
     settings += f" optim_conf.lr={RATE} grpo.samples=3 grpo.kl={KL} grpo.temperature={TEMPERATURE}"
+    settings += f" grpo.kl_target={KL_TARGET}"
     words = [*common, *(f"train_conf.{each}" for each in settings.split()), rewards("loud"), HOOKS]
     runs.fit(words, root / "full")
     runs.fit(words, root / "lora", *LORA)
@@ -108,16 +109,20 @@ def test_the_gradient_is_that_of_a_plain_computation_on_the_probabilities_that_w
         for path in (base.root / "source/epoch_0_step_2.pt", run / "epoch_0_step_1.pt")
     )
     reference, model, layout = start.model().lm, now.model(), now.family.layout
-    groups, losses, all_rewards = rollouts(run, 2), [], []
+    groups, losses, all_rewards, costs = rollouts(run, 2), [], [], []
     for turns, samples in groups:
         values = [10 * float(parts.Toy(2).decode(sample.codes).abs().mean()) for sample in samples]
-        all_rewards += values
+        all_rewards, divergences = all_rewards + values, []
         for sample, value in zip(samples, values, strict=True):
             own = log_probabilities(model.lm, layout, turns, sample)
             torch.testing.assert_close(own, sample.log_probabilities.float(), atol=1e-4, rtol=0)
             ratio = (log_probabilities(reference, layout, turns, sample).detach() - own).exp()
-            losses.append(-(value - np.mean(values)) * own.sum() + KL * (ratio - 1 - ratio.log()).sum())
-    torch.stack(losses).mean().backward()
+            losses.append(-(value - np.mean(values)) * own.sum())
+            divergences.append(ratio - 1 - ratio.log())
+        costs.append(KL * max(1, torch.cat(divergences).mean().item() / KL_TARGET) ** 2)
+        losses.append(costs[-1] * torch.cat(divergences).sum())
+    (torch.stack(losses).sum() / len(all_rewards)).backward()
+    assert min(costs) == KL < max(costs)
     assert [len(samples) for _, samples in groups] == [3, 3, 3] and every(
         len(turns) == 2 for turns, _ in groups
     )

@@ -32,6 +32,8 @@ class GrpoSection(Section):
     }
     #: The reward that one nat of a sample's divergence from the starting weights costs.
     kl: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.002
+    #: The nats per token beyond which that cost rises steeply. The recipe `grpo` sets it.
+    kl_target: PositiveFloat | None = None
     #: Without --cv_data, this share of the sentences serves for CV. The recipe `grpo` sets it.
     holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.0
     #: By default `synthesis.temperature`.

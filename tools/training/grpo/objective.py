@@ -4,6 +4,7 @@ Each sample serves for one step, under the very weights that drew it. So there i
 to clip, and the gradient is the plain one of the expected reward.
 """
 
+import math
 from collections.abc import Mapping
 from statistics import fmean
 from typing import NamedTuple, Protocol
@@ -17,6 +18,7 @@ from lockstep.executor.memory.blocks import recompute
 from lockstep.executor.protocols import supports
 
 from ...core.family import Family
+from ...core.grpo import GrpoSection
 from ...core.networks import extend
 from ...core.recipe import Recipe, TrainConf
 from ...core.speech import Request
@@ -115,21 +117,33 @@ def _loss(
     requests = [rollout.request for rollout in rollouts for _ in rollout.samples]
     samples = [sample for rollout in rollouts for sample in rollout.samples]
 
-    def scored(scorer: nn.Module) -> Tensor:
-        """Return log-probabilities (B, T), with 0 after a sample's end."""
+    def scored(scorer: nn.Module) -> tuple[Tensor, list[int]]:
+        """Return log-probabilities (B, T), with 0 after a sample's end, and each sample's length."""
         rows = family.log_probabilities(scorer, requests, samples, temperature_of(family.recipe))
-        return nn.utils.rnn.pad_sequence([row.float() for row in rows], batch_first=True)
+        return nn.utils.rnn.pad_sequence([row.float() for row in rows], batch_first=True), [*map(len, rows)]
 
     known = None
     if conf.lora or model.reference is not None:
         with torch.no_grad(), without_adapters(model):
-            known = scored(model if model.reference is None else model.reference)
-    own = scored(model)
+            known = scored(model if model.reference is None else model.reference)[0]
+    own, lengths = scored(model)
     # Not divided by the group's spread, which would blow up groups that differ by noise alone.
     advantages = ((rewards - rewards.mean(1, keepdim=True)) * teaches).flatten().to(own)
     losses = -advantages * (own - own.detach()).sum(1)
     if known is not None:
         divergences = ((known - own).expm1() - (known - own)).sum(1)
-        losses = losses + conf.grpo.kl * divergences * teaches.expand_as(rewards).flatten().to(own)
+        costs = _kl_costs(conf.grpo, divergences.detach().view_as(rewards), torch.tensor(lengths))
+        losses = losses + (costs * teaches.to(own) * divergences.view_as(rewards)).flatten()
         result["kl"] = divergences.detach().mean()
     return result | {"loss": result["loss"] + losses.mean()}
+
+
+def _kl_costs(grpo: GrpoSection, divergences: Tensor, lengths: Tensor) -> Tensor:
+    """Return (G, 1) what a nat costs in each group, from its samples' divergences (G, S) and lengths.
+
+    Adam's steps on noisy rewards wander, and some models stray ten times as fast as others at the same rate.
+    So beyond the target, the cost grows with the square of the group's divergence per token.
+    """
+    tokens = lengths.view_as(divergences).sum(1, keepdim=True).clamp(min=1).to(divergences)
+    per_token = divergences.sum(1, keepdim=True) / tokens
+    return grpo.kl * (per_token / (grpo.kl_target or math.inf)).clamp(min=1).square()
