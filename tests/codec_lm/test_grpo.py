@@ -82,7 +82,7 @@ def base(tmp_path_factory):
         "batches_per_step=3 max_steps=4 save_per_step=1 log_interval=1 optim=torch.optim.SGD grad_clip=0"
     )
     settings += f" optim_conf.lr={RATE} grpo.samples=3 grpo.kl={KL} grpo.temperature={TEMPERATURE}"
-    settings += f" grpo.kl_target={KL_TARGET}"
+    settings += " grpo.kl_target=null"
     words = [*common, *(f"train_conf.{each}" for each in settings.split()), rewards("loud"), HOOKS]
     runs.fit(words, root / "full")
     runs.fit(words, root / "lora", *LORA)
@@ -101,9 +101,12 @@ def log_probabilities(lm, layout, turns, sample):
     return torch.stack(scores)
 
 
-def test_the_gradient_is_that_of_a_plain_computation_on_the_probabilities_that_were_sampled_from(base):
-    """In step 2, where the model has left its reference."""
-    run = base.root / "full"
+def test_the_gradient_is_that_of_a_plain_computation_on_the_probabilities_that_were_sampled_from(
+    base, tmp_path
+):
+    """In step 2, where the model has left its reference: in some groups beyond the target."""
+    run = tmp_path
+    runs.fit(base.words, run, "train_conf.max_steps=2", f"train_conf.grpo.kl_target={KL_TARGET}")
     start, now = (
         Trained.open(path, CPU, overrides=NAMED)
         for path in (base.root / "source/epoch_0_step_2.pt", run / "epoch_0_step_1.pt")
@@ -180,7 +183,10 @@ def test_a_resume_is_exact_and_keeps_the_settings_that_it_leaves_out(base, kille
 def test_the_reward_rises_and_the_run_speaks_and_has_samples_to_hear(base, tmp_path):
     more = ["train_conf={max_steps: 12, log_interval: 3, batches_per_step: 2, optim_conf: {lr: 0.02}}"]
     more += [rewards("loud", similarity=0.1, runaway=0.1), "speaker_encoder.weights=untrained"]
-    runs.fit(base.common, tmp_path, *more, "train_conf.grpo.samples=4", "train_conf.grpo.texts_per_batch=2")
+    more += ["train_conf.grpo={samples: 4, texts_per_batch: 2}"]
+    runs.fit(base.common, base.root / "held", *more)
+    runs.fit(base.common, tmp_path, *more, "train_conf.grpo.kl_target=null")
+    assert curve(base.root / "held", "TRAIN/kl")[-1] < curve(tmp_path, "TRAIN/kl")[-1] / 2
     levels = curve(tmp_path, "TRAIN/loud")
     assert levels[-1] > levels[0] + 0.2
     figures = [curve(tmp_path, f"TRAIN/{name}") for name in ("reward", "similarity", "runaway")]

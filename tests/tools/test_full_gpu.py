@@ -14,7 +14,7 @@ from lockstep.models import ModelError
 from lockstep.models.tts import search
 from lockstep.models.vocoders.vocos import Vocos
 from lockstep.tools import cli, synthesize
-from lockstep.tools.families.cosyvoice import engine
+from lockstep.tools.families.cosyvoice import inference
 from lockstep.tools.families.mel.family import MelFamily
 from tests.executor.test_full_gpu import CUBLAS, ILLEGAL_ACCESS, ONNX, OUT_OF_MEMORY
 from tests.tools.test_score import scored
@@ -30,9 +30,9 @@ def raising(message):
 
 @pytest.mark.parametrize("message", [*OUT_OF_MEMORY, ILLEGAL_ACCESS])
 def test_cosyvoice_does_not_take_it_for_weights_that_cannot_speak(message):
-    with pytest.raises(RuntimeError), engine.speaking():
+    with pytest.raises(RuntimeError), inference.speaking(torch.device("cpu")):
         raise RuntimeError(message)
-    with pytest.raises(ModelError), engine.speaking():
+    with pytest.raises(ModelError), inference.speaking(torch.device("cpu")):
         raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
 
 
@@ -40,7 +40,7 @@ def test_it_is_not_scored_as_silence_when_a_family_wraps_it(speech_run, tmp_path
     def fail(*_):
         raise ModelError("The model fails to speak.") from RuntimeError(CUBLAS)
 
-    monkeypatch.setattr(MelFamily, "speak", fail)
+    monkeypatch.setattr(MelFamily, "speak_many", fail)
     with pytest.raises(ModelError, match="fails to speak"):
         scored(tmp_path, speech_run.folder / "best.pt", speech_run.cv, "--measures", "mcd", "--max_utts", 2)
     assert not (tmp_path / "scores.json").exists()
@@ -61,7 +61,7 @@ def test_a_command_ends_with_one_message(speech_run, tmp_path, capsys, monkeypat
             raise ModelError("The model fails to speak.") from RuntimeError(message)
         raise RuntimeError(message)
 
-    monkeypatch.setattr(MelFamily, "speak", fail)
+    monkeypatch.setattr(MelFamily, "speak_many", fail)
     argv = [f"--checkpoint={speech_run.folder}", f"--prompt={speech_run.prompt}", "--device=cpu"]
     argv += ["--text=good", f"--out={tmp_path / 'a.wav'}"]
     advice, cause = printed_by(synthesize.main, argv, capsys, monkeypatch).splitlines()[-2:]

@@ -78,7 +78,9 @@ def test_measures_do_not_depend_on_the_ranks(speech_run, tmp_path):
 
 
 def test_similarity_is_the_cosine_to_the_prompt(speech_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(MelFamily, "vocode", lambda *_: read_audio(speech_run.prompt, 8000))
+    monkeypatch.setattr(
+        MelFamily, "vocode", lambda _, mels: [read_audio(speech_run.prompt, 8000)] * len(mels)
+    )
     (row,) = scored(
         tmp_path, speech_run.folder / "best.pt", speech_run.cv, "--rank_by=similarity", "--max_utts=2"
     )
@@ -94,11 +96,11 @@ def test_speech_that_runs_away_is_counted(speech_run, tmp_path, monkeypatch):
     """Each way to fail, beside speech that is as long as the recording and twice as fast."""
     ways = iter([(0, True), (1, False), (0.2, True), (9, True), (1, True), (0.5, True)])
 
-    def speak(family, model, request):
+    def speak(request):
         (share, ended), real = next(ways), request.recording.samples(8000).numpy()
         return Speech(np.resize(real, int(share * len(real))), 8000, np.zeros((1, 1)), request.text, ended)
 
-    monkeypatch.setattr(MelFamily, "speak", speak)
+    monkeypatch.setattr(MelFamily, "speak_many", lambda family, model, requests: [*map(speak, requests)])
     more = ["--measures=runaway,mcd,similarity", "--max_utts=6"]
     (row,) = scored(tmp_path, speech_run.folder / "best.pt", speech_run.cv, *more)
     assert (row["measures"]["runaway"], row["ceiling"]["runaway"]) == (4 / 6, 0)
@@ -107,7 +109,9 @@ def test_speech_that_runs_away_is_counted(speech_run, tmp_path, monkeypatch):
 
 def test_mos_is_that_of_distillmos_and_higher_is_better(speech_run, tmp_path, monkeypatch, capsys):
     distillmos = pytest.importorskip("distillmos")
-    monkeypatch.setattr(MelFamily, "vocode", lambda *_: read_audio(speech_run.prompt, 8000) / 2)
+    monkeypatch.setattr(
+        MelFamily, "vocode", lambda _, mels: [read_audio(speech_run.prompt, 8000) / 2] * len(mels)
+    )
     (row,) = scored(tmp_path, speech_run.folder / "best.pt", speech_run.cv, "--rank_by=mos", "--max_utts=1")
     assert capsys.readouterr().out.startswith("#") and lower_is_better("mos", 4) < lower_is_better("mos", 3)
     with torch.no_grad():

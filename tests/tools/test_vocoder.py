@@ -71,7 +71,14 @@ def test_the_head_inverts_the_analysis_of_any_framing(mel, monkeypatch):
     wav, model = torch.randn(3000), Vocos(mel.n_mels, 4, 4, 1, mel.n_fft, mel.hop_length, mel.center)
     frames = F.pad(wav, (mel.padding, mel.padding)).unfold(0, mel.n_fft, mel.hop_length)
     spectrum = torch.fft.rfft(frames * torch.hann_window(mel.n_fft))[None]
-    monkeypatch.setattr(model, "spectrum", lambda _: (spectrum.real, spectrum.imag))
+
+    def predicted(mels, mask):
+        """What a network makes of the gap after a clip must not be heard."""
+        return [
+            F.pad(x, (0, 0, 0, mels.shape[1] - len(frames)), value=9) for x in (spectrum.real, spectrum.imag)
+        ]
+
+    monkeypatch.setattr(model, "spectrum", predicted)
     made = model(torch.zeros(len(frames), mel.n_mels))
     assert len(wav) - mel.hop_length <= len(made) <= len(wav) + 1
     torch.testing.assert_close(made[: len(wav)], wav[: len(made)], atol=1e-4, rtol=0)

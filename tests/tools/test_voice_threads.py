@@ -24,6 +24,7 @@ def test_a_family_that_draws_from_torchs_generator_keeps_each_threads_seed(
     speech_run, monkeypatch, quick_switches
 ):
     monkeypatch.setattr(MelFamily, "speak", lambda *_: torch.cat([torch.rand(8) / 2 for _ in range(500)]))
+    monkeypatch.setattr(MelFamily, "speak_many", lockstep.Family.speak_many)
     voices = [lockstep.Voice.load(speech_run.folder, device="cpu") for _ in range(2)]
     state = torch.get_rng_state()
 
@@ -32,6 +33,7 @@ def test_a_family_that_draws_from_torchs_generator_keeps_each_threads_seed(
         return np.concatenate([piece.samples for piece in pieces])
 
     expected = list(map(speak, range(8)))
+    assert expected[0].min() >= 0 and not np.array_equal(*expected[:2])
     unfinished = voices[0].stream("Hello world. Thank you.", speaker="alto")
     next(unfinished)  # It must not keep the others waiting.
     with ThreadPoolExecutor(4) as pool:

@@ -50,16 +50,16 @@ class _Placeholder(ModuleType):
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self.__spec__ = ModuleSpec(name, None)
+        self.__spec__, self._stands_for = ModuleSpec(name, None), name
         vars(self).update({member: Deferred(partial(self.__getattr__, member)) for member in _UNUSED[name]})
         vars(self).update(_REPLACED.get(name, {}))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        if sys.modules.get(self.__name__) is self:
-            del sys.modules[self.__name__]
-        return getattr(importlib.import_module(self.__name__), name)
+        if sys.modules.get(self._stands_for) is self:
+            del sys.modules[self._stands_for]
+        return getattr(importlib.import_module(self._stands_for), name)
 
 
 @contextmanager
