@@ -18,8 +18,9 @@ from lockstep.products import fast_products
 
 from .errors import DataError
 
-#: The padded seconds that are decoded at once. Each takes about 30 MB.
-_CPU_SECONDS, _GPU_SECONDS = 12, 80
+#: The padded seconds that are decoded at once. Each takes about 30 MB, so on a CPU two clips are slower
+#: together than apart.
+_CPU_SECONDS, _GPU_SECONDS = 2, 80
 
 
 class PublishedCodec(ABC):
