@@ -9,7 +9,8 @@ if not __package__:  # Run as a script, perhaps from a checkout that is not inst
 
 from lockstep.tools.cli import import_torch, run
 from lockstep.tools.core.arguments import Parser
-from lockstep.tools.core.flags import add_pretrained, model_options
+from lockstep.tools.core.flags import add_pretrained, language, model_options
+from lockstep.tools.core.metrics import ASR_MODEL
 from lockstep.tools.preparation.options import CheckOptions
 
 
@@ -22,7 +23,9 @@ def parse(argv: Sequence[str]) -> CheckOptions:
     add("--checkpoint", type=Path, help="take the vocabulary from this checkpoint instead of from DATA")
     add("--rows", type=Path, metavar="FILE", help="write the kept rows of DATA here, as JSON Lines")
     add("--report", type=Path, metavar="FILE", help="write the skipped rows of DATA here")
-    add("--quick", action="store_true", help="trust the stated durations of a large list, as training does")
+    add("--language", type=language, metavar="CODE", help="of the rows that name none, such as es")
+    add("--asr_model", metavar="M", help=f"the recogniser to try on the recordings (default {ASR_MODEL})")
+    add("--quick", action="store_true", help="trust a large list's stated durations, and try no recogniser")
     add("--json", action="store_true", help="print one JSON object")
     add_pretrained(parser)
     parser.add_family_flags()
@@ -38,6 +41,8 @@ def parse(argv: Sequence[str]) -> CheckOptions:
         checkpoint=args.checkpoint,
         rows=args.rows,
         report=args.report,
+        language=args.language,
+        asr_model=args.asr_model,
         quick=args.quick,
         json=args.json,
     )

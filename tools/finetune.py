@@ -12,7 +12,7 @@ if not __package__:  # Run as a script, perhaps from a checkout that is not inst
 from lockstep.tools.cli import import_torch, run
 from lockstep.tools.core.arguments import Parser, positive
 from lockstep.tools.core.errors import UsageError
-from lockstep.tools.core.flags import add_corrections, add_pretrained, model_options
+from lockstep.tools.core.flags import add_corrections, add_pretrained, language, model_options
 from lockstep.tools.core.metrics import ASR_MODEL, SPEECH_METRICS
 from lockstep.tools.finetuning.options import DEFAULT_MEASURES, FinetuneOptions
 
@@ -30,7 +30,7 @@ def parse(argv: Sequence[str]) -> FinetuneOptions:
         help="for the clips, the runs and the scores; by default OUT.work",
     )
     add("--speaker", metavar="NAME", help="the voice's name; by default the corpus's, or that of --data")
-    add("--language", metavar="CODE", help="of the recordings, such as de")
+    add("--language", type=language, metavar="CODE", help="of the recordings, such as de")
     parser.add_data("--cv_data", "clips to choose and measure by, in place of a tenth of --data")
     parser.add_data("--mix_data", "a corpus to train on as well, such as the source's own")
     purpose = "whether `lockstep prepare` runs; by default if some recordings are long or have no text"
@@ -57,7 +57,7 @@ def parse(argv: Sequence[str]) -> FinetuneOptions:
     asked = [name for word in args.measures for name in word.split(",") if name]
     if unknown := [name for name in asked if name not in SPEECH_METRICS]:
         parser.error(f"there is no measure '{unknown[0]}'; choose from {', '.join(SPEECH_METRICS)}")
-    for name in ("pretrained", "out", "speaker", "language", "text"):
+    for name in ("pretrained", "out", "speaker", "text"):
         if vars(args)[name] is not None and not vars(args)[name].strip():
             parser.error(f"--{name} is empty")
     return FinetuneOptions(

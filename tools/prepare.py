@@ -21,7 +21,10 @@ from lockstep.tools.preparation.recordings.command import prepare
 from lockstep.tools.preparation.recordings.options import ALIGNER, MAX_SECONDS, PrepareOptions
 
 #: `prepare` takes these keys of a recipe.
-KEYS = ("speaker_encoder.weights", "data.encoding", "data.format", "data.columns", "data.cache_dir")
+KEYS = (
+    *("model.new_tokens", "speaker_encoder.weights"),
+    *("data.encoding", "data.format", "data.columns", "data.cache_dir"),
+)
 
 
 def parse(argv: Sequence[str]) -> PrepareOptions:
@@ -73,6 +76,7 @@ def parse(argv: Sequence[str]) -> PrepareOptions:
         corrections=tuple(args.corrections),
         device=args.device,
         speaker_weights=recipe.speaker_encoder.weights,
+        tags=tuple(recipe.new_tokens),
         encoding=recipe.data.encoding,
         format=recipe.data.format,
         columns=tuple(recipe.data.columns) if recipe.data.columns else None,

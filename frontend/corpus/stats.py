@@ -1,7 +1,7 @@
 """This module computes what `check_data` reports of a corpus, and of its overlap with the CV data."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..text.markup import MODEL_TAG
 from ..text.vocabulary import Vocabulary
 from .corpus import Corpus
 from .filters import normalized_texts
@@ -23,8 +24,11 @@ _FEW = 5  # clips that a median takes
 _NOTE = r"(?P<note>\[[^\]]*\]|\([^)]*\)|<[^>]*>|\{[^}]*\}|【[^】]*】|（[^）]*）)"
 
 
-def describe(corpus: Corpus, vocabulary: Vocabulary) -> dict[str, Any]:
-    """Return statistics for JSON. `unknown` counts the utterances with each symbol outside `vocabulary`."""
+def describe(corpus: Corpus, vocabulary: Vocabulary, tags: Collection[str] = ()) -> dict[str, Any]:
+    """Return statistics for JSON. `unknown` counts the utterances with each symbol outside `vocabulary`.
+
+    `tags` are those that the model takes for one token.
+    """
     seconds, labels = corpus.column("seconds"), corpus.labels()
     counts = np.histogram(seconds, _EDGES)[0]
     filled = np.flatnonzero(counts)
@@ -48,7 +52,7 @@ def describe(corpus: Corpus, vocabulary: Vocabulary) -> dict[str, Any]:
         "unknown": dict(unknown.most_common()),
         "first_rows": list(rows_of(corpus.table.slice(0, _FIRST_ROWS))),
         "odd_rates": odd_rates(corpus),
-        "notes": bracketed_notes(corpus),
+        "notes": bracketed_notes(corpus, tags),
         **corpus.flawed(),
     }
 
@@ -103,9 +107,21 @@ def odd_rates(corpus: Corpus) -> list[dict[str, Any]]:
     ]
 
 
-def bracketed_notes(corpus: Corpus) -> list[dict[str, str]]:
-    """Return the utterances with a note such as [laughs], which a model would learn to read out."""
-    notes = pc.struct_field(pc.extract_regex(corpus.table["text"], _NOTE), "note")
+def count_tags(corpus: Corpus) -> dict[str, int]:
+    """Return the number of utterances with each tag such as [laugh], the commonest first."""
+    texts = corpus.table["text"]
+    texts = texts.filter(pc.match_substring_regex(texts, r"[\[<]")).to_pylist()
+    return dict(
+        Counter(tag for text in texts for tag in dict.fromkeys(MODEL_TAG.findall(text))).most_common()
+    )
+
+
+def bracketed_notes(corpus: Corpus, tags: Collection[str] = ()) -> list[dict[str, str]]:
+    """Return the utterances with a note such as (laughs), which a model would read out, unlike its `tags`."""
+    texts = corpus.table["text"]
+    for tag in tags:
+        texts = pc.replace_substring(texts, tag, "")
+    notes = pc.struct_field(pc.extract_regex(texts, _NOTE), "note")
     return pa.table({"utt": corpus.table["utt"], "note": notes}).filter(notes.is_valid()).to_pylist()
 
 

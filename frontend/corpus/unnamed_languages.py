@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import DataError
-from ..text.identification import SAMPLE, count_languages, is_not_latin
+from ..text.identification import SAMPLE, count_languages, is_not_latin, main_language
+from ..text.languages import base_of
 from ..text.normalization import TextNormalizer
 
 logger = logging.getLogger("lockstep.frontend")
@@ -22,6 +23,19 @@ def unlabelled_texts(table: pa.Table) -> list[str]:
     """Return an evenly spread sample of the texts of the rows that name no language."""
     rows = np.flatnonzero(pc.equal(table["language"], "").to_numpy())
     return table["text"].take(rows[:: 1 + len(rows) // SAMPLE]).to_pylist()
+
+
+def rows_by_language(table: pa.Table, normalizer: TextNormalizer) -> dict[str, np.ndarray]:
+    """Return the numbers of each language's rows, the commonest first.
+
+    Rows that name none count for the language that most of them are in, or else for "".
+    """
+    groups: dict[str, np.ndarray] = {}
+    for label in table["language"].unique().to_pylist():
+        code = base_of(normalizer.named_language(label)) or main_language(unlabelled_texts(table))
+        rows = np.flatnonzero(pc.equal(table["language"], label).to_numpy())
+        groups[code] = np.union1d(groups.get(code, rows), rows)
+    return dict(sorted(groups.items(), key=lambda item: (-len(item[1]), item[0])))
 
 
 def count_unnamed_languages(table: pa.Table, normalizer: TextNormalizer) -> dict[str, int]:

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import chain
 from typing import Any
 
@@ -48,8 +48,8 @@ _KEEPING = word_set("self well half twenty thirty forty fifty sixty seventy eigh
 _ENDINGS = {"ish", "less", "ness"}
 
 
-def read_cues(path: str, encoding: str | None = None) -> list[Cue] | None:
-    """Return the spoken words of a file, or None for JSON that is no transcript."""
+def read_cues(path: str, encoding: str | None = None, tags: Collection[str] = ()) -> list[Cue] | None:
+    """Return the spoken words of a file, or None for JSON that is no transcript. `tags` are no notes."""
     with open_text(path, DataError, encoding) as file:
         text = _INVISIBLE.sub("", file.read()).replace("\xa0", " ")
     reader = _READERS.get(os.path.splitext(path)[1].lower()) or (
@@ -59,12 +59,12 @@ def read_cues(path: str, encoding: str | None = None) -> list[Cue] | None:
         cues = reader(text)
     except Exception as error:  # The libraries fail in many ways.
         raise DataError(f"{path} cannot be read: {error}. Repair it, or move it away.") from error
-    return cues and _spoken(cues)
+    return cues and _spoken(cues, tags)
 
 
-def cues_of(text: str) -> list[Cue]:
+def cues_of(text: str, tags: Collection[str] = ()) -> list[Cue]:
     """Return the spoken words of a transcript that a list has."""
-    return _spoken(_lines(text))
+    return _spoken(_lines(text), tags)
 
 
 def _without_markup(text: str) -> str:
@@ -156,7 +156,7 @@ def _times(segment: dict[str, Any]) -> tuple[float, float]:
     return start, end
 
 
-def _spoken(cues: list[Cue]) -> list[Cue]:
+def _spoken(cues: list[Cue], tags: Collection[str]) -> list[Cue]:
     """Take out notes such as [music], the dashes of a dialogue, and speakers' names before their lines."""
     in_clip = len(cues) == 1 and not cues[0].is_timed
     parsed = [
@@ -171,7 +171,9 @@ def _spoken(cues: list[Cue]) -> list[Cue]:
             if line.speaker in speakers:
                 speaker = line.speaker if len(speakers) > 1 else ""
             words = line.words if line.speaker in speakers else line.whole
-            words = _NOTE.sub(lambda note: note[0] if is_tag(note[0], in_clip) else "", words).strip()
+            words = _NOTE.sub(
+                lambda note: note[0] * (note[0] in tags or is_tag(note[0], in_clip)), words
+            ).strip()
             words = _CAPTION_NOTE.sub("", words) if cue.is_timed else words
             text += space_between(text, words) + words
         if spoken and cue.start - spoken[-1].end < _NEXT_CUE and text[:1].islower():

@@ -5,7 +5,8 @@ A tag stays in a clip's text, but it is no word, and so it is never compared wit
 
 import re
 
-_TAG = re.compile(r"\[[^\W\d][\w-]{0,30}\]|</?[a-z][a-z_-]{1,30}>|<\|\w{1,30}\|>")
+from ..text.markup import MODEL_TAG
+
 #: Published models have these in square brackets.
 _SOUNDS = (
     "accent|breath|chuckle|clucking|cough|gasp|giggle|groan|hissing|laugh|laughter|lipsmack|mn|noise"
@@ -20,22 +21,22 @@ _NO_SOUND_OF_A_VOICE = re.compile(
 
 def is_tag(text: str, in_clip: bool) -> bool:
     """Return whether this bracket is a tag. In the text of one clip, it need not be one that is known."""
-    is_possible = _TAG.fullmatch(text) and not _NO_SOUND_OF_A_VOICE.fullmatch(text)
+    is_possible = MODEL_TAG.fullmatch(text) and " " not in text and not _NO_SOUND_OF_A_VOICE.fullmatch(text)
     return bool(is_possible and (in_clip or _KNOWN.fullmatch(text)))
 
 
 def split_at_tags(text: str) -> list[str]:
     """Return the parts of a text, of which every second one is a tag."""
-    return re.split(f"({_TAG.pattern})", text)
+    return re.split(f"({MODEL_TAG.pattern})", text)
 
 
 def without_tags(text: str) -> str:
-    return " ".join(_TAG.sub("", text).split())
+    return " ".join(MODEL_TAG.sub("", text).split())
 
 
 def count_sounds(text: str) -> int:
     """Return how many tags of a text stand for a sound, and not for emphasis or a language."""
-    return len(_TAG.findall(_SOUNDLESS.sub("", text)))
+    return len(MODEL_TAG.findall(_SOUNDLESS.sub("", text)))
 
 
 def tagged_edges(text: str) -> tuple[bool, bool]:

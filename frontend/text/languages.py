@@ -62,6 +62,13 @@ def base_of(language: str) -> str:
     return tag_of(language).partition("-")[0]
 
 
+def name_of(language: str) -> str:
+    """Return a label's language in English words, such as Spanish."""
+    return (
+        langcodes.get(code).display_name() if langcodes.tag_is_valid(code := base_of(language)) else language
+    )
+
+
 def language_code(label: str) -> str:
     """Return `base_of(label)`, or nothing if the label is likelier another word, as in a file's name."""
     if label.lower() == "bak" or not langcodes.tag_is_valid(code := base_of(label)):

@@ -4,6 +4,7 @@ No pattern looks further than the next mark of its own kind, or a fixed distance
 """
 
 import re
+from collections.abc import Callable, Collection
 from html import unescape
 from html.entities import html5
 
@@ -15,6 +16,8 @@ MARKS = frozenset("*_`~#<>&[|+•\\")
 
 #: A model's own tag or a transcriber's note, such as [laughter], <laugh> or <|zh|>. It is no word.
 TAG = re.compile(r"\[[^\W\d][^\[\]\n]{0,40}\]|<[/|]?[^\W\d][\w|/-]{0,40}(?: [^\W\d][\w-]{1,20})?>")
+#: The tags that a model can be taught have one of these forms.
+MODEL_TAG = re.compile(r"\[[^\W\d][\w -]{0,30}\]|</?[a-z][a-z_-]{1,30}>|<\|[^\W\d]\w{0,29}\|>")
 
 _BREAK = "\n\n"  # It ends a sentence.
 _BLOCKS = "p|div|h[1-6]|li|ul|ol|dl|dt|dd|tr|table|thead|tbody|blockquote|pre|hr|html|body|section|article"
@@ -71,6 +74,21 @@ def without_markup(text: str) -> str:
         text = pattern.sub(new, text)
     text = _TABLE_ROW.sub(lambda row: ", ".join(map(str.strip, row[1].split("|"))) + _BREAK, text)
     return _ENTITY.sub(lambda found: html5.get(found[1], found[0]) if found[1] else unescape(found[0]), text)
+
+
+def split_at(tags: Collection[str], text: str) -> list[str]:
+    """Return the parts of a text, of which every second one is among `tags`."""
+    return re.split(f"({'|'.join(map(re.escape, tags))})", text) if tags else [text]
+
+
+def between(tags: Collection[str], text: str, rewrite: Callable[[str], str]) -> str:
+    """Return the text with each stretch between `tags` rewritten. The tags stay, as do spaces beside them."""
+    if len(parts := split_at(tags, text)) == 1:
+        return rewrite(text)
+    for at in range(0, len(parts), 2):
+        if words := parts[at].strip():
+            parts[at] = parts[at].replace(words, rewrite(words))
+    return " ".join("".join(parts).split())
 
 
 def without_prosody_marks(text: str) -> str:

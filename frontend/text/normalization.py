@@ -16,7 +16,7 @@ from ..errors import DataError
 from . import chinese, japanese
 from .identification import has_tone_digits, is_not_latin, plain_language
 from .languages import LANGUAGES, base_of, tag_of
-from .markup import without_markup
+from .markup import between, split_at, without_markup
 from .phonemes import espeak_version, phonemize, unread, voice_for
 from .spelling import spell_out
 
@@ -55,6 +55,8 @@ class TextNormalizer(BaseModel):
     #: The version of the rules that a model has learnt by. Before 3, only a code such as `de` named the
     #: language of numbers, and the tones of pinyin were spelt out as numbers.
     rules: int = VERSION
+    #: The tags that are symbols of the model. They stay as they are written.
+    tags: list[str] = []
 
     @property
     def rewrites(self) -> bool:
@@ -83,20 +85,25 @@ class TextNormalizer(BaseModel):
         if self.phonemes and not has_table and base_of(code) not in PHONEMISERS:
             return text
         # A row without a label may be Chinese or Russian, and English words would not be what is said.
-        return text if has_table and not self.phonemes and is_not_latin(text) else spell_out(text, code)
+        if has_table and not self.phonemes and is_not_latin(self._words_of(text)):
+            return text
+        return between(self.tags, text, lambda words: spell_out(words, code))
 
     def phonemized(self, text: str, language: str = "") -> str:
         """Finish the normalisation of a `spelt` text: convert to phonemes, and add the edge symbols."""
         if self.phonemes:
             voice = self.code_of(language)
             own = self._phonemiser(voice)
-            text = own.phonemize(text) if own else phonemize(text, voice)
+            if self.tags:  # A mark counts only behind a word.
+                text = re.sub(f"((?: ?(?:{'|'.join(map(re.escape, self.tags))}))+)([.,;:!?]+)", r"\2\1", text)
+            text = between(self.tags, text, own.phonemize if own else lambda words: phonemize(words, voice))
         return f"{START}{text}{END}" if self.edges and text else text
 
     def unspoken_signs(self, spelt: str, language: str = "") -> list[str]:
         """Return the signs that `phonemized` would drop. Raise `Unreadable` if it would get words wrong."""
         if not self.phonemes:
             return []
+        spelt = self._words_of(spelt)
         if re.search(r"\d", spelt) and self._doubts_english(spelt, language):
             raise Unreadable(
                 "its figures would be read in English, which it may not be. Name its language, or set "
@@ -129,6 +136,9 @@ class TextNormalizer(BaseModel):
         packages += ["py3langid"] * self.unnamed_languages
         found = {name: version for name in packages if (version := _version_of(name))}
         return {"rules": self.rules, **({"espeak": espeak_version()} if self.phonemes else {}), **found}
+
+    def _words_of(self, text: str) -> str:
+        return " ".join(split_at(self.tags, text)[::2])
 
     def _doubts_english(self, text: str, language: str) -> bool:
         """Tell whether English is merely assumed for a text that may well be in another language."""

@@ -1,9 +1,10 @@
 """This module prepares a text for synthesis: it cuts it into sentences, and gives each its token ids."""
 
 import math
+from operator import methodcaller
 from typing import NamedTuple
 
-from .markup import MARKS, without_markup
+from .markup import MARKS, between, without_markup
 from .normalization import END, START, TextNormalizer
 from .phonemes import signs_in
 from .sentences import LONGEST, shorten, split_sentences, spoken_length
@@ -40,7 +41,8 @@ def pieces_of(
         spelt = _normalizer_for(vocabulary, sentence).verbalized(sentence, language)
         for piece in shorten(spelt, limit, spoken_length):
             mute = [] if longest is None else normalizer.unspoken_signs(piece, language)
-            said = piece.translate(dict.fromkeys(map(ord, mute), " "))
+            blanked = methodcaller("translate", dict.fromkeys(map(ord, mute), " "))
+            said = between(normalizer.tags, piece, blanked)
             symbols = vocabulary.adapted(normalizer.phonemized(said, language))
             ids = [index for index in vocabulary.encode_normalized(symbols) if index > UNKNOWN]
             audible = any(vocabulary.symbol(index).strip(f" ▁Ġ{START}{END}") for index in ids)

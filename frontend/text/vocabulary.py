@@ -15,6 +15,7 @@ from lockstep import migrations
 
 from ..errors import DataError
 from .languages import pairs
+from .markup import between, split_at
 from .normalization import DEFAULT_LANGUAGE, PHONEMISERS, VERSION, TextNormalizer, Unreadable
 
 logger = logging.getLogger("lockstep.frontend")
@@ -96,7 +97,8 @@ def clean_text(text: str) -> str:
 class Vocabulary:
     """A vocabulary maps text to ids. 0 is padding and 1 is any unknown symbol; `len` counts both.
 
-    Its symbols are those of the normalised text, such as phonemes, which the `normalizer` gives.
+    Its symbols are those of the normalised text, such as phonemes, which the `normalizer` gives. Each of that
+    normaliser's tags is one symbol. A tokenizer has no symbols but the tags that were added to it.
     """
 
     def __init__(
@@ -134,6 +136,7 @@ class Vocabulary:
         return (
             isinstance(other, Vocabulary)
             and (self.kind, self.symbols, self._json) == (other.kind, other.symbols, other._json)
+            and self.normalizer.tags == other.normalizer.tags
             and (
                 self.normalizer == other.normalizer
                 or not (self.normalizer.rewrites or other.normalizer.rewrites)
@@ -165,6 +168,9 @@ class Vocabulary:
 
     def adapted(self, normalized: str) -> str:
         """Replace the unknown symbols of a normalised text by known ones that can stand for them."""
+        return between(self.normalizer.tags, normalized, self._adapted)
+
+    def _adapted(self, normalized: str) -> str:
         unknown = {*normalized} - self._ids.keys() if self.kind in _BY_CHARACTER else set()
         found = {
             ord(each): _substitute(each, self._ids, phonemes=self.normalizer.phonemes) for each in unknown
@@ -197,24 +203,35 @@ class Vocabulary:
     def lengths(self, texts: Sequence[str]) -> list[int]:
         """Return the number of ids of each normalised text."""
         if self._json is None:
-            return list(map(len, texts if self.kind in _BY_CHARACTER else map(str.split, texts)))
+            return [len(self._split(text)) for text in texts]
         return [len(self._tokenizer.encode(text, add_special_tokens=False).ids) for text in texts]
 
     def symbols_in(self, texts: Sequence[str]) -> set[str]:
-        """Return the symbols to learn from normalised texts. A tokenizer learns none."""
+        """Return the symbols to learn from normalised texts. A tokenizer learns only tags."""
         if self._json is not None:
-            return set()
+            return {tag for tag in self.normalizer.tags if any(tag in text for text in texts)}
+        if self.normalizer.tags:
+            return set().union(*map(self._split, texts))
         return set(" ".join(texts).split() if self.kind == "tokens" else "".join(texts))
 
     def with_symbols(self, symbols: Iterable[str]) -> "Vocabulary":
         """Return a vocabulary that splits text as this one does, and knows `symbols`."""
-        return (
-            self if self.kind == "tokenizer" else Vocabulary(self.kind, symbols, normalizer=self.normalizer)
-        )
+        if (symbols := tuple(symbols)) == self.symbols:
+            return self  # Its tokenizer is loaded already.
+        return Vocabulary(self.kind, symbols, self._json, self.normalizer)
+
+    def with_tags(self, tags: Iterable[str]) -> "Vocabulary":
+        """Return a vocabulary that takes each of these tags for one symbol too."""
+        if (tags := list(dict.fromkeys([*self.normalizer.tags, *tags]))) == self.normalizer.tags:
+            return self
+        normalizer = self.normalizer.model_copy(update={"tags": tags})
+        return Vocabulary(self.kind, self.symbols, self._json, normalizer)
 
     def with_normalizer(self, normalizer: TextNormalizer) -> "Vocabulary":
-        """Return it with other text settings, but with the phonemiser and rules that gave its symbols."""
-        learnt = self.normalizer.model_dump(include={"espeak_languages", "unnamed_languages", "rules"})
+        """Return it with other text settings, but with the phonemiser, rules and tags of its symbols."""
+        learnt = self.normalizer.model_dump(
+            include={"espeak_languages", "unnamed_languages", "rules", "tags"}
+        )
         return Vocabulary(self.kind, self.symbols, self._json, normalizer.model_copy(update=learnt))
 
     def with_unnamed_languages(self) -> "Vocabulary":
@@ -231,7 +248,7 @@ class Vocabulary:
         return Vocabulary(self.kind, [*self.symbols, *added], self._json, other.normalizer)
 
     def to_dict(self) -> dict[str, Any]:
-        content = {"symbols": list(self.symbols)} if self._json is None else {"tokenizer": self._json}
+        content = {"symbols": list(self.symbols)} | ({} if self._json is None else {"tokenizer": self._json})
         how = {"reader": self.normalizer.model_dump(), "versions": self.normalizer.versions()}
         return {"format_version": FORMAT_VERSION, "kind": self.kind, **how, **content}
 
@@ -243,24 +260,34 @@ class Vocabulary:
                 f"the stored vocabulary is not in format {FORMAT_VERSION} or earlier; upgrade lockstep-tts"
             )
         kind, symbols = stored.get("kind"), stored.get("symbols")
-        if kind == "tokenizer" and isinstance(stored.get("tokenizer"), str):
-            return cls("tokenizer", (), stored["tokenizer"])
         are_strings = isinstance(symbols, list) and all(isinstance(symbol, str) for symbol in symbols)
+        if kind == "tokenizer" and isinstance(stored.get("tokenizer"), str):
+            tags = stored["symbols"] if are_strings else []
+            return cls("tokenizer", tags, stored["tokenizer"]).with_tags(tags)
         if kind in (*_BY_CHARACTER, "tokens") and are_strings:
             return cls(stored["kind"], stored["symbols"], normalizer=_stored_normalizer(stored))
         raise DataError("the stored vocabulary is damaged: it needs a kind, and symbols or a tokenizer")
 
     def symbols_of(self, normalized: str) -> Sequence[str]:
-        if self.kind not in _BY_CHARACTER:
-            return normalized.split()
-        return self.adapted(normalized) if self.normalizer.normalize else normalized
+        return self._split(self.adapted(normalized) if self.normalizer.normalize else normalized)
+
+    def _split(self, normalized: str) -> Sequence[str]:
+        by_character = self.kind in _BY_CHARACTER
+        if not self.normalizer.tags:
+            return normalized if by_character else normalized.split()
+        parts = enumerate(split_at(self.normalizer.tags, normalized))
+        return [
+            each
+            for n, part in parts
+            for each in ([part] if n % 2 else part if by_character else part.split())
+        ]
 
     def _drops(self, word: str) -> bool:
         return self._unknown_token is None and not all(self.encode(character) for character in word)
 
     @cached_property
     def _tokenizer(self) -> Any:
-        return load_tokenizer(self._json or "")
+        return load_tokenizer(self._json or "", self.symbols)
 
     @cached_property
     def _tokenizer_size(self) -> int:
@@ -296,8 +323,8 @@ def _warn_once(message: str) -> None:
     logger.warning(message)
 
 
-def load_tokenizer(content: str) -> Any:
-    """Load a tokenizer from the content of a tokenizer.json, without padding or truncation."""
+def load_tokenizer(content: str, added: Sequence[str] = ()) -> Any:
+    """Load the content of a tokenizer.json, without padding or truncation, and with `added` tokens."""
     try:
         from tokenizers import Tokenizer
     except ImportError:
@@ -307,6 +334,8 @@ def load_tokenizer(content: str) -> Any:
         if description["model"].get("dropout"):  # it would draw from a generator that we cannot seed
             description["model"]["dropout"] = None
         tokenizer = Tokenizer.from_str(json.dumps(description))
+        if added:
+            tokenizer.add_special_tokens(list(added))
         return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from tokenizers 1.0 on
     except Exception as error:  # the library raises plain Exception
         raise DataError(f"the tokenizer does not load: {error}") from error

@@ -65,6 +65,14 @@ class CodecLM(nn.Module):
     def __init__(self, lm: Any, tokens: CodeTokens, valid_only: bool = False) -> None:
         super().__init__()
         self.lm, self.tokens, self.valid_only = lm, tokens, valid_only
+        ends = {lm.get_input_embeddings(), lm.get_output_embeddings()}
+        #: The tables with a row for each token.
+        self.growing_keys = [
+            key
+            for name, each in self.named_modules()
+            if each in ends
+            for key, _ in each.named_parameters(name)
+        ]
         #: The tables that have rows which no training has touched yet. LoRA trains them in full.
         self.untrained_keys: list[str] = []
         self._scale_and_cap: tuple[float, float] | None = None

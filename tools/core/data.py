@@ -64,9 +64,10 @@ class Data(ABC, Generic[D]):
         stored, text = self.state.get("vocabulary"), self.recipe.text
         if self._vocabulary is None or self._vocabulary[0] is not stored:
             if stored is None:  # A published model has learnt nothing here.
-                self._vocabulary = stored, Vocabulary.empty(text)
+                vocabulary = Vocabulary.empty(text)
             else:
-                self._vocabulary = stored, Vocabulary.from_dict(stored).with_normalizer(text.normalizer)
+                vocabulary = Vocabulary.from_dict(stored).with_normalizer(text.normalizer)
+            self._vocabulary = stored, vocabulary.with_tags(self.recipe.new_tokens)
         return self._vocabulary[1]
 
     def sizes(self) -> dict[str, int]:

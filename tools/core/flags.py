@@ -27,6 +27,17 @@ def add_stored_embeddings(parser: Parser) -> None:
     parser.add_argument("--stored_embeddings", type=Path, metavar="SHARD", help=purpose)
 
 
+def language(label: str) -> str:
+    """This is the type of a flag that names a language."""
+    import langcodes
+
+    from lockstep.frontend.text.languages import base_of
+
+    if not langcodes.tag_is_valid(base_of(label)):
+        raise argparse.ArgumentTypeError(f"{label!r} is no language; give a code such as es, or a name")
+    return label
+
+
 def add_corrections(parser: Parser) -> None:
     parser.add_argument(
         "--corrections",

@@ -36,6 +36,7 @@ from .grpo import GrpoSection
 from .metrics import SPEECH_METRICS, base_metric
 from .plugins import code_names, names_code
 from .settings import ListeningSection, SynthesisSection
+from .tags import NewTokens
 
 if TYPE_CHECKING:
     from .family import Family
@@ -228,6 +229,8 @@ class Recipe(Section):
         needed = self.dataset_name if names_code(self.model.name) else self.family.dataset
         if self.dataset_name != needed and not names_code(self.dataset_name):
             raise ValueError(f"the model {self.model.name} needs dataset.name: {needed}")
+        if self.new_tokens and self.dataset_name not in ("speech", "speech_tokens"):
+            raise ValueError("model.new_tokens is for the texts of a speech corpus; leave it out")
         if self.dataset.holdout and self.dataset_name != "text":
             raise ValueError("dataset.holdout is for text; give other data a --cv_data")
         return self
@@ -251,6 +254,10 @@ class Recipe(Section):
     def section(self, name: str) -> object:
         """Return one of the family's own `sections`."""
         return dict(self)[name]
+
+    @property
+    def new_tokens(self) -> list[str]:
+        return self.model.new_tokens if isinstance(self.model, NewTokens) else []
 
     @property
     def dataset_name(self) -> str:

@@ -31,6 +31,8 @@ class ListeningSection(Section):
     # The rest is for a `train_conf.monitor` that is a metric on speech.
     asr_model: str = ASR_MODEL
     asr_language: str | None = None
+    #: A recogniser with a higher character error rate on real recordings may not judge a model's speech.
+    max_asr_cer: Annotated[float, Field(gt=0, le=1)] = 0.3
     #: A speaker verification model of transformers, which measures `similarity` in place of CAM++.
     speaker_model: str | None = None
     #: Speak by the speaker's name, as an export does, and not from a prompt.

@@ -19,7 +19,7 @@ from lockstep.frontend.loading.speech import SpeechBatches
 from lockstep.frontend.mel import MelConfig
 from lockstep.frontend.speaker.embeddings import SpeakerEmbeddings
 from lockstep.frontend.speaker.voices import UNNAMED, pack_voices, usual_languages
-from lockstep.frontend.text.vocabulary import TextConfig, Vocabulary
+from lockstep.frontend.text.vocabulary import Vocabulary
 
 from .data import OWN_STATE, Data, State
 from .errors import UsageError
@@ -57,24 +57,30 @@ class SpeechData(Data[Selected]):
         if self._has_embeddings and not self.recipe.speaker_encoder.stored:
             _ = self.encoder  # Fail now, not after an hour of indexing.
         stored = self.state.get("vocabulary")
-        if resuming is not None and stored and self.vocabulary != Vocabulary.from_dict(stored):
+        tags = self.recipe.new_tokens
+        if (
+            resuming is not None
+            and stored
+            and self.vocabulary != Vocabulary.from_dict(stored).with_tags(tags)
+        ):
             raise UsageError(
                 "Cannot resume, because text.normalize, edges, language or languages has changed. "
                 "Undo that, or start a new model_dir with --init_from."
             )
         # A checkpoint keeps its phonemiser, and its tokenizer, whose file may be gone.
         keeps = stored and self.vocabulary.kind == self.recipe.text.kind
-        text = self.vocabulary.with_symbols(()) if keeps else self.recipe.text
-        corpus = self._load(sources, text, train=train, is_new=resuming is None)
+        text = self.vocabulary.with_symbols(()) if keeps else Vocabulary.empty(self.recipe.text)
+        corpus = self._load(sources, text.with_tags(tags), train=train, is_new=resuming is None)
         return self.family.select(corpus.for_run(resuming), train=train)
 
     def index(self, sources: Sequence[str], train: bool, vocabulary: Vocabulary | None) -> Corpus:
-        return self._load(sources, vocabulary or self.recipe.text, train=train)
+        text = vocabulary or Vocabulary.empty(self.recipe.text)
+        return self._load(sources, text.with_tags(self.recipe.new_tokens), train=train)
 
     def _load(
         self,
         sources: Sequence[str],
-        text: TextConfig | Vocabulary | None,
+        text: Vocabulary | None,
         *,
         train: bool,
         is_new: bool = True,

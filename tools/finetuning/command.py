@@ -55,6 +55,7 @@ from . import summary
 from .console import Console
 from .corpora import Corpora, corpora, options_for_prepare, why_prepare
 from .drift import Comparison, Drift
+from .old_languages import OldLanguages
 from .options import FinetuneOptions
 from .source import SourceModel
 from .stages import inputs_of, settings_of, under
@@ -67,7 +68,7 @@ T = TypeVar("T")
 #: The CV clips that are measured at the end, and those that the page plays.
 MEASURED, PLAYED = 32, 3
 #: In the work folder.
-LOG, SAMPLE, SCORES, PAGE = "finetune.log", "sample.wav", "scores.json", "scores.html"
+LOG, SAMPLE, SCORES, OLD_SCORES = "finetune.log", "sample.wav", "scores", "scores_old_languages"
 
 
 def finetune(options: FinetuneOptions) -> None:
@@ -91,6 +92,8 @@ def finetune(options: FinetuneOptions) -> None:
         notes = job.on_rank_zero(lambda: job.export([name for name in drifts if drifts[name].has_drifted]))
         job.on_rank_zero(lambda: job.speak_sample(data))
         job.measure(data)
+        if data.old:
+            job.measure(data, data.old)
         job.on_rank_zero(lambda: job.sum_up(data, drifts, notes))
 
 
@@ -158,7 +161,7 @@ class Finetune:
                 self.say("This goes on meanwhile. Corrections start the training anew, so you may stop it.")
         else:
             self.on_rank_zero(lambda: refuse_unapplied(options.data, options.corrections))
-        return self.on_rank_zero(lambda: corpora(options, config, folder if why else None, self._work))
+        return self.on_rank_zero(lambda: corpora(options, self.source, folder if why else None, self._work))
 
     def train_stage(self, stage: Stage, data: Corpora) -> bool:
         """Train a stage unless it is done, and return whether it has come to its end."""
@@ -193,7 +196,7 @@ class Finetune:
                 model=model,
                 start=RunStart(model_dir=folder),
                 train_data=[*data.train, *options.mix_data],
-                cv_data=data.cv,
+                cv_data=[*data.cv, *(data.old.sources if data.old and data.old.is_held_out else ())],
                 device=options.device,
                 dist_backend=options.dist_backend,
             )
@@ -210,7 +213,8 @@ class Finetune:
         if options.keep_speakers or not names:
             return {}
         language = data.language or source.recipe.text.normalizer.named_language("")
-        comparison = Comparison(names, data.texts, language, work.folder / "old_voices")
+        texts, language = (data.old.texts, data.old.codes[0]) if data.old else (data.texts, language)
+        comparison = Comparison(names, texts, language, work.folder / "old_voices")
         measures = ["wer"] if ERROR_RATES & {*options.measures} else []
         inputs = self._trained, measures, self._asr()
         found = work.result("old voices", inputs)
@@ -282,25 +286,28 @@ class Finetune:
             _free_memory()
             self._work.note("sample", (self._trained, text), True, [path])
 
-    def measure(self, data: Corpora) -> None:
-        """Score the last stage's weights beside the source."""
+    def measure(self, data: Corpora, old: OldLanguages | None = None) -> None:
+        """Score the last stage's weights beside the source, in the new voice or in the `old` languages."""
+        name, what = (OLD_SCORES, summary.languages(old.codes)) if old else (SCORES, "the voice")
+        measures = old.possible(self._options.measures) if old else self._options.measures
         options, source, (*earlier, last) = self._options, self.source, self._weights
-        scores, page = self._work.folder / SCORES, self._work.folder / PAGE
+        scores, page = self._work.folder / f"{name}.json", self._work.folder / f"{name}.html"
 
         def inputs() -> object:
             return self._trained, options.measures, self._asr()
 
-        done = self.on_rank_zero(lambda: self._work.result("scores", inputs()) is not None)
-        self.say("Measuring the voice before and after", done)
+        done = self.on_rank_zero(lambda: self._work.result(name, inputs()) is not None)
+        self.say(f"Measuring {what} before and after", done)
         if done:
             return
         reading = [*data.reading, *under(source.overrides, "data.max_seconds", "data.shard_cache_gb")]
         overrides = [*source.before.overrides, *reading, *_speaking_with(earlier)]
+        overrides += ["train_conf.max_cv_batches=25"] * bool(old)  # It may be all of --mix_data.
         scoring = ScoreOptions(
             model=replace(source.before, checkpoints=[last], overrides=overrides),
-            cv_data=data.cv,
-            measures=options.measures,
-            rank_by=options.measures[0],
+            cv_data=old.sources if old else data.cv,
+            measures=measures,
+            rank_by=measures[0],
             max_utts=MEASURED,
             by_name=True,
             asr_model=source.recipe.listening.asr_model,
@@ -311,9 +318,9 @@ class Finetune:
             samples=PLAYED,
             device=options.device,
         )
-        score(scoring, self._show)
+        score(scoring, None if old else self._show)
         _free_memory()
-        self.on_rank_zero(lambda: self._work.note("scores", inputs(), True, [scores, page]))
+        self.on_rank_zero(lambda: self._work.note(name, inputs(), True, [scores, page]))
 
     def _show(self, scored: Score, clips: KeptClips) -> None:
         """Add the speech before or after to the last run's TensorBoard, at the chosen step."""
@@ -332,14 +339,21 @@ class Finetune:
         speak = ["lockstep", "synthesize", "--pretrained", options.out, f"--speaker={data.speakers[0]}"]
         if self.source.own_recipe:
             speak += ["--config", self.source.own_recipe]
+        rows, *old_rows = (
+            json.loads((folder / f"{name}.json").read_bytes())
+            for name in (SCORES, *[OLD_SCORES] * bool(data.old))
+        )
         lines = [
             f"\n{options.out} is ready.",
-            summary.measures(json.loads((folder / SCORES).read_bytes()), options.measures),
+            summary.measures(rows, options.measures, "that were not trained on"),
+            *([summary.old_languages(old_rows[0], options.measures, data.old)] if data.old else ()),
+            summary.RESYNTHESISED,
+            *summary.choice(read_info(self._weights[-1])["monitor"], self.source.recipe.train_conf.monitor),
             *summary.untrained([stage.name for stage, path in chosen if read_info(path)["step"] == 0]),
             *summary.voices(self._old_voices, data.speakers, drifts),
             *notes,
             *self._advice,
-            f"Listen to {folder / SAMPLE}, and compare before and after in {folder / PAGE}.",
+            f"Listen to {folder / SAMPLE}, and compare before and after in {folder / SCORES}.html.",
             f"To speak:\n{shlex.join([*speak, '--text', 'Hello.', '--out', 'hello.wav'])}",
         ]
         self.say("\n".join(lines))
@@ -352,7 +366,9 @@ class Finetune:
 
     def _asr_language(self, data: Corpora) -> str | None:
         """Name English where `prepare` has heard nothing else. Guessing doubles the recogniser's work."""
-        return self.source.recipe.listening.asr_language or ("en" if data.is_english else None)
+        return self.source.recipe.listening.asr_language or (
+            "en" if data.is_english and not data.old else None
+        )
 
     def _metric_models(self, measures: Sequence[str]) -> MetricModels:
         return MetricModels.of_recipe(measures, self.source.recipe.listening)

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +15,10 @@ from lockstep.executor.files import write_atomically
 from lockstep.frontend.audio import AUDIO_SUFFIXES, MAX_SECONDS
 from lockstep.frontend.corpus.config import DataConfig
 from lockstep.frontend.corpus.corpus import Corpus
+from lockstep.frontend.corpus.unnamed_languages import rows_by_language
 from lockstep.frontend.errors import DataError
 from lockstep.frontend.speaker.voices import UNNAMED
+from lockstep.frontend.text.normalization import TextNormalizer
 
 from ..core.arguments import setting
 from ..core.errors import UsageError
@@ -24,6 +26,7 @@ from ..core.flags import LABELS
 from ..core.holdout import held_out
 from ..preparation.recordings.options import MAX_SECONDS as LONGEST_CLIP
 from ..preparation.recordings.options import PrepareOptions
+from .old_languages import OldLanguages, other_rows, sample_in
 from .options import FinetuneOptions
 from .source import SourceModel
 from .work import Work
@@ -33,6 +36,8 @@ log = logging.getLogger("lockstep.tools")
 #: The keys of `data` that say how the user's own files are read, and do not hold for our lists.
 READING = ("format", "columns", "encoding")
 HELD_OUT_SHARE, FEWEST_HELD_OUT = 0.1, 2
+#: The most clips of --mix_data that are held out for its languages.
+MOST_OLD = 32
 #: A corpus is taken as it is if clips that are a little too long hold no more than this share of its speech.
 _TOLERATED = 0.1
 
@@ -54,13 +59,16 @@ class Corpora:
     identity: dict[str, Any]
     #: Whether `prepare` has heard nothing but English, which it gives no label.
     is_english: bool
+    old: OldLanguages | None
 
 
-def corpora(options: FinetuneOptions, config: DataConfig, prepared: Path | None, work: Work) -> Corpora:
+def corpora(options: FinetuneOptions, source: SourceModel, prepared: Path | None, work: Work) -> Corpora:
     """Return the corpora to train and validate on. `prepared` is what `prepare` has made, if it ran."""
-    sources, name, own_config = list(options.data), options.speaker, config
+    config = own_config = source.data
+    sources, name = list(options.data), options.speaker
     cv = _load(options.cv_data, config, train=False) if options.cv_data else None
-    mixed = identity_of(_load(options.mix_data, config)) if options.mix_data else {}
+    mix = _load(options.mix_data, config) if options.mix_data else None
+    mixed = {} if mix is None else identity_of(mix)
     if prepared:
         sources, config = [str(prepared)], config.model_copy(update=dict.fromkeys(READING))
     train = _load(sources, config)
@@ -76,7 +84,8 @@ def corpora(options: FinetuneOptions, config: DataConfig, prepared: Path | None,
     lacks_labels = cv is None or any(_lacks_labels(each, name, options.language) for each in (train, cv))
     if needs_more or is_mixed_up or lacks_labels:
         if _are_files(train) and (cv is None or _are_files(cv)):
-            sources, cv_sources = _write_lists(train, cv, needs_more, name, options, work)
+            lists = _lists(train, cv, needs_more, name, options)
+            sources, cv_sources = ([path] for path in _write_lists(lists, "lists", sources, work))
             config = config.model_copy(update=dict.fromkeys(READING))
             train, cv = _load(sources, config), _load(cv_sources, config, train=False)
         elif needs_more or name:
@@ -103,7 +112,43 @@ def corpora(options: FinetuneOptions, config: DataConfig, prepared: Path | None,
     if mixed and config != own_config:
         _check_mixed(options.mix_data, mixed, config, own_config)
     reading = [setting(f"data.{key}", value) for key, value in config if key in (*READING, "exclude")]
-    return Corpora(sources, cv_sources, reading, speakers, texts, language, identity, is_english)
+    normalizer = source.recipe.text.normalizer
+    if options.language and _lacks_language(train):  # Clips in shards have got no list to say it.
+        if mix is not None and _lacks_language(mix):
+            raise UsageError(
+                "--data is in shards, so --language would hold for the rows of --mix_data too. Give the rows "
+                "of either their language, or add --prepare always."
+            )
+        reading.append(setting("text.language", options.language))
+        language = language or options.language
+        normalizer = normalizer.model_copy(update={"language": options.language})
+    old = None
+    if mix is not None and (new := {*rows_by_language(train.table, normalizer)} - {""}):
+        old = _old_languages(mix, new, min(len(cv), MOST_OLD), config, normalizer, work)
+    if old and old.is_held_out:
+        identity["old"] = identity_of(_load(old.sources, config, train=False))
+    return Corpora(sources, cv_sources, reading, speakers, texts, language, identity, is_english, old)
+
+
+def _old_languages(
+    mix: Corpus, new: set[str], count: int, config: DataConfig, normalizer: TextNormalizer, work: Work
+) -> OldLanguages | None:
+    """Hold out up to `count` clips in other languages than the `new`, from the own CV split if any."""
+    if not (groups := other_rows(mix, new, normalizer)):
+        return None
+    pool, own = mix, _own_cv(mix, mix.sources, config)
+    if own is not None and _are_files(own) and (own_groups := other_rows(own, new, normalizer)):
+        pool, groups = own, own_groups
+    else:
+        count = min(count, int(HELD_OUT_SHARE * sum(map(len, groups.values()))))
+    codes, sample = list(groups), sample_in(pool, groups, max(count, FEWEST_HELD_OUT))
+    texts = pool.table["text"].take(groups[codes[0]][:MOST_OLD]).to_pylist()
+    if not (_are_files(pool) and len(sample) < len(mix)) or any(dict(config)[key] for key in READING):
+        return OldLanguages(codes, mix.sources, False, texts, _has_a_pair(mix))
+    listed = _write_lists(
+        {"old_languages.jsonl": _rows(sample, None, "", None)}, "old list", mix.sources, work
+    )
+    return OldLanguages(codes, listed, True, texts, _has_a_pair(sample))
 
 
 def _check_mixed(sources: Sequence[str], identity: object, config: DataConfig, own: DataConfig) -> None:
@@ -131,6 +176,7 @@ def options_for_prepare(options: FinetuneOptions, source: SourceModel, folder: P
         corrections=tuple(options.corrections),
         device=options.device,
         speaker_weights=source.recipe.speaker_encoder.weights,
+        tags=tuple(source.recipe.new_tokens),
         encoding=config.encoding,
         format=config.format,
         columns=tuple(config.columns) if config.columns else None,
@@ -198,15 +244,19 @@ def _are_files(corpus: Corpus) -> bool:
 
 
 def _lacks_labels(corpus: Corpus, speaker: str | None, language: str | None) -> bool:
-    speakers, languages = (set(corpus.table[key].unique().to_pylist()) for key in ("speaker", "language"))
+    names = set(corpus.table["speaker"].unique().to_pylist())
     return (
-        not all(speakers) or bool(speaker and speakers != {speaker}) or bool(language and not all(languages))
+        not all(names) or bool(speaker and names != {speaker}) or bool(language and _lacks_language(corpus))
     )
 
 
-def _write_lists(
-    train: Corpus, cv: Corpus | None, needs_more: bool, name: str | None, options: FinetuneOptions, work: Work
-) -> tuple[list[str], list[str]]:
+def _lacks_language(corpus: Corpus) -> bool:
+    return not all(corpus.table["language"].unique().to_pylist())
+
+
+def _lists(
+    train: Corpus, cv: Corpus | None, needs_more: bool, name: str | None, options: FinetuneOptions
+) -> dict[str, list[_Row]]:
     """Lists that point at the clips where they are. If `cv` `needs_more`, some of `train` are held out."""
     known, source = train.labels()["speaker"], Path(options.data[0]).resolve()
     unnamed = (
@@ -217,22 +267,25 @@ def _write_lists(
     )
     if needs_more:
         rows, cv_rows = _split(rows, cv_rows)
+    log.info("There are %d clips to train on, and %d to choose and measure by.", len(rows), len(cv_rows))
+    return {"train.jsonl": rows, "cv.jsonl": cv_rows}
+
+
+def _write_lists(lists: Mapping[str, list[_Row]], step: str, origins: Sequence[str], work: Work) -> list[str]:
+    """Write the lists into the work folder, and return their paths."""
     folder = work.folder / "lists"
-    for path in work.changed_files("lists"):
+    for path in work.changed_files(step):
         raise UsageError(
             f"{path} has been edited, but every launch writes it anew. Make your change in "
-            f"{', '.join(train.sources)}, and then delete this file."
+            f"{', '.join(origins)}, and then delete this file."
         )
-    work.note("lists", None, None)
-    for file, part in (("train.jsonl", rows), ("cv.jsonl", cv_rows)):
+    work.note(step, None, None)
+    for file, part in lists.items():
         text = "".join(json.dumps(row) + "\n" for row in part)
         if not (folder / file).is_file() or (folder / file).read_text() != text:  # Else its index is lost.
             write_atomically({folder / file: text})
-    work.note("lists", None, None, folder.glob("*.jsonl"))
-    log.info(
-        "%s lists %d clips to train on, and %d to choose and measure by.", folder, len(rows), len(cv_rows)
-    )
-    return [str(folder / "train.jsonl")], [str(folder / "cv.jsonl")]
+    work.note(step, None, None, [folder / file for file in lists])
+    return [str(folder / file) for file in lists]
 
 
 def _split(rows: list[_Row], cv_rows: list[_Row]) -> tuple[list[_Row], list[_Row]]:

@@ -59,6 +59,7 @@ class SourceModel:
             return ModelOptions(pretrained=self._given.pretrained, overrides=overrides)
         config = self._given.config if self.pretrained.family else self.own_recipe
         overrides = under(self.overrides, *MODEL_SECTIONS, *family.sections, "data.cache_dir")
+        overrides = [each for each in overrides if not under([each], "model.new_tokens")]
         return ModelOptions(pretrained=self._given.pretrained, config=config, overrides=overrides)
 
     def after(self, weights: Sequence[Path]) -> ModelOptions:

@@ -3,13 +3,17 @@
 from collections.abc import Mapping, Sequence
 
 from lockstep.executor.checkpoint.weights_files import some_of
+from lockstep.frontend.text.languages import name_of
 
 from ..scoring.ranking import Row, outcome
 from ..scoring.table import format_table
 from .drift import Drift
+from .old_languages import OldLanguages
+
+RESYNTHESISED = "The column `resynthesised` is the recordings, sent through the vocoder or the codec."
 
 
-def measures(rows: Sequence[Row], names: Sequence[str]) -> str:
+def measures(rows: Sequence[Row], names: Sequence[str], clips: str) -> str:
     """Return a table of the metrics, from the source's and the fine-tune's rows of `lockstep score`."""
     after, before = (next((row for row in rows if row["baseline"] is kind), None) for kind in (False, True))
     assert after is not None
@@ -20,10 +24,33 @@ def measures(rows: Sequence[Row], names: Sequence[str]) -> str:
         cells = ["" if value is None else f"{value:.3f}" for value in values]
         table.append(["", name, *cells, outcome(name, against) if against else ""])
     spoken = sum(any(name in each for name in names) for each in after["per_utterance"])
-    return (
-        f"On {spoken} clips that were not trained on:\n{format_table(table)}\n"
-        "The column `resynthesised` is your recordings, sent through the vocoder or the codec."
+    return f"On {spoken} clips {clips}:\n{format_table(table)}"
+
+
+def languages(codes: Sequence[str]) -> str:
+    return some_of(list(map(name_of, codes)))
+
+
+def old_languages(rows: Sequence[Row], names: Sequence[str], old: OldLanguages) -> str:
+    """Return the table for the languages that only --mix_data has."""
+    names = old.possible(names)
+    if old.is_held_out:
+        return measures(
+            rows, names, f"of --mix_data in {languages(old.codes)} that this fine-tune has left out"
+        )
+    return measures(
+        rows, names, f"of --mix_data, which has {languages(old.codes)}, and which were trained on"
     )
+
+
+def choice(monitor: str, asked: str) -> list[str]:
+    """Return a line if the weights were chosen by another metric than was `asked`."""
+    if monitor == asked:
+        return []
+    return [
+        f"The weights were chosen by their {monitor}, because the recogniser does not understand the real "
+        "recordings. So the error rates mean little: listen, or give another --asr_model."
+    ]
 
 
 def untrained(stages: Sequence[str]) -> list[str]:

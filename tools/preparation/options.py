@@ -18,6 +18,8 @@ class CheckOptions:
     report: Path | None
     quick: bool
     json: bool
+    language: str | None = None
+    asr_model: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

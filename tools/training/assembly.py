@@ -37,6 +37,7 @@ from ..core.prompts import Entry
 from ..core.recipe import Recipe
 from ..core.runs import OVERFIT, STARTED_FROM, Info, stored_run
 from ..core.stored_recipe import RECORD_KEY, ResolvedRecipe, affects_result
+from ..core.tags import added_tags, refuse_unused
 from ..core.trained import refuse_other_inputs, weights_file
 from . import initial_weights, mixing
 from .data_checks import compare_data, refuse_relearning, without_cv
@@ -51,7 +52,7 @@ from .options import TrainOptions
 from .overfit import keep_apart
 from .phases import build_phases
 from .sharing import share_rows
-from .speech_evaluator import CannotEvaluate, SpeechEvaluator
+from .speech_evaluator import CannotEvaluate, SpeechEvaluator, UnfitRecognizer
 
 log = logging.getLogger("lockstep.tools")
 
@@ -133,7 +134,7 @@ def assemble(
         family.token_scoring()  # It refuses other models, ahead of any slow work.
 
     reading_began = time.monotonic()
-    data, rollouts = _data_of(options, family, start)
+    data, rollouts = _data_of(options, family, start, ranks)
     train, cv, identity = _read_data(options, family, data, start, ranks)
     _store_prompts(family, start, ranks)
     loaders = _loaders(data, train, cv, ranks)
@@ -234,7 +235,9 @@ def _find_start(
     return start, recipe
 
 
-def _data_of(options: TrainOptions, family: Family, start: _Start) -> tuple[Data, Rollouts | None]:
+def _data_of(
+    options: TrainOptions, family: Family, start: _Start, ranks: Ranks
+) -> tuple[Data, Rollouts | None]:
     """Return what makes the batches, and for GRPO what completes them."""
     if not family.recipe.train_conf.grpo:
         if options.prompts:
@@ -245,10 +248,17 @@ def _data_of(options: TrainOptions, family: Family, start: _Start) -> tuple[Data
             "GRPO is for a model that samples speech tokens and can speak, which may need its published "
             "folder as --pretrained. Leave --grpo out, or see docs/grpo.md."
         )
+    if added_tags(family.recipe, start.stored):
+        raise UsageError(
+            "GRPO cannot teach a tag. Fine-tune with model.new_tokens first, and leave it out here."
+        )
     data = GrpoData(family, options.prompts, options.train_data)
     if start.point.kind == "fresh":  # Else the weights keep the symbols and the voices that they have.
         family.data.learn(data.corpus)
-    return data, Rollouts(data)
+    rollouts = Rollouts(data)
+    if not start.continues:
+        rollouts.rewards.check_recognizer(data.corpus, ranks)
+    return data, rollouts
 
 
 def _read_data(
@@ -293,6 +303,8 @@ def _read_data(
         start.settings["allow_changed"] = [*start.settings["allow_changed"], *reread]
     compare_data(family, both, before, identity, source, start.settings["allow_changed"])
     if not start.continues:
+        if (corpus := data.corpus_of(train if whole is None else whole)) is not None:
+            refuse_unused(added_tags(family.recipe, start.stored), corpus)
         data.learn(train if whole is None else whole)  # So --overfit tries the real run's model.
     if start.point.kind in ("init", "checkpoint") and "recipe" not in start.stored:
         refuse_relearning(family, source)
@@ -331,7 +343,8 @@ def _speech_evaluator(
 ) -> tuple[SpeechEvaluator | None, dict[str, Any]]:
     """Return the hook that validates by speech, if the run needs one, and changes to its `train_conf`.
 
-    Where a metric on speech is only the default of a new run and cannot be had, the run goes by its loss.
+    Where a metric on speech is only the default of a new run and cannot be had, the run goes by its loss. So
+    does any run whose recogniser fails on the real recordings.
     """
     conf, changes = family.recipe.train_conf, dict[str, Any]()
     if cv is None and not resolved.sets("train_conf", "early_stop_patience"):
@@ -347,12 +360,15 @@ def _speech_evaluator(
     chosen = start.continues or resolved.sets("train_conf", "monitor")
     try:
         if family.speaks:
-            return SpeechEvaluator(family, cv, parts, ranks), {}
+            evaluator = SpeechEvaluator(family, cv, parts, ranks)
+            if not (start.continues and start.stored["recipe"]["train_conf"]["monitor"] == conf.monitor):
+                evaluator.check_recognizer()
+            return evaluator, {}
         if chosen and cv is not None:
             return None, {}  # The model may have a metric of that name. The executor refuses it if not.
         raise CannotEvaluate(f"The model {family.settings.name} does not speak, or there is no CV data.")
     except CannotEvaluate as error:
-        if chosen:
+        if chosen and not isinstance(error, UnfitRecognizer):
             raise UsageError(f"{error}\nOr set train_conf.monitor=loss instead of {conf.monitor}.") from None
         log.warning("This run chooses its best file by the loss, and not by %s. %s", conf.monitor, error)
     return None, changes | {"monitor": "loss", "monitor_mode": "min"}

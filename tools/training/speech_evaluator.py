@@ -29,6 +29,7 @@ from ..scoring import error_rates
 from ..scoring.losses import full_precision
 from ..scoring.metric_cache import uncached
 from ..scoring.metric_models import MetricModels, with_recipe_keys
+from ..scoring.recognition import why_unfit
 from ..scoring.scores import Examples, corpus_means, samples_of, values_of
 from ..scoring.speech import SpeechBench
 from .listening import show_speech, whole_model
@@ -38,6 +39,10 @@ log = logging.getLogger("lockstep.tools")
 
 class CannotEvaluate(UsageError):
     """All ranks raise this if the monitored metric cannot be computed."""
+
+
+class UnfitRecognizer(CannotEvaluate):
+    """The recogniser does not understand the real recordings, so its error rates would be noise."""
 
 
 class SpeechEvaluator(Evaluator):
@@ -70,11 +75,19 @@ class SpeechEvaluator(Evaluator):
             fault = with_recipe_keys(error)
         if fault := next(filter(None, ranks.all_gather(fault)), None):
             raise CannotEvaluate(fault)
+        self._corpus = corpus
         self.config = ranks.on_rank_zero(self._digest)
         if config.skip_losing_rounds and SPEECH_METRICS[self._metric] == "min":
             self.flawless = 0.0
         self._started = self._spent = 0.0
         self._shown_step: int | None = None
+
+    def check_recognizer(self) -> None:
+        """Raise `UnfitRecognizer` if need be. All ranks must call this."""
+        if (recognizer := self._models.recognizer) is not None:
+            with kept_random_state(self._ranks.device):
+                if why := why_unfit(recognizer, self._corpus, self._family.recipe, self._ranks):
+                    raise UnfitRecognizer(why)
 
     def _digest(self) -> str:
         """Return a digest of all that bears on the metric. Weights count by their content, and may move."""

@@ -119,6 +119,11 @@ class F5(lockstep.Family["Network"]):
             self._ids.update(dict.fromkeys(unknown))
         return [number for symbol in symbols if (number := self._ids[symbol]) is not None]
 
+    def tokenize(self, text: str, language: str) -> list[int | None]:
+        from .inputs import symbols_of
+
+        return list(map(self._ids.get, symbols_of(text)))
+
     def features(self, train: bool) -> Mapping[str, Feature]:
         from .inputs import RATE, mel_of
 

@@ -7,6 +7,8 @@ from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.features import Feature
 from lockstep.frontend.loading.batching import Batch, Batching
 from lockstep.frontend.row import Row
+from lockstep.frontend.text.normalization import END, START
+from lockstep.frontend.text.vocabulary import UNKNOWN
 
 from ..data import OWN_STATE
 from ..family_batches import batching_of
@@ -44,6 +46,14 @@ class Preprocessing(Model[M]):
     def state(self) -> dict[str, Any]:
         """The family's own part of the data state. Every checkpoint and export holds these plain values."""
         return self.data.state.setdefault(OWN_STATE, {})
+
+    def tokenize(self, text: str, language: str) -> Sequence[int | None] | None:
+        """Return a text's tokens for `check_data`, with None for an unknown symbol, or None if unable to."""
+        if self.makes_batches or "vocabulary" not in self.data.state:
+            return None
+        vocabulary = self.data.vocabulary
+        ids = vocabulary.encode_normalized(vocabulary.normalized(text, language).strip(START + END))
+        return [None if each == UNKNOWN else each for each in ids]
 
     def indexed(self, corpus: Corpus) -> None:
         """Take note of a corpus as soon as it is indexed. The first one is that of training."""

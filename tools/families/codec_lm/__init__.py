@@ -68,7 +68,10 @@ class CodecLm(CodecLmPreprocessing):
         return {"extends": "codec_lm", "model": model}
 
     def build(self) -> CodecLM:
-        return backbone.build(self.settings, self.config, self.layout)
+        model, layout = backbone.build(self.settings, self.config, self.layout), self.layout
+        if new := [tag for tag in layout.added_tags if tag in self.untrained_tags]:
+            backbone.start_rows(model, layout.tokenizer.convert_tokens_to_ids(new))
+        return model
 
     def why_whole_batches(self, model: CodecLM) -> str | None:
         return None if model.independent_rows else "the language model has dropout or experts"

@@ -17,6 +17,7 @@ from lockstep.frontend.codecs import without_bars
 from lockstep.frontend.corpus.signatures import file_signature
 from lockstep.models.lm.codec_lm import CodecLM
 from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.tags import new_rows
 
 from .layouts import LAYOUTS, Layout
 from .settings import CodecLmSettings
@@ -24,10 +25,10 @@ from .settings import CodecLmSettings
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
+Tags = tuple[str, ...]
+
 #: Keys of a configuration that would fetch or name code.
 _CODE_KEYS = ("auto_map", "attn_implementation", "experts_implementation")
-#: New rows lie around the mean of the old ones, with this share of their spread.
-_NEW_SPREAD = 0.5
 _NEEDED = "transformers>=4.57.3"
 
 
@@ -75,18 +76,21 @@ def is_orpheus(folder: Path) -> bool:
     return False
 
 
-def published_layout(source: str, name: str, slots: int, size: int) -> Layout:
+def published_layout(source: str, name: str, slots: int, size: int, tags: Tags = ()) -> Layout:
     files = sorted(Path(source).glob("*")) if Path(source).is_dir() else []
-    return _published_layout(source, name, slots, size, tuple(file_signature(str(path)) for path in files))
+    stamps = tuple(file_signature(str(path)) for path in files)
+    return _published_layout(source, name, slots, size, tags, stamps)
 
 
 @lru_cache(maxsize=2)  # `score` opens a family for each checkpoint.
-def _published_layout(source: str, name: str, slots: int, size: int, _stamps: tuple[int, ...]) -> Layout:
+def _published_layout(
+    source: str, name: str, slots: int, size: int, tags: Tags, _stamps: tuple[int, ...]
+) -> Layout:
     with _loading(source):
         tokenizer = _transformers().AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         if not tokenizer.encode("a", add_special_tokens=False):
             raise ValueError("it has no tokenizer")
-    return LAYOUTS[name](tokenizer, slots, size)
+    return LAYOUTS[name](tokenizer, slots, size, tags)
 
 
 def published_config(source: str) -> dict[str, Any]:
@@ -113,11 +117,11 @@ def learn_tokenizer(texts: Iterable[str], size: int) -> str:
 
 
 @lru_cache(maxsize=2)
-def learnt_layout(content: str, name: str, slots: int, size: int) -> Layout:
+def learnt_layout(content: str, name: str, slots: int, size: int, tags: Tags = ()) -> Layout:
     from tokenizers import Tokenizer
 
     tokenizer = _transformers().PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(content))
-    return LAYOUTS[name](tokenizer, slots, size)
+    return LAYOUTS[name](tokenizer, slots, size, tags)
 
 
 def configuration(
@@ -182,23 +186,22 @@ def load(model: CodecLM, source: str, new: range = range(0), seed: int = 0) -> N
         if len(theirs.get_input_embeddings().weight) < new.start:
             raise ValueError("its tokenizer has more tokens than its model")
     weights = {f"lm.{key}": value for key, value in theirs.state_dict(keep_vars=True).items()}
-    ends = theirs.get_input_embeddings(), theirs.get_output_embeddings()
-    tables = {id(parameter) for end in ends for parameter in end.parameters()} if new else set()
     own, grown = model.state_dict(), dict[int, Tensor]()
-    model.untrained_keys = [key for key, value in weights.items() if id(value) in tables and key in own]
+    model.untrained_keys = list(model.growing_keys) if new else []
     for key in model.untrained_keys:
         if (table := id(weights[key])) not in grown:  # Tied tables are one.
-            generator = torch.Generator().manual_seed((seed + len(grown)) % 2**64)
-            grown[table] = _with_new_rows(weights[key].detach().float(), len(own[key]), new, generator)
+            old = weights[key].detach().float()[: new.start]  # Any spare rows have never been trained.
+            grown[table] = torch.cat([old, new_rows(old, len(own[key]) - len(old), seed + len(grown))])
     weights = {key: grown.get(id(value), value.detach()) for key, value in weights.items()}
     load_weights(model, weights, Path(source))
 
 
-def _with_new_rows(table: Tensor, rows: int, new: range, generator: torch.Generator) -> Tensor:
-    """A table may have had spare rows, which no token had and nothing has trained."""
-    old = table[: new.start]
-    noise = torch.randn(rows - new.start, *table.shape[1:], generator=generator)
-    return torch.cat([old, old.mean(0) + _NEW_SPREAD * old.std(0) * noise])
+def start_rows(model: CodecLM, ids: list[int]) -> None:
+    """Give new tokens their first rows, for a run that starts from a checkpoint whose tables lack them."""
+    model.untrained_keys, weights = list(model.growing_keys), model.state_dict()
+    spread = getattr(model.lm.config.get_text_config(), "initializer_range", 0.02)
+    for table in map(weights.__getitem__, model.growing_keys):
+        table[ids] = spread * torch.randn(len(ids), *table.shape[1:])
 
 
 def _without_code(value: Any) -> Any:

@@ -50,8 +50,19 @@ class CodecLmPreprocessing(CodecFamily[CodecLM]):
     def layout(self) -> Layout:
         settings, shape = self.settings, (self.codec.slots, self.codec.size)
         if settings.pretrained:
-            return backbone.published_layout(settings.pretrained, settings.layout, *shape)
-        return backbone.learnt_layout(self.backbone["tokenizer"], settings.layout, *shape)
+            return backbone.published_layout(settings.pretrained, settings.layout, *shape, self.tags)
+        return backbone.learnt_layout(self.backbone["tokenizer"], settings.layout, *shape, self.tags)
+
+    @cached_property
+    def _identity_of_tokenizer(self) -> str:
+        """It stays the same when tags are added."""
+        return self.layout.identity(without=[*self.state.get("tags", ()), *self.layout.added_tags])
+
+    def tokenize(self, text: str, language: str) -> list[int] | None:
+        if self.settings.pretrained is None and "backbone" not in self.data.state:
+            return None
+        text = self.data.vocabulary.normalized(text, language)
+        return self.layout.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     @cached_property
     def config(self) -> "PreTrainedConfig":
@@ -65,7 +76,7 @@ class CodecLmPreprocessing(CodecFamily[CodecLM]):
         return {
             "codec": self.codec.identity,
             "layout": self.settings.layout,
-            "tokenizer": self.layout.identity if self.settings.pretrained else "learnt",
+            "tokenizer": self._identity_of_tokenizer if self.settings.pretrained else "learnt",
             "text": super().identity()["text"],
         }
 
@@ -84,6 +95,8 @@ class CodecLmPreprocessing(CodecFamily[CodecLM]):
             state["backbone"] = {
                 "tokenizer": backbone.learn_tokenizer(texts.to_pylist(), settings.text_tokens)
             }
+        if self.tags:
+            self.state["tags"] = list(dict.fromkeys([*self.state.get("tags", ()), *self.layout.added_tags]))
         prompts = not self.recipe.train_conf.dpo and bool(Prompts(corpus, settings.prompt_share).given.any())
         state["backbone"] = state["backbone"] | {
             "prompts": prompts or state["backbone"].get("prompts", False)

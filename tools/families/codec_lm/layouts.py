@@ -1,8 +1,7 @@
 """A layout says how speakers, texts and codes become one sequence of tokens."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -11,6 +10,7 @@ from lockstep.conf.loader import RecipeError
 from lockstep.frontend.cache import digest
 from lockstep.frontend.errors import BadClip
 from lockstep.models.lm.codec_lm import CodeTokens, Line
+from lockstep.tools.core.tags import add_tags
 
 _SAMPLE = " Ann: It's 9 o'clock,\n  Élan 你好."
 
@@ -31,14 +31,20 @@ class Layout(ABC):
     #: Whether the published models take prompts, even if a run has trained on none.
     knows_prompts = False
 
-    def __init__(self, tokenizer: Any, slots: int, size: int) -> None:
-        """Add to the tokenizer what it lacks."""
+    def __init__(self, tokenizer: Any, slots: int, size: int, tags: Sequence[str] = ()) -> None:
+        """Add to the tokenizer what it lacks. The `tags` come last, so that they move no other id."""
         self.tokenizer, self.tokens_before = tokenizer, len(tokenizer)
         self.tokens, self._marks = self._install(slots, size)
+        self._identities: dict[frozenset[str], str] = {}
+        #: Those of the tags that were no tokens before.
+        self.added_tags = add_tags(tokenizer, tags)
 
-    @cached_property
-    def identity(self) -> str:
-        return digest(sorted(self.tokenizer.get_vocab().items()), self.line([Turn("a", _SAMPLE)]).ids)
+    def identity(self, without: Collection[str]) -> str:
+        """Return a hash of the tokens, but for some tags."""
+        if (tags := frozenset(without)) not in self._identities:
+            tokens = sorted(each for each in self.tokenizer.get_vocab().items() if each[0] not in tags)
+            self._identities[tags] = digest(tokens, self.line([Turn("a", _SAMPLE)]).ids)
+        return self._identities[tags]
 
     def line(self, turns: Sequence[Turn]) -> Line:
         """Return the turns' tokens, of which the codes and end marks are predicted. This raises `BadClip`."""

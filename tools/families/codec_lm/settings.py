@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, PositiveInt, model_validator
 from lockstep.conf.validation import Section
 from lockstep.frontend.codecs import CODECS
 from lockstep.tools.core.plugins import names_code
+from lockstep.tools.core.tags import NewTokens
 
 
 def _anchored(source: str) -> str:
@@ -52,7 +53,7 @@ class TrainingCodecSection(CodecSection):
     stretch: Annotated[float, Field(ge=0, le=0.3)] = 0.05
 
 
-class CodecLmSettings(Section):
+class CodecLmSettings(NewTokens, Section):
     name: Literal["codec_lm"] = "codec_lm"
     #: A causal language model of transformers. Without one, `config` describes a new model.
     pretrained: FolderOrId | None = None

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from lockstep.frontend.audio import resample
+from lockstep.tools.core.data import State
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.family import Family
 from lockstep.tools.core.family.model import M
+from lockstep.tools.core.recipe import Recipe
 from lockstep.tools.core.speech import Request, Speech, levelled
+from lockstep.tools.core.tags import tags_of
 
 from .codec import Codec
 from .settings import CodecSection
@@ -24,6 +27,11 @@ _CODEC_FOLDER = "codec"
 
 class CodecFamily(Family[M]):
     request_keys: Collection[str] = ("seed", "max_characters", "temperature")
+
+    def __init__(self, recipe: Recipe, device: torch.device, state: State) -> None:
+        super().__init__(recipe, device, state)
+        #: The tags to add to the tokenizer, in the order of their ids, and those that the weights lack.
+        self.tags, self.untrained_tags = tags_of(recipe, state)
 
     @cached_property
     def codec(self) -> Codec:

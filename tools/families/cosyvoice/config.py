@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from lockstep.conf.loader import RecipeError, text_of
-from lockstep.executor.seeding import seed_all
+from lockstep.executor.seeding import kept_random_state, seed_all
 from lockstep.tools.core.errors import SetupError, UsageError
 from lockstep.tools.core.options import ModelOptions
 
@@ -60,6 +60,12 @@ class Yaml:
         if self.text_model is not None:
             overrides["qwen_pretrain_path"] = str(self.text_model)
         return _run(self.text, overrides, self.path)
+
+    def run_aside(self, *built: str) -> dict[str, Any]:
+        """Do what `run` does, and change no random state. The YAML seeds the generators of all GPUs."""
+        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        with kept_random_state(torch.device("cpu")), torch.random.fork_rng(gpus):
+            return self.run(*built)
 
     def completed(self, part: str, version: int) -> "Yaml":
         """Return the YAML with what it lacks to train `part`, from the checkout's recipe for that version."""

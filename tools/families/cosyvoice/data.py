@@ -19,6 +19,7 @@ from lockstep.frontend.text.normalization import TextNormalizer
 from lockstep.tools.core.data import State
 from lockstep.tools.core.recipe import Recipe
 from lockstep.tools.core.rows import Rows
+from lockstep.tools.core.tags import tags_of
 
 from . import parts, voices
 from .collate import Collator
@@ -28,6 +29,7 @@ from .extraction import find_onnx
 from .rows import Needs, PartRows
 from .speaking import Speaking
 from .stages import Pipeline
+from .tags import with_tags
 from .texts import UNDETERMINED, TextRules
 
 
@@ -45,6 +47,13 @@ class PartPreprocessing(Speaking):
     def __init__(self, recipe: Recipe, device: torch.device, state: State) -> None:
         self.weight_unit = {"llm": "tokens", "flow": "frames"}.get(self.config.part)
         super().__init__(recipe, device, state)
+        #: The llm's added tags, in the order of their ids, and those that its weights lack.
+        self.tags, self.untrained_tags = tags_of(recipe, state) if self.config.part == "llm" else ((), [])
+        #: Tags move no id, so a run's identity goes by the tokenizer without them.
+        self._plain_config = self.config
+        if self.tags:
+            yaml = with_tags(self.config.yaml, self.tags)
+            self.config = replace(self.config, yaml=yaml, values=yaml.run(), _model_is_taken=False)
         config, settings = self.config, self.settings
         self.pipeline = Pipeline.of(config, settings.use_spk_embedding)
         self._spec = parts.spec_of(config.model, config.part, settings.run_all_stages)
@@ -96,6 +105,15 @@ class PartPreprocessing(Speaking):
     def learn(self, rows: Rows) -> None:
         if self.config.part != "hifigan":
             voices.learn(self._own(rows), self.data)
+        if self.tags:
+            self.state["tags"] = list(self.tags)
+
+    def tokenize(self, text: str, language: str) -> list[int] | None:
+        if (stage := self.pipeline.find("tokenize")) is None:
+            return None
+        return next(iter(stage([{"text": self._text_rules.spelt(text, language)}], mode="train")))[
+            "text_token"
+        ]
 
     def batching(self, rows: Rows, train: bool) -> Batching:
         own = self._own(rows)
@@ -130,7 +148,8 @@ class PartPreprocessing(Speaking):
             with suppress(DataError):  # A corpus with tokens and embeddings needs none.
                 if key in reads:
                     onnx[key] = file_hash(find_onnx(self.config.pretrained, pattern, ""))
-        settings = {"text_tokenizer": described(pipeline.find("tokenize")), "onnx_file_for": onnx}
+        tokenize = (Pipeline.of(self._plain_config) if self.tags else pipeline).find("tokenize")
+        settings = {"text_tokenizer": described(tokenize), "onnx_file_for": onnx}
         if "speech_feat" in reads:
             extractor = described(pipeline.settings("compute_fbank").get("feat_extractor")) or {}
             settings["features"] = {"sample_rate": pipeline.sample_rate, **extractor}

@@ -16,16 +16,18 @@ from xxhash import xxh3_128_intdigest
 
 from lockstep.executor import ExecutorError
 from lockstep.executor.checkpoint.weights_files import load_weights, read_weights
-from lockstep.executor.seeding import kept_random_state
 from lockstep.frontend.corpus.signatures import file_signature
 from lockstep.tools.core.errors import SetupError
+from lockstep.tools.core.tags import stored_tags
 
 from .batched.synthesis import Synthesis
+from .checkpoints import Checkpoint
 from .config import Yaml, explained, quiet, take_onnx_path
-from .folder import NETWORKS, Folder, Weights
+from .folder import NETWORKS, Folder
 from .imports import lean_imports
 from .inference import Inputs, Row, generator_of, kept_tokens, speaking
 from .parts import drop_text_head, fitted, text_table_size
+from .tags import with_tags
 from .workarounds import Audio, building_frontend, hiding_gpus, reading_audio, skipping_linear_weights
 
 CPU = torch.device("cpu")
@@ -61,11 +63,15 @@ class Engine:
         self,
         folder: Folder,
         yaml: Yaml,
-        weights: Mapping[str, Weights] | None = None,
+        parts: Mapping[str, Checkpoint] | None = None,
         lent: str | None = None,
     ) -> None:
-        """`weights` replace the folder's, by part. The part `lent` comes with each call."""
-        self.folder, self._yaml, self._weights, self._lent = folder, yaml, dict(weights or {}), lent
+        """`parts` replace the folder's, and an llm brings its tags. The part `lent` comes with each call."""
+        self.folder, self._lent, parts = folder, lent, parts or {}
+        self._weights = {part: each.weights for part, each in parts.items()}
+        #: The tags that the folder's tokenizer is given.
+        self.tags = stored_tags(parts["llm"].info) if "llm" in parts and lent != "llm" else ()
+        self.yaml = yaml = with_tags(yaml, self.tags)
         self._networks: dict[str, nn.Module] = {}
         names = ("campplus.onnx", f"speech_tokenizer_v{folder.version}.onnx")
         self._onnx_files = [folder.path / name for name in names]
@@ -78,7 +84,7 @@ class Engine:
         values = self._run("flow", "hift")
         needed = ("flow", "hift", "get_tokenizer", "feat_extractor", "allowed_special", "sample_rate")
         if lacking := [key for key in needed if values.get(key) is None]:
-            raise SetupError(f"{self._yaml.path} has no {lacking[0]}, which CosyVoice needs to speak.")
+            raise SetupError(f"{self.yaml.path} has no {lacking[0]}, which CosyVoice needs to speak.")
         return {key: values[key] for key in needed if key != NETWORKS.get(self._lent or "")}
 
     @property
@@ -98,14 +104,14 @@ class Engine:
     def preparing(self, device: torch.device) -> Iterator[Any]:
         """Yield the frontend. Beside a part that trains, its ONNX files leave the device's memory to that."""
         frontend = self._frontend(CPU if self._lent else device)
-        with reading_audio(module_of("frontend", self._yaml.path), self.values["sample_rate"]):
+        with reading_audio(module_of("frontend", self.yaml.path), self.values["sample_rate"]):
             yield frontend
 
     def prompt(self, frontend: Any, audio: Audio, text: str) -> Inputs:
         """Return what `add_zero_shot_spk` stores. The features of the same samples are computed once."""
         device = next(device for device, each in self._frontends.items() if each is frontend)
         files = (file_signature(str(file)) for file in self._onnx_files)
-        key = self._yaml.text, *files, device.type, xxh3_128_intdigest(audio[0].numpy().tobytes()), audio[1]
+        key = self.yaml.text, *files, device.type, xxh3_128_intdigest(audio[0].numpy().tobytes()), audio[1]
         known = _PROMPTS.pop(key, None)
         _PROMPTS[key] = known or frontend.frontend_zero_shot("", "", audio, self.values["sample_rate"], "")
         if len(_PROMPTS) > _KEPT_PROMPTS:
@@ -153,7 +159,7 @@ class Engine:
 
     def _frontend(self, device: torch.device) -> Any:
         if device not in self._frontends:
-            module, values = module_of("frontend", self._yaml.path), self.values
+            module, values = module_of("frontend", self.yaml.path), self.values
             if lacking := [file for file in self._onnx_files if not file.is_file()]:
                 raise SetupError(
                     f"There is no {lacking[0]}, which CosyVoice needs to speak. Download it again."
@@ -169,10 +175,8 @@ class Engine:
         return self._frontends[device]
 
     def _run(self, *built: str) -> dict[str, Any]:
-        """The YAML seeds the generators of all GPUs."""
-        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-        with kept_random_state(CPU), torch.random.fork_rng(gpus), skipping_linear_weights():
-            return self._yaml.run(*built)
+        with skipping_linear_weights():
+            return self.yaml.run_aside(*built)
 
     def _built(self, part: str) -> nn.Module:
         if part not in self._networks:
@@ -182,7 +186,7 @@ class Engine:
                 weights = self._weights.pop(part) if part in self._weights else self.folder.weights(part)
                 load_weights(network, fitted(weights, network.state_dict()), self.folder.file(part))
             except ExecutorError as error:
-                raise SetupError(f"With {self._yaml.path}: {error}") from None
+                raise SetupError(f"With {self.yaml.path}: {error}") from None
             drop_text_head(network)
             self._networks[part] = network.eval()
         return self._networks[part]
@@ -195,7 +199,7 @@ class Engine:
 
     def _model(self, networks: Sequence[object], device: torch.device) -> Any:
         name = f"CosyVoice{self.folder.version if self.folder.version > 1 else ''}Model"
-        kind = getattr(module_of("model", self._yaml.path), name)
+        kind = getattr(module_of("model", self.yaml.path), name)
         with hiding_gpus():
             model = kind(*networks)
         model.device = device

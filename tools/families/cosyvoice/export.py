@@ -20,12 +20,13 @@ from lockstep.tools.core.trained import Trained
 
 from . import voices
 from .checkpoints import Checkpoint, by_part
-from .config import CosyVoiceConfig, Yaml
+from .config import TEXT_MODEL_FOLDER, CosyVoiceConfig, Yaml
 from .data import PartPreprocessing
 from .engine import CPU, Engine, speaker_table
 from .folder import NETWORKS, Folder
 from .recipe import resolved_recipe, speaking_recipe
 from .speaking import Speaking
+from .tags import copy_tags
 from .verification import finish
 
 log = logging.getLogger("lockstep.tools")
@@ -60,8 +61,7 @@ class WholeModel(Speaking):
     @classmethod
     def of(cls, folder: Folder, options: ModelOptions, device: torch.device) -> Trained:
         parts = by_part(options.checkpoints, folder)
-        weights = {part: each.weights for part, each in parts.items()}
-        engine = Engine(folder, Yaml.of(options, folder, folder.path), weights)
+        engine = Engine(folder, Yaml.of(options, folder, folder.path), parts)
         recipe = speaking_recipe(cls, options.overrides, folder.version, voices.instruction_of(parts))
         return _WithoutModel(folder.path, {}, cls(recipe, device, engine, parts))
 
@@ -99,6 +99,8 @@ class WholeModel(Speaking):
             log.warning("These checkpoints store no speakers. To add some, give --train_data.")
         left_out = self._copy_source(folder)
         write_atomically({folder / f"{name}.pt": each.weights for name, each in self._networks.items()})
+        if self.engine.tags:
+            copy_tags(self.engine.yaml, folder / TEXT_MODEL_FOLDER)
         for name, each in self._networks.items():
             log.info("Its %s.pt is %s.", name, each.path)
         exported, instruct = replace(self._source, path=folder), voices.instruction_of(self._parts)

@@ -13,7 +13,7 @@ from lockstep.length_groups import equal_groups, map_groups
 from lockstep.models.lm.preference import TokenScoring
 from lockstep.models.lm.sampling import Sample
 from lockstep.products import fast_products
-from lockstep.tools.core.data import State
+from lockstep.tools.core.data import OWN_STATE, State
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.family import Family, Stage
 from lockstep.tools.core.options import ModelOptions, RunStart
@@ -21,6 +21,7 @@ from lockstep.tools.core.recipe import Recipe
 from lockstep.tools.core.runs import Info
 from lockstep.tools.core.speech import PROMPT_SECONDS, Request, Speech
 from lockstep.tools.core.stored_recipe import ResolvedRecipe
+from lockstep.tools.core.tags import stored_tags
 from lockstep.tools.core.trained import Trained
 
 from . import loading, parts, sampling
@@ -35,6 +36,7 @@ from .fast.llm import has_attention_dropout
 from .flags import FLAGS
 from .folder import Folder
 from .recipe import resolved_recipe
+from .tags import start_rows
 from .voices import Speaker, speakers_in
 from .yaml_code import refuse_other_code
 
@@ -107,14 +109,15 @@ class CosyVoice(PartPreprocessing):
         """All checkpoints of a part get the same batches and noise: those of the first one's CV."""
         info, folder = info or cls.describe(path), loading.folder_of(options)
         part = loading.part_of(path, info, options, folder)
-        if isinstance(previous, CosyVoice) and previous.config.part == part:
-            family = previous
-        else:
+        opened = previous._opened if isinstance(previous, CosyVoice) and previous.config.part == part else {}
+        if (family := opened.get(tags := stored_tags(info))) is None:
             config = CosyVoiceConfig.load(options, part, folder, next(iter(options.checkpoints), None))
             infos = [*(each for _, each in loading.given_files(options)), info]
             overrides = [*loading.cv_settings(part, infos), *options.overrides]
             kind = cls.of(config, scoring=True)
-            family = kind(resolved_recipe(config, overrides, kind).recipe, device, {})
+            recipe = resolved_recipe(config, [*overrides, "model.new_tokens=[]"], kind).recipe
+            family = opened[tags] = kind(recipe, device, {OWN_STATE: {"tags": list(tags)}})
+            family._opened = opened
         family.stand_for(info, pretrained=bool(folder and path.resolve() == folder.file(part).resolve()))
         return Trained(path, info, family)
 
@@ -128,6 +131,8 @@ class CosyVoice(PartPreprocessing):
         #: The data state of the weights that speak. Training adds to it later.
         self._speaking_state: State = self.data.state
         self._engines: dict[bool, Engine] = {}
+        #: In scoring, this part's family for each list of tags that a checkpoint has.
+        self._opened: dict[tuple[str, ...], CosyVoice] = {}
 
     def stand_for(self, info: Info, pretrained: bool) -> None:
         """In scoring, speak with the voices of this checkpoint. The pretrained one gets no trained parts."""
@@ -142,8 +147,8 @@ class CosyVoice(PartPreprocessing):
         paths = [Path(each) for each in self.recipe.listening.checkpoints if self._with_others]
         if (key := bool(paths)) not in self._engines:
             assert self._folder is not None
-            weights = {part: each.weights for part, each in by_part(paths, self._folder).items()}
-            self._engines[key] = Engine(self._folder, self.config.yaml, weights, self.config.part)
+            others = by_part(paths, self._folder)
+            self._engines[key] = Engine(self._folder, self.config.yaml, others, self.config.part)
         return self._engines[key]
 
     def build(self) -> nn.Module:
@@ -154,6 +159,10 @@ class CosyVoice(PartPreprocessing):
     def load(self, model: nn.Module, weights: Mapping[str, Tensor], path: Path, start: bool = False) -> None:
         weights = parts.fitted(weights, model.state_dict())
         (parts.load_leniently if start else super().load)(model, weights, path)
+        if start and self.untrained_tags:
+            start_rows(
+                model, self._plain_config, self.config, self.untrained_tags, self.recipe.train_conf.seed
+            )
 
     def speed_up(self, model: nn.Module, sample: Callable[[], Batch | None]) -> None:
         if self.settings.fast_forward and has_fast_forward(model) and (batch := sample()):

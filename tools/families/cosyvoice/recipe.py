@@ -15,6 +15,7 @@ from lockstep.tools.core.family import Family
 from lockstep.tools.core.options import RunStart
 from lockstep.tools.core.recipe import Recipe, schema_for
 from lockstep.tools.core.stored_recipe import ResolvedRecipe
+from lockstep.tools.core.tags import NewTokens
 
 from .config import CosyVoiceConfig
 from .stages import Pipeline
@@ -47,7 +48,7 @@ _KEPT_FILES = {"keep_best": 5, "keep_last": 1}
 _FINE_TUNING = {"optim_conf": {"lr": 1e-5}, "scheduler": "constantlr"}
 
 
-class PartSection(Section):
+class PartSection(NewTokens, Section):
     name: Literal["cosyvoice"]
     part: str
     #: The name of its class.

@@ -13,11 +13,12 @@ from lockstep.models.tts.graphs import FlowStepGraph
 from lockstep.tools.core.networks import on_meta
 from lockstep.tools.core.recipe import ModelSettings
 from lockstep.tools.core.speech import Request
+from lockstep.tools.core.tags import NewTokens
 
 from ..mel.family import MelFamily
 
 
-class FlowSettings(FlowConfig, ModelSettings):
+class FlowSettings(FlowConfig, NewTokens, ModelSettings):
     """These are the keys of the recipe's `model` section."""
 
 

@@ -17,13 +17,14 @@ from lockstep.tools.core.family import Family
 from lockstep.tools.core.protocols import Generates, Synthesizes
 from lockstep.tools.core.recipe import Plugin
 from lockstep.tools.core.speech import Request, seeded
+from lockstep.tools.core.tags import NewTokens
 
 from ..gpt import continued
 from ..mel.family import MelFamily
 from ..speech_lm import inputs_of
 
 
-class OwnSettings(Plugin):
+class OwnSettings(NewTokens, Plugin):
     #: Build it on the meta device; each module's `reset_parameters` must then set all its own tensors.
     meta_init: bool = False
     activation_checkpointing: bool = False

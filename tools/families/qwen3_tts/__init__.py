@@ -19,6 +19,7 @@ from lockstep.tools.core.family import Family
 from lockstep.tools.core.pretrained import Pretrained
 from lockstep.tools.core.recipe import Recipe
 from lockstep.tools.core.speech import PROMPT_SECONDS, Recording, Request, Speech
+from lockstep.tools.core.tags import new_rows
 from lockstep.tools.core.voices import speaker_of
 
 from . import folder as files
@@ -76,7 +77,21 @@ class Qwen3Tts(Qwen3Preprocessing):
         return {"model": {"pretrained": str(folder)}, "codec": codec}
 
     def build(self) -> Network:
-        return Network(self.config, self.settings, self.text_table, self.state.get("text_rows", ()))
+        model = Network(self.config, self.settings, self.text_table, self.state.get("text_rows", ()))
+        model.text_offsets.weight.data.copy_(self._first_offsets())
+        model.untrained_keys = [OFFSETS] * bool(self.untrained_tags)
+        model.untrained_keys += [files.CODE_TABLE] * bool(self.new_languages)
+        return model
+
+    def _first_offsets(self) -> Tensor:
+        """Return zeros, except for new tags. Their rows in the table are spare ones, and may all be alike."""
+        table, rows = self.text_table, self.state.get("text_rows", [])
+        offsets = torch.zeros(len(rows), table.shape[1])
+        ids = self.tokenizer.convert_tokens_to_ids(self.untrained_tags)
+        if ids := [each for each in ids if each in rows]:
+            first = new_rows(table[: min(ids)], len(ids), self.recipe.train_conf.seed)
+            offsets[list(map(rows.index, ids))] = first - table[ids]
+        return offsets
 
     def load_pretrained(self, model: Network) -> bool:
         if self.source:
@@ -84,10 +99,14 @@ class Qwen3Tts(Qwen3Preprocessing):
         return self.source is not None
 
     def load_export(self, model: Network, folder: Path) -> None:
-        """The folder's text table has the offsets in it."""
+        """The folder's text table has the offsets in it. A new language starts as the mean of the others."""
         weights = files.read_weights(folder, "talker.")
         weights.pop(files.TEXT_TABLE, None)
-        self.load(model, weights | {OFFSETS: torch.zeros(model.text_offsets.weight.shape)}, folder)
+        new = list(self.new_languages.values())
+        if new and (old := sorted({*self.config["talker_config"]["codec_language_id"].values()} - {*new})):
+            table = weights[files.CODE_TABLE] = weights[files.CODE_TABLE].to(torch.float32, copy=True)
+            table[new] = table[old].mean(0)
+        self.load(model, weights | {OFFSETS: self._first_offsets()}, folder)
 
     # The export
 

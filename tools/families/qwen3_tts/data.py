@@ -15,9 +15,11 @@ from lockstep.frontend.cache import digest
 from lockstep.frontend.features import Feature
 from lockstep.frontend.loading.batching import Batching
 from lockstep.frontend.speaker.voices import pack_voices, unpack_voice
+from lockstep.frontend.text.languages import language_code, name_of
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.family_batches import cached
 from lockstep.tools.core.rows import Rows
+from lockstep.tools.core.tags import add_tags
 
 from ..codec_lm.codes import codes_feature
 from ..codec_lm.prompts import Prompts
@@ -38,11 +40,14 @@ _TEXTS = 50_000  # A new tokenizer is learnt from so many.
 class Qwen3Preprocessing(CodecFamily[Network]):
     """The state has the `voices`, the `text_rows` that train, and their `fingerprint` in the text table.
 
-    For a new model it also has the `tokenizer`, and the speaker encoder's `statistics`.
+    It may have added `tags` and `languages`. For a new model it also has the `tokenizer`, and the speaker
+    encoder's `statistics`.
     """
 
     settings: Qwen3Settings
     weight_unit = "frames"
+    #: The row of each language that this run adds.
+    new_languages: Mapping[str, int] = {}
 
     @property
     def source(self) -> Path | None:
@@ -63,13 +68,29 @@ class Qwen3Preprocessing(CodecFamily[Network]):
 
     @cached_property
     def tokenizer(self) -> Any:
-        if self.source:
-            return encoders.read_tokenizer(self.source)
-        return encoders.learnt_tokenizer(self.state["tokenizer"])
+        if self.source is None:
+            return encoders.learnt_tokenizer(self.state["tokenizer"], self.tags)
+        tokenizer = encoders.read_tokenizer(self.source)
+        added = add_tags(tokenizer, self.tags)
+        self.untrained_tags = [tag for tag in self.untrained_tags if tag in added]
+        return tokenizer
+
+    def tokenize(self, text: str, language: str) -> list[int] | None:
+        if self.source is None and "tokenizer" not in self.state:
+            return None
+        return self.layout.text_ids(as_read(self.data.vocabulary, text, language))
 
     @cached_property
     def config(self) -> files.Config:
         """The content of the model's config.json."""
+        config = self._source_config()
+        talker, added = config["talker_config"], self.state.get("languages", {})
+        changes = {"codec_language_id": talker["codec_language_id"] | added}
+        if self.tags:
+            changes["text_vocab_size"] = max(talker["text_vocab_size"], len(self.tokenizer))
+        return config | {"talker_config": talker | changes}
+
+    def _source_config(self) -> files.Config:
         codec, changes = self.codec, self.settings.config
         if not self.source:
             return files.new_config(changes, codec.slots, codec.size, self.tokenizer.get_vocab())
@@ -95,6 +116,8 @@ class Qwen3Preprocessing(CodecFamily[Network]):
             table = files.read_weights(self.source, files.TEXT_TABLE).get(files.TEXT_TABLE)
         else:  # At the usual spread of 0.02, the text would leave its projection far weaker than the codes.
             table = torch.from_numpy(np.random.default_rng(0).standard_normal(shape, np.float32))
+        if table is not None and 0 < (lacking := shape[0] - len(table)) <= len(self.tags):
+            table = torch.nn.functional.pad(table, (0, 0, 0, lacking))  # The published ones have spare rows.
         if table is None or table.shape != shape:
             raise UsageError(
                 f"{self.source} has no text table of {shape}. Check model.config, or copy it again."
@@ -156,7 +179,7 @@ class Qwen3Preprocessing(CodecFamily[Network]):
         state, vocabulary, corpus = self.state, self.data.vocabulary, rows.corpus
         labelled = {(row.text, row.language): None for row in rows}
         texts = [as_read(vocabulary, *each) for each in labelled]
-        if self.source is None and "tokenizer" not in state:
+        if is_new := self.source is None and "tokenizer" not in state:
             self._learn_encoders(rows, texts)
         self.check_type()
 
@@ -165,17 +188,25 @@ class Qwen3Preprocessing(CodecFamily[Network]):
         ids |= {each for text in {row.instruct for row in rows} for each in layout.instruct_ids(text)}
         state["text_rows"] = [*known, *sorted(ids - {*known})]  # A checkpoint's offsets keep their places.
         state["fingerprint"] = self.fingerprint(table)
+        state |= {"tags": list(self.tags)} if self.tags else {}
 
-        languages = {vocabulary.normalizer.named_language(language) for _, language in labelled} - {""}
-        if unknown := sorted(each for each in languages if layout.language_id(each) is None):
-            log.info(
-                "The model has no id for %s, and gets those rows as the language Auto.", ", ".join(unknown)
-            )
+        if is_new or self.config["talker_config"]["codec_language_id"]:
+            self._learn_languages({vocabulary.normalizer.named_language(each) for _, each in labelled})
         clips = cached(self, corpus, "voice", self.encoder.feature) if self.encoder else None
         if clips:
             clips.fill(np.flatnonzero(rows.kept))
         if self.settings.tts_model_type != "voice_design":
             state["voices"] = pack_voices(self.voices.with_speakers(rows, clips))
+
+    def _learn_languages(self, labels: set[str]) -> None:
+        """Give each language without an id a free row of the talker's table, and its name in English."""
+        codes = {language_code(label) for label in labels if self.layout.language_id(label) is None}
+        names = sorted(name_of(code).lower() for code in codes - {""})
+        self.new_languages = dict(zip(names, files.free_rows(self.config), strict=False))
+        if self.new_languages:
+            log.info("The model gets a new language id for %s.", ", ".join(self.new_languages))
+            self.state["languages"] = self.state.get("languages", {}) | self.new_languages
+            del self.config, self.layout
 
     def _learn_encoders(self, rows: Rows, texts: list[str]) -> None:
         """Give a new model its tokenizer, and the statistics of its speaker encoder."""

@@ -20,6 +20,7 @@ from lockstep.frontend.codecs import Mimi, PublishedCodec, without_bars
 from lockstep.frontend.features import Feature
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.networks import CPU
+from lockstep.tools.core.tags import add_tags
 
 from ..codec_lm import backbone
 from ..codec_lm.codec import Codec
@@ -163,7 +164,7 @@ def learn_tokenizer(texts: Iterable[str], size: int) -> str:
 
 
 @lru_cache(maxsize=2)
-def learnt_tokenizer(content: str) -> Any:
+def learnt_tokenizer(content: str, tags: Sequence[str] = ()) -> Any:
     """Return the tokenizer for `learn_tokenizer`'s result. It goes through files, as its export will."""
     vocabulary, merges = json.loads(content)
     with tempfile.TemporaryDirectory() as name:
@@ -174,4 +175,5 @@ def learnt_tokenizer(content: str) -> Any:
         Path(name, "merges.txt").write_text(f"#version: 0.2\n{lines}", "utf-8")
         tokenizer = read_tokenizer(Path(name))
     tokenizer.add_tokens([*_MARKS, _ROLE])
+    add_tags(tokenizer, tags)
     return tokenizer

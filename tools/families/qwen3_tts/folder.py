@@ -109,13 +109,19 @@ def read_voices(folder: Path, config: Config) -> dict[str, np.ndarray]:
     return {name: table[row].float().numpy() for name, row in rows.items()}
 
 
+def free_rows(config: Config) -> list[int]:
+    """Return the rows of the talker's table that stand for no code, mark, voice or language."""
+    talker = config["talker_config"]
+    taken = {*talker["spk_id"].values(), *talker["codec_language_id"].values()}
+    taken |= {talker[f"codec_{name}_id"] for name in _CONTROLS}
+    return [row for row in range(talker["vocab_size"])[-CONTROL_ROWS:] if row not in taken]
+
+
 def with_voices(config: Config, names: Collection[str]) -> Config:
     """Return the configuration in which just these names have a row each. A known name keeps its own."""
     talker, names = config["talker_config"], [name.lower() for name in names]
     rows = {name: row for name, row in talker["spk_id"].items() if name in names}
-    taken = {*rows.values(), *talker["codec_language_id"].values()}
-    taken |= {talker[f"codec_{name}_id"] for name in _CONTROLS}
-    free = [row for row in range(talker["vocab_size"])[-CONTROL_ROWS:] if row not in taken]
+    free = free_rows({"talker_config": talker | {"spk_id": rows}})
     rows |= {name: free.pop() for name in names if name not in rows}
     dialects = {name: talker["spk_is_dialect"].get(name, False) for name in rows}
     return config | {"talker_config": talker | {"spk_id": rows, "spk_is_dialect": dialects}}

@@ -46,7 +46,7 @@ class Network(nn.Module):
         #: On the host, for each id the number of its offset, or -1.
         self.offset_of = torch.full((len(table),), -1)
         self.offset_of[list(text_rows)] = torch.arange(len(text_rows))
-        #: LoRA trains these in full. New tokens need `OFFSETS` here.
+        #: LoRA trains these in full.
         self.untrained_keys: list[str] = []
         self.independent_rows = not (
             talker.attention_dropout or talker.code_predictor_config.attention_dropout

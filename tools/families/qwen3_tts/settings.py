@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from lockstep.conf.validation import Section
+from lockstep.tools.core.tags import NewTokens
 
 from ..codec_lm.settings import Share, TrainingCodecSection
 
@@ -28,7 +29,7 @@ class Qwen3CodecSection(TrainingCodecSection):
         return self
 
 
-class Qwen3Settings(Section):
+class Qwen3Settings(NewTokens, Section):
     name: Literal["qwen3_tts"] = "qwen3_tts"
     #: A folder in the package's layout. Without one, `config` describes a new model.
     pretrained: Annotated[str, Field(min_length=1), AfterValidator(_anchored)] | None = None

@@ -10,13 +10,19 @@ from lockstep.models.tts.acoustic import Synthesis
 from lockstep.models.tts.graphs import RegressionGraph
 from lockstep.models.tts.regression import MelRegression, RegressionInputs
 from lockstep.tools.core.networks import on_meta
+from lockstep.tools.core.recipe import ModelSettings
 from lockstep.tools.core.speech import Request
+from lockstep.tools.core.tags import NewTokens
 
 from ..mel.family import MelFamily
 
 
+class RegressionSettings(MelRegressionConfig, NewTokens, ModelSettings):
+    """These are the keys of the recipe's `model` section."""
+
+
 class Regression(MelFamily[MelRegression]):
-    Settings = MelRegressionConfig
+    Settings = RegressionSettings
     independent_rows = True
     network = MelRegression
     batch_keys = ()

@@ -19,13 +19,14 @@ from lockstep.tools.core.networks import on_meta
 from lockstep.tools.core.recipe import ModelSettings
 from lockstep.tools.core.rows import Rows
 from lockstep.tools.core.speech import Request, Speech
+from lockstep.tools.core.tags import NewTokens
 
 from ..codec_lm.codec import Codec
 from ..codec_lm.settings import CodecSection
 from ..codec_lm.speaking import CodecFamily
 
 
-class SpeechLmSettings(SpeechLMConfig, ModelSettings):
+class SpeechLmSettings(SpeechLMConfig, NewTokens, ModelSettings):
     """These are the keys of the recipe's `model` section."""
 
 

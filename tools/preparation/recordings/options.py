@@ -28,6 +28,8 @@ class PrepareOptions:
     device: str = "auto"
     #: This is `speaker_encoder.weights`. None stands for the published CAM++.
     speaker_weights: str | None = None
+    #: This is `model.new_tokens`. They stay in the texts, where other brackets would go as notes.
+    tags: tuple[str, ...] = ()
     #: These are the keys of `data` with the same names.
     encoding: str | None = None
     format: str | None = None

@@ -181,7 +181,7 @@ class Sources:
         )
         chosen, cues = "", None
         for each in ordered:
-            if (cues := read_cues(each.path, options.encoding)) is not None:
+            if (cues := read_cues(each.path, options.encoding, options.tags)) is not None:
                 if options.trust_text and not stated and tagged and each.language not in ("", tagged):
                     raise UsageError(
                         f"The sound of {clip.path} is tagged as {tagged}, so {each.path} may be a "
@@ -194,7 +194,7 @@ class Sources:
                 why = f"{os.path.basename(chosen)} is read instead" if chosen else "it is no transcript"
                 self.passed_over[each.path] = why if each in ordered else "it is in another language"
         self._texts.add(chosen)
-        recording.cues = cues_of(clip.text) if cues is None else cues
+        recording.cues = cues_of(clip.text, options.tags) if cues is None else cues
         if (chosen or clip.text) and not recording.cues:
             origin = chosen or f"the text of {clip.name}"
             recording.fault = BadClip(

@@ -6,12 +6,16 @@ from typing import SupportsFloat
 
 import torch
 
+from lockstep.executor.distributed.ranks import Ranks
+from lockstep.frontend.corpus.corpus import Corpus
+
 from ...core import plugins
 from ...core.errors import UsageError
 from ...core.family import Family
 from ...core.metrics import SPEECH_METRICS
 from ...core.speech import Request, Speech
 from ...scoring.metric_models import Clip, MetricModels, with_recipe_keys
+from ...scoring.recognition import why_unfit
 
 #: The metrics that the log has besides those of the rewards.
 _TAKEN = {"loss", "reward", "kl", "equal_groups", "weight", "lr", "grad_norm", "epoch", *SPEECH_METRICS}
@@ -42,6 +46,12 @@ class Rewards:
             ) from None
         self._metric_models.to(family.device)
         _ = self._metric_models.needs_encoder and family.data.encoder  # Missing weights should fail now.
+
+    def check_recognizer(self, prompts: Corpus, ranks: Ranks) -> None:
+        """Refuse a recogniser that does not understand the real recordings. All ranks must call this."""
+        recognizer = self._metric_models.recognizer
+        if recognizer and (why := why_unfit(recognizer, prompts, self._family.recipe, ranks)):
+            raise UsageError(f"{why}\nOr leave the error rate out of train_conf.grpo.rewards.")
 
     def measure(
         self, speeches: Sequence[Speech], requests: Sequence[Request], seconds: Sequence[float]

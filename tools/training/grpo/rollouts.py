@@ -36,7 +36,7 @@ class Rollouts(Hook):
         self._data, self._family = data, data.family
         self._conf = data.recipe.train_conf
         assert self._conf.grpo is not None
-        self._rewards, self._count = Rewards(data.family, self._conf.grpo.rewards), self._conf.grpo.samples
+        self.rewards, self._count = Rewards(data.family, self._conf.grpo.rewards), self._conf.grpo.samples
         self._temperature = temperature_of(data.recipe)
         self._copy: nn.Module | None = None
         #: The best and the worst of the group that spreads most, among this rank's since the last log.
@@ -74,7 +74,7 @@ class Rollouts(Hook):
             speeches = [as_speech(family, *pair) for pair in zip(requests, sounds, strict=True)]
             prompted = [replace(group.request, prompt=data.recording(group.prompt)) for group in groups]
             seconds = [data.expected_seconds(request.text) for request in requests]
-            return list(map(_Heard, speeches, self._rewards.measure(speeches, prompted, seconds)))
+            return list(map(_Heard, speeches, self.rewards.measure(speeches, prompted, seconds)))
 
     def on_fit_start(self, executor: Executor) -> None:
         self._shown = None  # That of the trial for memory.
