@@ -26,6 +26,7 @@ from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.frontend.audio import read_audio
 from lockstep.frontend.corpus.config import DataConfig
 from lockstep.frontend.speaker.encoder import SpeakerEncoder
+from lockstep.frontend.text.normalization import TextNormalizer
 from lockstep.storage import files_below
 from lockstep.tools import export, finetune, score, synthesize
 from lockstep.tools.core.errors import UsageError
@@ -469,9 +470,9 @@ def test_what_is_refused_leaves_nothing_and_loses_nothing(tuned, vocoder_run, tm
 def planned(data, work, *more):
     """`prepare` if that comes first, or else the corpora."""
     options = finetune.parse(list(map(str, ["--pretrained=p", "--out=o", "--data", data, *more])))
-    return (
-        "prepare" if why_prepare(options, DataConfig()) else corpora(options, DataConfig(), None, Work(work))
-    )
+    if why_prepare(options, DataConfig()):
+        return "prepare"
+    return corpora(options, DataConfig(), TextNormalizer(), None, Work(work))
 
 
 def test_only_what_is_no_corpus_of_short_clips_is_prepared(tmp_path):

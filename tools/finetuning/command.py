@@ -161,7 +161,8 @@ class Finetune:
                 self.say("This goes on meanwhile. Corrections start the training anew, so you may stop it.")
         else:
             self.on_rank_zero(lambda: refuse_unapplied(options.data, options.corrections))
-        return self.on_rank_zero(lambda: corpora(options, self.source, folder if why else None, self._work))
+        prepared, normalizer = folder if why else None, self.source.recipe.text.normalizer
+        return self.on_rank_zero(lambda: corpora(options, config, normalizer, prepared, self._work))
 
     def train_stage(self, stage: Stage, data: Corpora) -> bool:
         """Train a stage unless it is done, and return whether it has come to its end."""

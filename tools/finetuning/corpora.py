@@ -62,10 +62,15 @@ class Corpora:
     old: OldLanguages | None
 
 
-def corpora(options: FinetuneOptions, source: SourceModel, prepared: Path | None, work: Work) -> Corpora:
+def corpora(
+    options: FinetuneOptions,
+    config: DataConfig,
+    normalizer: TextNormalizer,
+    prepared: Path | None,
+    work: Work,
+) -> Corpora:
     """Return the corpora to train and validate on. `prepared` is what `prepare` has made, if it ran."""
-    config = own_config = source.data
-    sources, name = list(options.data), options.speaker
+    sources, name, own_config = list(options.data), options.speaker, config
     cv = _load(options.cv_data, config, train=False) if options.cv_data else None
     mix = _load(options.mix_data, config) if options.mix_data else None
     mixed = {} if mix is None else identity_of(mix)
@@ -112,7 +117,6 @@ def corpora(options: FinetuneOptions, source: SourceModel, prepared: Path | None
     if mixed and config != own_config:
         _check_mixed(options.mix_data, mixed, config, own_config)
     reading = [setting(f"data.{key}", value) for key, value in config if key in (*READING, "exclude")]
-    normalizer = source.recipe.text.normalizer
     if options.language and _lacks_language(train):  # Clips in shards have got no list to say it.
         if mix is not None and _lacks_language(mix):
             raise UsageError(

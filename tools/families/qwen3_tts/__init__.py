@@ -93,19 +93,24 @@ class Qwen3Tts(Qwen3Preprocessing):
             offsets[list(map(rows.index, ids))] = first - table[ids]
         return offsets
 
+    def load(self, model: Network, weights: Mapping[str, Tensor], path: Path, start: bool = False) -> None:
+        """A new language starts as the mean of the others."""
+        new = list(self.new_languages.values())
+        if new and (old := sorted({*self.config["talker_config"]["codec_language_id"].values()} - {*new})):
+            table = weights[files.CODE_TABLE].to(torch.float32, copy=True)
+            table[new] = table[old].mean(0)
+            weights = {**weights, files.CODE_TABLE: table}
+        super().load(model, weights, path)
+
     def load_pretrained(self, model: Network) -> bool:
         if self.source:
             self.load_export(model, self.source)
         return self.source is not None
 
     def load_export(self, model: Network, folder: Path) -> None:
-        """The folder's text table has the offsets in it. A new language starts as the mean of the others."""
+        """The folder's text table has the offsets in it."""
         weights = files.read_weights(folder, "talker.")
         weights.pop(files.TEXT_TABLE, None)
-        new = list(self.new_languages.values())
-        if new and (old := sorted({*self.config["talker_config"]["codec_language_id"].values()} - {*new})):
-            table = weights[files.CODE_TABLE] = weights[files.CODE_TABLE].to(torch.float32, copy=True)
-            table[new] = table[old].mean(0)
         self.load(model, weights | {OFFSETS: self._first_offsets()}, folder)
 
     # The export
