@@ -72,7 +72,7 @@ def test_a_tag_gets_a_row_that_trains_and_the_export_knows_it(source, tmp_path, 
     states = {tag: (each["examples"], each["state"]) for tag, each in found["tags"].items()}
     assert states == {"[laugh]": (1, "known"), "<sigh>": (2, "new"), "[cough]": (1, "unknown")}
     assert [each["note"] for each in found["notes"]] == ["[cough]"]
-    advice = shlex.split(checked(capsys, "--pretrained", out, later).split("token, add ")[1].splitlines()[0])
+    advice = shlex.split(checked(capsys, "--pretrained", out, later).split("learn, add ")[1].splitlines()[0])
     assert "plain text" not in checked(capsys, "--pretrained", out, later, *advice)
 
 
