@@ -61,7 +61,8 @@ def tag_lines(tags: Facts, family: Family) -> Iterator[str]:
         yield f"  {tag} {each['examples']:,}: {_STATES[each['state']]}"
     unknown = [tag for tag, each in tags.items() if each["state"] == "unknown"][:_SHOWN_TAGS]
     if unknown and "new_tokens" in family.Settings.model_fields:
-        yield f"If these are sounds to learn, add {new_tokens_override([*family.recipe.new_tokens, *unknown])}"
+        override = new_tokens_override([*family.recipe.new_tokens, *unknown])
+        yield f"If these are sounds to learn, add {override}"
 
 
 def language_facts(family: Family, corpus: Corpus, hears: bool | None) -> Facts:
