@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain, groupby, pairwise
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -110,12 +110,12 @@ def _opened(
     id3.start_of_sound(file)
     source = id3.WithoutInnerTags(file) if file.read(1) == b"\xff" else file  # So an MP3's frames start.
     source.seek(0)
+    # Before version 19, PyAV refuses a title that is not in UTF-8. Python 3.10 gets no later version.
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     opened = False
     try:
         # Without a protocol, a playlist that poses as audio cannot open other files or the network.
-        with av.open(
-            source, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore"
-        ) as container:
+        with av.open(source, "r", options={"protocol_whitelist": "none"}, **lenient) as container:
             streams = _audio_streams(container)
             stream = streams.get(track) if track else next(iter(streams.values()), None)
             if stream is None:
@@ -255,7 +255,7 @@ def _frames(container: "InputContainer", stream: "AudioStream") -> Iterator[tupl
     packets = container.demux(stream, *(container.streams.video[:1] if can_be_spliced else ()))
     junk, clock, pictured = 0, math.inf, 0.0 if can_be_spliced else math.inf
     for packet in packets:
-        if packet.stream.type == "video":
+        if packet.stream is not stream:
             time = clock if packet.dts is None else float(packet.dts * packet.time_base)
             pictured += time - clock if 0 < time - clock < _SPLICE else 0
             clock = time

@@ -92,6 +92,12 @@ def test_joined_mp3s_are_read_beyond_the_first_ones_header(tmp_path):
     assert len(decode((tmp_path / "a.mp3").read_bytes() * 2, "a")[0]) / RATE == pytest.approx(4, abs=0.15)
 
 
+def test_a_title_that_is_not_in_utf_8_does_no_harm(tmp_path):
+    whole = Path(encode(str(tmp_path / "a.mka"), chirp(1), "aac")).read_bytes()
+    assert b"Lavf" in whole
+    assert np.array_equal(decode(whole.replace(b"Lavf", b"Caf\xe9"), "a")[0], decode(whole, "a")[0])
+
+
 def test_a_browsers_webm_without_a_length_is_read():
     content = encode(Pipe(), chirp(2), "libopus", "webm", {"live": "1"}).getvalue()
     assert len(decode(content, "a")[0]) / RATE == pytest.approx(2, abs=0.02)
