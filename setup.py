@@ -83,7 +83,7 @@ setup(
     install_requires=[
         "torch>=2.9",
         "torchaudio>=2.9",
-        "av>=14.1",
+        "av>=17",
         "chardet>=7.7,<8",
         "filelock",
         "fsspec>=2025.3",

@@ -32,7 +32,7 @@ def chirp(seconds):
 def encode(target, samples, codec, container=None, options=None, bit_rate=96000):
     with av.open(target, "w", format=container, options=options) as file:
         stream = file.add_stream(codec, rate=RATE, layout="mono")
-        stream.bit_rate = bit_rate
+        stream.codec_context.bit_rate = bit_rate
         frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
         frame.sample_rate, frame.pts = RATE, 0
         file.mux([*stream.encode(frame), *stream.encode(None)])

@@ -21,7 +21,7 @@ class Sound(NamedTuple):
 def video(path, sounds, seconds, start=0):
     with av.open(str(path), "w") as file:
         picture = file.add_stream("libvpx" if str(path).endswith("webm") else "libx264", rate=_FPS)
-        picture.width = picture.height = 16
+        picture.codec_context.width = picture.codec_context.height = 16
         picture.codec_context.max_b_frames = 0
         streams = [file.add_stream(sound.codec, rate=sound.rate, layout=sound.layout) for sound in sounds]
         for stream, sound in zip(streams, sounds, strict=True):

@@ -419,8 +419,9 @@ def test_finetune_goes_from_a_video_without_a_script_to_speech_and_trains_on_a_r
     printed, speakers, loudness = tune()
     corpus = tmp_path / "voice.work/data"
     assert speakers == ["ann"] and loudness > 0 and "voice is ready" in printed
-    first, *rest = found.kept(found.lists(corpus))
-    assert (first["text"].lower().strip("."), len(rest)) == (SENTENCES[0].lower().strip("."), 5)
+    # Whether the first sentence is heard with "late" or "laid" depends on the version of the AAC encoder.
+    *rest, last = found.kept(found.lists(corpus))
+    assert (last["text"].lower().strip("."), len(rest)) == (SENTENCES[5].lower().strip("."), 5)
     before_training, _, after = printed.partition("Training in")
     for part in (before_training, after):
         assert "6 clips that nobody has reviewed" in part and f"{corpus}/report.html" in part

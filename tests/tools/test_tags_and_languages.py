@@ -92,7 +92,7 @@ def test_check_data_tries_the_symbols_and_the_recogniser_on_a_language(source, a
     assert own["tokens_per_second"] == pytest.approx(4 * 7 / (3600 * found["hours"]))
     assert own["asr"]["clips"] == 4 and own["asr"]["cer"] > 0.5
     assert "training will choose by the loss" in checked(capsys, *words, "--language", "ru")
-    with pytest.raises(SystemExit):
+    with pytest.raises(UsageError, match="'qq' is no language"):
         checked(capsys, *words, "--language", "qq")
 
 

@@ -206,7 +206,7 @@ def heard_twice(tuned, tmp_path_factory):
     """Two fine-tunes by `seed_wer`, with other seeds. They speak slowly, or the model's clips are mute."""
     root, launches = tmp_path_factory.mktemp("heard_twice"), []
     words = ["--asr_model", tiny_recognizer(root / "asr"), "--measures=seed_wer"]
-    words += ["train_conf.monitor=seed_wer"]
+    words += ["train_conf.monitor=seed_wer", "listening.max_asr_cer=1"]  # The recogniser is untrained.
     words += ["listening.asr_language=en", "synthesis.speed=0.2", "train_conf.loggers=[tensorboard]"]
     for seed in (0, 1):
         with pytest.MonkeyPatch.context() as patch:
