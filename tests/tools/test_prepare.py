@@ -12,6 +12,7 @@ import pytest
 import soundfile
 import torch
 import torchaudio
+from rapidfuzz.distance import Levenshtein
 
 import lockstep
 from benchmarks import long_recording as long
@@ -419,9 +420,9 @@ def test_finetune_goes_from_a_video_without_a_script_to_speech_and_trains_on_a_r
     printed, speakers, loudness = tune()
     corpus = tmp_path / "voice.work/data"
     assert speakers == ["ann"] and loudness > 0 and "voice is ready" in printed
-    # Whether the first sentence is heard with "late" or "laid" depends on the version of the AAC encoder.
-    *rest, last = found.kept(found.lists(corpus))
-    assert (last["text"].lower().strip("."), len(rest)) == (SENTENCES[5].lower().strip("."), 5)
+    # whisper-tiny mishears a word here and there, and which one depends on the version of the AAC encoder.
+    for row, sentence in zip(found.kept(found.lists(corpus)), SENTENCES[:6], strict=True):
+        assert Levenshtein.normalized_distance(row["text"].lower(), sentence.lower()) < 0.15
     before_training, _, after = printed.partition("Training in")
     for part in (before_training, after):
         assert "6 clips that nobody has reviewed" in part and f"{corpus}/report.html" in part
