@@ -3,11 +3,14 @@
     python -m benchmarks.pause_tag PRETRAINED CORPUS TEXTS DIR [FLAGS OF finetune]
 
 It puts the silence and the tag before 100 clips of CORPUS, and leaves another 100 as they are. After one
-`finetune`, each of the first 60 lines of TEXTS is spoken with and without the tag.
+`finetune`, each of the first 60 lines of TEXTS is spoken with and without the tag. A CosyVoice then
+speaks again with a sampler that lets it repeat a token.
 """
 
 import argparse
 import json
+import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +44,30 @@ def onset(samples: np.ndarray, rate: int) -> float:
     return float((levels >= levels.max() / 20).argmax()) / 100 if len(levels) else 0.0
 
 
+def measure(export: Path, texts: list[str]) -> dict[str, float]:
+    """Return the shares of the texts that start late only with the tag, and that are still said with it."""
+    voice = lockstep.Voice.load(pretrained=export)
+
+    def starts_and_ends(lead: str) -> np.ndarray:
+        requests = [
+            {"text": lead + text, "speaker": voice.speakers[n % len(voice.speakers)], "seed": n}
+            for n, text in enumerate(texts)
+        ]
+        spoken = voice.speak_many(requests)
+        return np.array([(onset(each.samples, each.sample_rate), each.seconds) for each in spoken]).T
+
+    (plain, plain_ends), (tagged, ends) = starts_and_ends(""), starts_and_ends(f"{TAG} ")
+    is_late, is_said = (tagged > LATE) & (plain <= LATE), ends - tagged > (plain_ends - plain) / 2
+    return {
+        "median_start": float(np.median(tagged)),
+        "latest_plain_start": plain.max(),
+        "later_than_all_plain": (tagged > plain.max()).mean(),
+        "late_only_with_the_tag": is_late.mean(),
+        "said": is_said.mean(),
+        "late_and_said": (is_late & is_said).mean(),
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("pretrained", "corpus", "texts", "dir"):
@@ -50,21 +77,13 @@ def main() -> None:
     words = ["--pretrained", args.pretrained, "--data", str(data), "--out", str(out)]
     finetune.main([*words, f'model.new_tokens=["{TAG}"]', *flags])
 
-    voice, texts = lockstep.Voice.load(pretrained=out), Path(args.texts).read_text().splitlines()[:TEXTS]
-    onsets = {}
-    for name, lead in (("plain", ""), ("tagged", f"{TAG} ")):
-        requests = [
-            {"text": lead + text, "speaker": voice.speakers[n % len(voice.speakers)], "seed": n}
-            for n, text in enumerate(texts)
-        ]
-        onsets[name] = np.array(
-            [onset(each.samples, each.sample_rate) for each in voice.speak_many(requests)]
-        )
-    result = {
-        name: {"median": np.median(each), "late": (each > LATE).mean()} for name, each in onsets.items()
-    }
-    right = (onsets["tagged"] > LATE) & (onsets["plain"] <= LATE)
-    print(json.dumps(result | {"late_only_with_the_tag": right.mean()}))
+    texts = Path(args.texts).read_text().splitlines()[:TEXTS]
+    results = {"as_exported": measure(out, texts)}
+    for file in out.glob("cosyvoice*.yaml"):
+        copy = Path(shutil.copytree(out, out.with_name("repeating"), dirs_exist_ok=True))
+        (copy / file.name).write_text(re.sub(r"tau_r: .*", "tau_r: 2", file.read_text()))
+        results["with_repeats_allowed"] = measure(copy, texts)
+    print(json.dumps(results))
 
 
 if __name__ == "__main__":

@@ -3,14 +3,17 @@
 import json
 import shlex
 
+import numpy as np
 import pytest
 import torch
 
 import lockstep
 from lockstep.executor.checkpoint.weights_files import read_info
+from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.tools import check_data, export, pack_shards
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.networks import CPU
+from lockstep.tools.core.prompts import StoredPrompts
 from lockstep.tools.core.trained import Trained
 from lockstep.tools.scoring.recognizer import Recognizer
 from tests.tools import runs
@@ -74,6 +77,15 @@ def test_a_tag_gets_a_row_that_trains_and_the_export_knows_it(source, tmp_path, 
     assert [each["note"] for each in found["notes"]] == ["[cough]"]
     advice = shlex.split(checked(capsys, "--pretrained", out, later).split("learn, add ")[1].splitlines()[0])
     assert "plain text" not in checked(capsys, "--pretrained", out, later, *advice)
+
+
+@pytest.mark.parametrize(
+    ("texts", "chosen"), [(["[laugh] no", "yes", "good"], "yes"), (["<sigh> no"] * 3, "<sigh> no")]
+)
+def test_a_stored_prompt_has_a_tag_only_if_all_clips_do(tmp_path, texts, chosen):
+    prompts, clips = StoredPrompts({}), Corpus.load(corpus(tmp_path / "a.jsonl", texts))
+    prompts.add("tenor", clips, np.arange(3), np.array([0.9, 0.5, 0.1]))
+    assert prompts.entries["tenor"]["text"] == chosen
 
 
 def test_a_tag_that_no_text_has_is_refused(source, tmp_path, capsys):

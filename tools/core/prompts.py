@@ -20,6 +20,7 @@ from lockstep.executor.files import PARTIAL, writing
 from lockstep.frontend.audio import write_audio
 from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.speaker.voices import UNNAMED
+from lockstep.frontend.text.markup import MODEL_TAG
 
 from .errors import SetupError
 from .rows import Rows
@@ -76,6 +77,7 @@ class StoredPrompts:
         """Choose among a speaker's `rows` (n,) the most typical one that has a good length.
 
         A second too many or too few costs 0.05 of `typicality` (n,). The clip has the usual instruction.
+        A tag costs 1, since a model would go on laughing or whispering after such a prompt.
         """
         seconds, instructs = corpus.column("seconds")[rows], corpus.table["instruct"].take(rows).to_pylist()
         instruct = Counter(instructs).most_common(1)[0][0]
@@ -83,6 +85,7 @@ class StoredPrompts:
         if not usable.any():
             return
         scores = typicality - 0.05 * np.abs(seconds - seconds.clip(*_GOOD_SECONDS))
+        scores -= [bool(MODEL_TAG.search(text)) for text in corpus.table["text"].take(rows).to_pylist()]
         row, name = int(rows[usable][scores[usable].argmax()]), speaker or UNNAMED
         self._chosen[name] = corpus, row
         utt, text, _ = corpus.utterance(row)
