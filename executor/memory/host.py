@@ -1,4 +1,4 @@
-"""These functions give host memory back to the system. Without glibc they do nothing."""
+"""These functions decide when host memory goes back to the system. Without glibc they do nothing."""
 
 import ctypes
 import mmap
@@ -7,7 +7,7 @@ import platform
 from torch import Tensor
 
 _LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_M_MMAP_THRESHOLD, _MADV_PAGEOUT = -3, 21
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _MADV_PAGEOUT = -1, -3, -4, 21
 
 
 def trim_heap() -> None:
@@ -20,7 +20,15 @@ def free_at_once() -> None:
     """Allocate tensors outside the heap from now on. That costs a page fault for each page of a new one."""
     if _LIBC is not None:
         _LIBC.mallopt(_M_MMAP_THRESHOLD, 1 << 17)
+        _LIBC.mallopt(_M_MMAP_MAX, 1 << 16)  # This is glibc's default.
     trim_heap()
+
+
+def keep_freed() -> None:
+    """Allocate all tensors in the heap from now on, which shrinks only in `trim_heap`."""
+    if _LIBC is not None:
+        _LIBC.mallopt(_M_MMAP_MAX, 0)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def page_out(tensor: Tensor) -> None:

@@ -26,6 +26,11 @@ def release_cached_memory() -> None:
         torch.cuda.empty_cache()
 
 
+def available_on_host() -> int:
+    """Return this rank's share of the bytes that its machine has to spare."""
+    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 class MemoryMeter:
     """A MemoryMeter knows the `limit` of a rank in bytes, and measures what the rank uses."""
 
@@ -41,8 +46,7 @@ class MemoryMeter:
             if asked:
                 torch.cuda.set_per_process_memory_fraction(max(self.limit - _CUDA_CONTEXT, 0) / total, device)
         else:
-            share = psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            self.limit = asked or share + self.used()
+            self.limit = asked or available_on_host() + self.used()
             if asked:
                 free_at_once()
 

@@ -45,6 +45,7 @@ from .debugging import scratch_options
 from .grpo.data import GrpoData
 from .grpo.objective import rate_by_size
 from .grpo.rollouts import Rollouts
+from .heap import KeepHeapIfRoomy, is_large_on_cpu
 from .listening import listening_hooks
 from .memory_advice import with_ways_out
 from .networks import build_for_training
@@ -191,6 +192,8 @@ def assemble(
         identity=identity,
     )
     hooks += [rollouts] if rollouts else listening_hooks(family, cv)
+    if is_large_on_cpu(model, ranks) and config.memory_gib is None:
+        hooks.append(KeepHeapIfRoomy())
     kind = DryRun if options.dry_run else Executor
     executor = kind(model, *build_phases(model, conf, run_steps), config, frontend=rollouts, hooks=hooks)
     if rollouts:

@@ -11,7 +11,6 @@ from lockstep.device_errors import is_out_of_memory
 from lockstep.executor.distributed.fsdp import blocks_of, shard
 from lockstep.executor.distributed.ranks import Ranks
 from lockstep.executor.memory.host import free_at_once
-from lockstep.executor.memory.sizes import bytes_of
 from lockstep.executor.model_parts import matching
 from lockstep.protocols import supports
 
@@ -19,6 +18,7 @@ from ..core.family import Family
 from ..core.networks import construct, initialise
 from ..core.protocols import TakesStatistics
 from ..core.recipe import TrainConf
+from .heap import is_large_on_cpu
 
 log = logging.getLogger("lockstep.tools")
 
@@ -32,7 +32,7 @@ def build_for_training(
     """
     conf = family.recipe.train_conf
     model = construct(family, conf.seed)
-    if ranks.device.type == "cpu" and bytes_of(model.parameters()) > 2**30:
+    if is_large_on_cpu(model, ranks):
         free_at_once()  # The gaps in the heap would be twice as large as such a model's activations.
     if adapt is not None:
         initialise(model, model, conf.seed)

@@ -163,7 +163,9 @@ def _talker(config: Config, is_new: bool) -> Any:
         settings = package.Qwen3TTSTalkerConfig(**config["talker_config"])
         if settings.sliding_window or settings.code_predictor_config.sliding_window:
             raise ValueError("it has a sliding window, which no published model has")
-        settings._attn_implementation = settings.code_predictor_config._attn_implementation = "sdpa"
+        settings._attn_implementation = "sdpa"
+        # Its sequences have 16 positions, for which the fused kernel takes four times as long on a CPU.
+        settings.code_predictor_config._attn_implementation = "eager"
         with nullcontext() if is_new else no_init_weights():
             talker = package.Qwen3TTSTalkerForConditionalGeneration(settings)
     except (TypeError, ValueError, LookupError, AttributeError, RuntimeError, ArithmeticError) as error:
@@ -173,11 +175,14 @@ def _talker(config: Config, is_new: bool) -> Any:
 
 
 def _through(stack: Any, inputs: Tensor, position_axes: tuple[int, ...]) -> Tensor:
-    """Run a stack of layers over (B, T, D). Its own forward would build a mask, and attend more slowly."""
-    positions = torch.arange(inputs.shape[1], device=inputs.device).expand(*position_axes, -1)
+    """Run a stack of layers over (B, T, D). Its own forward would give the fused attention a slow mask."""
+    positions = torch.arange(length := inputs.shape[1], device=inputs.device).expand(*position_axes, -1)
     rotation = stack.rotary_emb(inputs, positions)
+    mask = None
+    if stack.config._attn_implementation == "eager":
+        mask = inputs.new_full((1, 1, length, length), -math.inf).triu(1)
     for layer in stack.layers:
-        inputs = layer(inputs, position_embeddings=rotation)[0]
+        inputs = layer(inputs, attention_mask=mask, position_embeddings=rotation)[0]
     return stack.norm(inputs)
 
 
