@@ -397,6 +397,14 @@ def test_voices_that_have_drifted_are_dropped(regression_run, campplus_weights, 
     assert lockstep.Voice.load(out, device="cpu").speakers == ["Ann's voice"]
     assert not any(b"alto" in content for content in contents(out).values())
 
+    clip = {"audio": str(runs.CORPUS / "audio/alto_good_4.flac"), "text": "good", "speaker": "alto"}
+    (mix := tmp_path / "mix.jsonl").write_text(json.dumps(clip))
+    printed = tune(
+        source, tuned.data, out, *rough, f"speaker_encoder.weights={campplus_weights}", "--mix_data", mix
+    )
+    before, after = map(float, re.search(r"Kept the voice alto: \D+(\S+) -> (\S+\d)", printed).groups())
+    assert before - after > 0.1 and "alto" in lockstep.Voice.load(out, device="cpu").speakers
+
 
 def test_undoing_a_change_comes_back_to_its_run(tmp_path):
     with (work := Work(tmp_path / "work")).claimed():

@@ -60,6 +60,7 @@ class Corpora:
     #: Whether `prepare` has heard nothing but English, which it gives no label.
     is_english: bool
     old: OldLanguages | None
+    mixed_speakers: list[str]
 
 
 def corpora(
@@ -131,7 +132,8 @@ def corpora(
         old = _old_languages(mix, new, min(len(cv), MOST_OLD), config, normalizer, work)
     if old and old.is_held_out:
         identity["old"] = identity_of(_load(old.sources, config, train=False))
-    return Corpora(sources, cv_sources, reading, speakers, texts, language, identity, is_english, old)
+    others = [] if mix is None else list(mix.labels()["speaker"])
+    return Corpora(sources, cv_sources, reading, speakers, texts, language, identity, is_english, old, others)
 
 
 def _old_languages(
