@@ -8,6 +8,7 @@ from collections.abc import Callable
 import psutil
 import torch
 
+from .cgroups import spare_bytes
 from .host import free_at_once
 
 GIB = 2**30
@@ -27,8 +28,9 @@ def release_cached_memory() -> None:
 
 
 def available_on_host() -> int:
-    """Return this rank's share of the bytes that its machine has to spare."""
-    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    """Return this rank's share of the bytes that its machine, container or Slurm job has to spare."""
+    spare = min([psutil.virtual_memory().available, *spare_bytes()])
+    return spare // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 class MemoryMeter:
