@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import sys
 from pathlib import Path
@@ -59,6 +60,13 @@ def frozen_heap():
     """Spare a file's garbage collections the million objects that the imports before it have left."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def default_log_levels():
+    """A command that has run in this process leaves its level behind, and `caplog` would get more."""
+    logging.getLogger().setLevel(logging.WARNING)
+    logging.getLogger("lockstep").setLevel(logging.NOTSET)
 
 
 @pytest.fixture
