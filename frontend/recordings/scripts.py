@@ -14,7 +14,7 @@ from lockstep.decoding import open_text
 from ..corpus.formats.timed_labels import without_times
 from ..errors import DataError
 from ..text.languages import word_set
-from ..text.markup import without_markup
+from ..text.markup import split_at, without_markup
 from ..text.vocabulary import clean_text
 from .cues import Cue, space_between
 from .labels import parse_line, speakers_among
@@ -163,14 +163,18 @@ def _spoken(cues: list[Cue], tags: Collection[str]) -> list[Cue]:
         [parse_line(line, cue.is_timed or in_clip) for line in _unwrapped(cue.text).splitlines()]
         for cue in cues
     ]
-    speakers = speakers_among(list(chain(*parsed)), cues)
+    # "[laugh]: Hello" looks like a name before its line.
+    sounds = {tag[1:-1] for tag in tags if any(f"{tag}:" in cue.text for cue in cues)}
+    speakers = speakers_among(list(chain(*parsed)), cues) - sounds
     spoken, speaker = list[Cue](), ""
     for cue, lines in zip(cues, parsed, strict=True):
         text = ""
         for line in lines:
             if line.speaker in speakers:
                 speaker = line.speaker if len(speakers) > 1 else ""
-            words = line.words if line.speaker in speakers else line.whole
+            words = line.whole
+            if line.speaker in speakers or line.speaker in sounds:  # Tags before the colon stay.
+                words = " ".join([*split_at(tags, line.whole.removesuffix(line.words))[1::2], line.words])
             words = _NOTE.sub(
                 lambda note: note[0] * (note[0] in tags or is_tag(note[0], in_clip)), words
             ).strip()

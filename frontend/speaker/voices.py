@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..errors import DataError
+from ..text.languages import label_among
 
 #: The name of the one voice of a corpus that names no speakers.
 UNNAMED = "default"
@@ -25,6 +26,19 @@ def unpack_voice(packed: str) -> np.ndarray:
         return np.frombuffer(base64.b64decode(packed, validate=True), "<f4").astype(np.float32)
     except (TypeError, ValueError):
         raise DataError("a stored voice is damaged; copy the checkpoint's YAML again") from None
+
+
+def language_id(language: str | None, known: Sequence[str], usual: Mapping[str, str]) -> int | None:
+    """Return the id that training gave a language, or None if it had no such rows.
+
+    Rows without a label have id 0, and may be in any language. `usual` comes from `usual_languages`.
+    """
+    had_unlabelled = not known or not {*usual.values()} <= {*known}
+    if not language:
+        return int(len(known) == 1 and not had_unlabelled)
+    if (label := label_among(known, language)) in known:
+        return known.index(label) + 1
+    return 0 if had_unlabelled else None
 
 
 def usual_languages(speakers: Sequence[str], languages: Sequence[str]) -> dict[str, str]:

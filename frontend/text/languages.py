@@ -1,7 +1,7 @@
 """This module parses the labels of languages, and holds the words that spelling out needs in each."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import langcodes
@@ -60,6 +60,17 @@ def tag_of(language: str) -> str:
 def base_of(language: str) -> str:
     """Return a label's language: `zh` for `zh_CN`, `cmn` or `Mandarin`, and `en` for `en-GB` or `eng`."""
     return tag_of(language).partition("-")[0]
+
+
+def label_among(known: Collection[str], language: str) -> str:
+    """Return a label in the spelling that it has among `known` ones, such as `en` for `English`."""
+    same = [label for label in known if tag_of(label) == tag_of(language)]
+    return same[0] if len(same) == 1 else language
+
+
+def is_language(label: str) -> bool:
+    """Return whether a label names one language. The standard also has codes for none and for several."""
+    return langcodes.tag_is_valid(code := base_of(label)) and code not in ("und", "mul", "mis", "zxx")
 
 
 def name_of(language: str) -> str:

@@ -16,8 +16,10 @@ MARKS = frozenset("*_`~#<>&[|+•\\")
 
 #: A model's own tag or a transcriber's note, such as [laughter], <laugh> or <|zh|>. It is no word.
 TAG = re.compile(r"\[[^\W\d][^\[\]\n]{0,40}\]|<[/|]?[^\W\d][\w|/-]{0,40}(?: [^\W\d][\w-]{1,20})?>")
+#: These blocks hold the accents and the vowel signs, as of Hindi and Thai, that `\w` lacks.
+_SIGNS = "\u0300-\u036f\u0591-\u065f\u0900-\u109f\u1780-\u17ff"
 #: The tags that a model can be taught have one of these forms.
-MODEL_TAG = re.compile(r"\[[^\W\d][\w -]{0,30}\]|</?[a-z][a-z_-]{1,30}>|<\|[^\W\d]\w{0,29}\|>")
+MODEL_TAG = re.compile(rf"\[[^\W\d][\w{_SIGNS} -]{{0,30}}\]|" r"</?[a-z][a-z_-]{1,30}>|<\|[^\W\d]\w{0,29}\|>")
 
 _BREAK = "\n\n"  # It ends a sentence.
 _BLOCKS = "p|div|h[1-6]|li|ul|ol|dl|dt|dd|tr|table|thead|tbody|blockquote|pre|hr|html|body|section|article"

@@ -11,6 +11,9 @@ from benchmarks import small_cosyvoice
 from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.tools import check_data, export, score, train
 from lockstep.tools.core.errors import UsageError
+from lockstep.tools.core.opening import open_model
+from lockstep.tools.core.options import ModelOptions
+from lockstep.tools.core.tags import known_tags
 from lockstep.tools.families.cosyvoice.config import Yaml
 from lockstep.tools.families.cosyvoice.folder import Folder
 from lockstep.tools.families.cosyvoice.tags import with_tags
@@ -72,9 +75,10 @@ def two_fine_tunes(shop, folder):
     exported = lockstep.Voice.load(pretrained=folder / "out", device="cpu").speak(**asked)
     direct = lockstep.Voice.load(chosen[-1], pretrained=shop.pretrained, device="cpu").speak(**asked)
     assert len(exported.samples) and (exported.samples == direct.samples).all()
-    assert "[laugh] 6: the model knows it" in run(
-        check_data, "--pretrained", folder / "out", "--model=llm", folder / "first"
-    )
+    words = ["--pretrained", folder / "out", "--model=llm", 'model.new_tokens=["[laugh]", "<sigh>"]']
+    assert "[laugh] 6: the model knows it" in run(check_data, *words, folder / "first")
+    family = open_model(ModelOptions(pretrained=str(folder / "out")), torch.device("cpu")).family
+    assert {"[laugh]", "<sigh>", "[breath]"} <= {*known_tags(family, family.data.state)}
     loaded = (
         _load(each, each, torch.device("cpu"))
         for each in map(Folder.whole, (shop.pretrained, folder / "out"))

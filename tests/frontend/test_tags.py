@@ -70,3 +70,9 @@ def test_a_listed_tag_stays_in_a_script_and_is_no_word(tag):
 def test_what_cannot_be_a_tag_is_refused(given, message):
     with pytest.raises(ValidationError, match=message):
         NewTokens(new_tokens=given)
+
+
+@pytest.mark.parametrize("line", ["[scoff]: Hi there.", "[scoff] ANN: Hi there.", "ANN [scoff]: Hi there."])
+def test_a_listed_tag_outlasts_the_label_of_a_speaker(line):
+    cues = cues_of(f"{line}\n\nANN: Hello.\n\nBOB: Well.", ["[scoff]"])
+    assert cues[0].text == "[scoff] Hi there." and cues[0].speaker != "scoff"

@@ -24,7 +24,7 @@ def with_texts(root, folder, tag, language):
 
 def test_each_fine_tune_adds_a_tag_and_a_language_under_lora(root, tmp_path):
     source, tags = root / "base", []
-    for tag, code, name in (("[laugh]", "fi", "Finnish"), ("<sigh>", "pl", "Polish")):
+    for tag, code, name in (("[laugh]", "fi", "Finnish"), ("<sigh>", "ceb", "Cebuano")):
         folder, tags = with_texts(root, tmp_path / code, tag, code), [*tags, tag]
         words = ["--pretrained", source, f'model.new_tokens=["{tag}"]', "train_conf.lora.rank=2"]
         outs = []

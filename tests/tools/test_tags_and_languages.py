@@ -15,6 +15,7 @@ from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.networks import CPU
 from lockstep.tools.core.prompts import StoredPrompts
 from lockstep.tools.core.trained import Trained
+from lockstep.tools.finetuning import command
 from lockstep.tools.scoring.recognizer import Recognizer
 from tests.tools import runs
 from tests.tools.test_metric_cache import tiny_recognizer
@@ -77,6 +78,23 @@ def test_a_tag_gets_a_row_that_trains_and_the_export_knows_it(source, tmp_path, 
     assert [each["note"] for each in found["notes"]] == ["[cough]"]
     advice = shlex.split(checked(capsys, "--pretrained", out, later).split("learn, add ")[1].splitlines()[0])
     assert "plain text" not in checked(capsys, "--pretrained", out, later, *advice)
+
+
+def test_later_fine_tunes_keep_a_tag_in_prepare_and_need_no_example_of_it(
+    source, tmp_path, capsys, monkeypatch
+):
+    for name, tag in (("first", "[whisper]"), ("second", "[हँसी]")):
+        data = corpus(tmp_path / f"{name}.jsonl", [f"{tag} good", "no"] * 3)
+        tune(source, data, source := tmp_path / name, f'model.new_tokens=["{tag}"]', "--keep_speakers")
+    listed = checked(capsys, "--pretrained", source, data, 'model.new_tokens=["[whisper]"]')
+    assert "[हँसी] 3: the model knows it" in listed and "adds it" not in listed
+
+    def show_tags(options):
+        raise UsageError(" ".join(options.tags))
+
+    monkeypatch.setattr(command, "prepare", show_tags)
+    with pytest.raises(UsageError, match=r"^<sigh> \[whisper\] \[हँसी\]$"):
+        tune(source, data, tmp_path / "third", "--prepare=always", 'model.new_tokens=["<sigh>"]')
 
 
 @pytest.mark.parametrize(
@@ -153,3 +171,48 @@ def test_language_spells_the_figures_and_the_old_one_is_measured(source, tmp_pat
     if not packed:
         left_out = (run / "skipped_train.tsv").read_text()
         assert all(utt in left_out for utt in measured)
+
+
+def says_alike(voice, speaker, one, other):
+    return np.array_equal(voice.mel(one, speaker=speaker), voice.mel(other, speaker=speaker))
+
+
+def test_a_later_voice_without_a_label_does_not_inherit_the_language(source, tmp_path):
+    spanish, english = (
+        corpus(tmp_path / f"{name}.jsonl", ["12", "2"] * 4, name) for name in ("tenor", "bass")
+    )
+    tune(source, spanish, tmp_path / "es", "--language=es", "--keep_speakers")
+    tune(tmp_path / "es", english, tmp_path / "out", "--keep_speakers")
+    voice = lockstep.Voice.load(tmp_path / "out")
+    assert says_alike(voice, "bass", "12", "twelve") and says_alike(voice, "tenor", "12", "doce")
+
+
+def test_the_language_of_shards_does_not_reach_the_old_voices(source, tmp_path):
+    rows = corpus(tmp_path / "all.jsonl", ["12", "2"] * 6).read_text().splitlines(True)
+    for name, part in (("train", rows[:8]), ("cv", rows[8:])):
+        (tmp_path / f"{name}.jsonl").write_text("".join(part))
+        pack_shards.main([str(tmp_path / f"{name}.jsonl"), "--out_dir", str(tmp_path / name)])
+    words = ["--cv_data", tmp_path / "cv", "--language=es", "--keep_speakers"]
+    tune(source, tmp_path / "train", tmp_path / "out", *words)
+    voice = lockstep.Voice.load(tmp_path / "out")
+    assert says_alike(voice, "alto", "12", "twelve") and says_alike(voice, "tenor", "12", "doce")
+
+
+def test_each_voice_speaks_with_the_language_id_that_it_trained_with(regression_run, tmp_path):
+    data = corpus(tmp_path / "es.jsonl", ["12", "2"] * 4)
+    tune(regression_run.folder, data, tmp_path / "es", "--language=Spanish", "--keep_speakers")
+    tune(tmp_path / "es", data, tmp_path / "out", "--language=es", "--keep_speakers")
+    family = Trained.open(tmp_path / "out", CPU).family
+    assert family.data.state["labels"]["language"] == ["Spanish"]
+    voice = lockstep.Voice.load(tmp_path / "out")
+    for speaker, own, other in (("alto", "en", "es"), ("tenor", "es", "en")):
+        usual, same, different = (
+            voice.mel("no", speaker=speaker, language=each) for each in (None, own, other)
+        )
+        assert np.array_equal(usual, same) and not np.array_equal(usual, different)
+
+
+def test_a_language_that_no_row_takes_is_pointed_out(source, tmp_path):
+    data = corpus(tmp_path / "en.jsonl", ["12", "2"] * 4, language="en")
+    tune(source, data, tmp_path / "out", "--language=es", "--keep_speakers")
+    assert "--language es holds for no row" in (work_of(tmp_path / "out") / "finetune.log").read_text()

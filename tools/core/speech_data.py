@@ -202,18 +202,25 @@ class SpeechData(Data[Selected]):
 
     def _learn_symbols(self, corpus: Corpus) -> None:
         state, vocabulary, labels = self.state, corpus.vocabulary(), corpus.labels()
+        earlier = ""  # This is the source's `text.language`, if the run has another. Its voices keep it.
         if "vocabulary" in state:
+            if (
+                own := Vocabulary.from_dict(state["vocabulary"]).normalizer.language
+            ) != self.recipe.text.language:
+                earlier = own
             known, vocabulary = len(self.vocabulary), self.vocabulary.extended(vocabulary)
             if len(vocabulary) > known:
                 log.info("New in the vocabulary: %s", " ".join(map(repr, vocabulary.symbols[known - 2 :])))
         state["vocabulary"] = vocabulary.to_dict()
         old = state.get("labels", {})
         state["labels"] = {kind: list(dict.fromkeys([*old.get(kind, []), *labels[kind]])) for kind in labels}
-        if labels["language"]:
+        if labels["language"] or "languages" in state or earlier:
             columns = (corpus.table[name].to_pylist() for name in ("speaker", "language"))
             usual, before = usual_languages(*columns), state.get("languages", {})
             others = sorted({*old.get("speaker", ()), *state.get("voices", ())} - {*labels["speaker"]})
-            state["languages"] = {name: before.get(name, before.get("", "")) for name in others} | usual
+            state["languages"] = {
+                name: before.get(name, before.get("", "")) or earlier for name in others
+            } | usual
 
     def _learn_voices(self, corpus: Corpus) -> None:
         """Learn the statistics, and for each speaker a mean embedding or else the label of their rows."""

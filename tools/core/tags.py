@@ -10,12 +10,13 @@ from torch import Tensor
 from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.corpus.stats import count_tags
 from lockstep.frontend.text.markup import MODEL_TAG, without_markup
-from lockstep.frontend.text.vocabulary import clean_text
+from lockstep.frontend.text.vocabulary import Vocabulary, clean_text
 
 from .data import OWN_STATE
 from .errors import UsageError
 
 if TYPE_CHECKING:
+    from .family import Family
     from .recipe import Recipe
 
 #: New rows lie around the mean of the old ones, with this share of their spread.
@@ -34,8 +35,9 @@ def _checked(tags: object) -> list[str]:
     for tag in tags:
         if not MODEL_TAG.fullmatch(clean_text(tag)):
             raise ValueError(
-                f"{tag!r:.80} is no tag. Write each in the form [laugh], <laugh> or <|laugh|>, in your texts "
-                f"too, as in {new_tokens_override(['[laugh]'])}"
+                f"{tag!r:.80} is no tag. A tag is up to 30 letters, digits and spaces in square brackets, "
+                "and starts with a letter. The form <laugh> takes only the small letters a to z, and "
+                "<|laugh|> one word. Write it so in your texts too, as in " + new_tokens_override(["[laugh]"])
             )
         if without_markup(tag) != tag:
             raise ValueError(f"{tag} would be taken for HTML or Markdown. Give the tag another name")
@@ -64,10 +66,18 @@ def tags_of(recipe: "Recipe", state: Mapping[str, Any]) -> tuple[tuple[str, ...]
     return (*stored_tags(state), *new), new
 
 
-def added_tags(recipe: "Recipe", source: Mapping[str, Any]) -> list[str]:
-    """Return the recipe's tags, less those that it has inherited from the checkpoint with this YAML."""
-    inherited = source.get("recipe", {}).get("model", {}).get("new_tokens", ())
-    return [tag for tag in recipe.new_tokens if tag not in inherited]
+def known_tags(family: "Family", source: Mapping[str, Any]) -> list[str]:
+    """Return the tags of the family's published model, and of the checkpoint whose YAML is `source`."""
+    listed = source.get("recipe", {}).get("model", {}).get("new_tokens", ())
+    symbols = Vocabulary.from_dict(source["vocabulary"]).normalizer.tags if "vocabulary" in source else ()
+    published = filter(MODEL_TAG.fullmatch, family.published_tokens())
+    return sorted({*listed, *symbols, *stored_tags(source), *published})
+
+
+def added_tags(family: "Family", source: Mapping[str, Any]) -> list[str]:
+    """Return the recipe's tags, less the `known_tags`."""
+    known = known_tags(family, source) if family.recipe.new_tokens else []
+    return [tag for tag in family.recipe.new_tokens if tag not in known]
 
 
 def refuse_unused(tags: Collection[str], corpus: Corpus) -> None:

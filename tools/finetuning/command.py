@@ -22,6 +22,7 @@ from lockstep.executor.metrics.file_loggers import TensorBoardLogger
 from lockstep.frontend.cache import digest, file_hash
 from lockstep.frontend.corpus.shard_files import use_cache_of
 from lockstep.frontend.speaker.encoder import SpeakerEncoder
+from lockstep.frontend.text.languages import label_among
 from lockstep.loaded_models import keeping_models, move_models_to_cpu
 
 from ..core.arguments import setting
@@ -34,6 +35,7 @@ from ..core.options import ModelOptions, RunStart
 from ..core.outputs import refuse_overlap
 from ..core.run_state import run_state
 from ..core.runs import resolved
+from ..core.tags import known_tags
 from ..inference.exporting import export
 from ..inference.options import ExportOptions, SynthesizeOptions
 from ..inference.requests import synthesize
@@ -112,6 +114,9 @@ class Finetune:
         #: On rank 0: a hash of each finished stage's inputs and files, and the source's named voices.
         self._trained: list[str] = []
         self._old_voices: Sequence[str] = ()
+        #: On rank 0: the source's tags, and the labels of its languages.
+        self._tags: Sequence[str] = ()
+        self._languages: Sequence[str] = ()
         #: On rank 0: the recipe by which the source speaks.
         self._speaking_recipe: Mapping[str, object] = {}
 
@@ -131,6 +136,8 @@ class Finetune:
         refuse_overlap("--work_dir", work.folder, [*inputs, str(target.folder)])
         family = self.source.open()
         self._old_voices, self._speaking_recipe = family.speakers, family.recipe.model_dump(mode="json")
+        self._tags = known_tags(family, family.data.state)
+        self._languages = family.data.state.get("labels", {}).get("language", ())
         try:
             models = self._metric_models(options.measures)
         except UsageError as error:
@@ -153,9 +160,12 @@ class Finetune:
         options, config = self._options, self.source.data
         use_cache_of(config)  # `prepare` has no such settings of its own.
         why, folder = self.on_rank_zero(lambda: (why_prepare(options, config), self._work.corpus))
+        tags, languages = self.on_rank_zero(lambda: (self._tags, self._languages))
+        if options.language:  # Another spelling would get an id of its own.
+            options = replace(options, language=label_among(languages, options.language))
         if why:
             self.say(f"Preparing the recordings, since {why}")
-            prepare(options_for_prepare(options, self.source, folder))
+            prepare(options_for_prepare(options, self.source, tags, folder))
             self._advice = self.on_rank_zero(lambda: review_advice(folder))
             if self._advice:
                 self.say("This goes on meanwhile. Corrections start the training anew, so you may stop it.")

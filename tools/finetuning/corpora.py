@@ -18,6 +18,7 @@ from lockstep.frontend.corpus.corpus import Corpus
 from lockstep.frontend.corpus.unnamed_languages import rows_by_language
 from lockstep.frontend.errors import DataError
 from lockstep.frontend.speaker.voices import UNNAMED
+from lockstep.frontend.text.languages import base_of
 from lockstep.frontend.text.normalization import TextNormalizer
 
 from ..core.arguments import setting
@@ -81,6 +82,8 @@ def corpora(
     cv, cv_sources = (
         (cv, list(options.cv_data)) if cv is not None else (_own_cv(train, sources, config), sources)
     )
+    if options.language:
+        _warn_if_unused(options.language, train, normalizer)
     needs_more = not (options.cv_data or _will_do(cv))
     if name and len(names := train.labels()["speaker"]) > 1:
         if not prepared:
@@ -136,11 +139,21 @@ def corpora(
     return Corpora(sources, cv_sources, reading, speakers, texts, language, identity, is_english, old, others)
 
 
+def _warn_if_unused(language: str, corpus: Corpus, normalizer: TextNormalizer) -> None:
+    if not (_lacks_language(corpus) or base_of(language) in rows_by_language(corpus.table, normalizer)):
+        named = ", ".join(corpus.labels()["language"][:10])
+        log.warning("--language %s holds for no row, since each names its own: %s.", language, named)
+
+
 def _old_languages(
     mix: Corpus, new: set[str], count: int, config: DataConfig, normalizer: TextNormalizer, work: Work
 ) -> OldLanguages | None:
     """Hold out up to `count` clips in other languages than the `new`, from the own CV split if any."""
     if not (groups := other_rows(mix, new, normalizer)):
+        if "" in rows_by_language(mix.table, normalizer):
+            log.warning(
+                "The language of --mix_data is unclear. To have it measured, give its rows a language."
+            )
         return None
     pool, own = mix, _own_cv(mix, mix.sources, config)
     if own is not None and _are_files(own) and (own_groups := other_rows(own, new, normalizer)):
@@ -169,7 +182,10 @@ def _check_mixed(sources: Sequence[str], identity: object, config: DataConfig, o
     )
 
 
-def options_for_prepare(options: FinetuneOptions, source: SourceModel, folder: Path) -> PrepareOptions:
+def options_for_prepare(
+    options: FinetuneOptions, source: SourceModel, tags: Sequence[str], folder: Path
+) -> PrepareOptions:
+    """`tags` are those that the source knows."""
     config = source.data
     return PrepareOptions(
         sources=tuple(options.data),
@@ -182,7 +198,7 @@ def options_for_prepare(options: FinetuneOptions, source: SourceModel, folder: P
         corrections=tuple(options.corrections),
         device=options.device,
         speaker_weights=source.recipe.speaker_encoder.weights,
-        tags=tuple(source.recipe.new_tokens),
+        tags=tuple(sorted({*tags, *source.recipe.new_tokens})),
         encoding=config.encoding,
         format=config.format,
         columns=tuple(config.columns) if config.columns else None,

@@ -38,7 +38,7 @@ _FLAGGED = 5  # utterances that are named for each kind of doubt
 
 def check_data(options: CheckOptions) -> None:
     family, source, vocabulary = _open(options)
-    recipe, added = family.recipe, added_tags(family.recipe, source)
+    recipe, added = family.recipe, added_tags(family, source)
     inputs = [*options.data, *options.cv_data, *filter(None, [recipe.data.exclude])]
     check_target(options.rows, "--rows", begins(r'\{"utt": .*"audio": .*"seconds": '), inputs)
     check_target(options.report, "--report", begins("file\tline\t"), inputs)

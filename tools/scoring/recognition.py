@@ -33,6 +33,8 @@ class Recognition(NamedTuple):
     clips: int
 
     def __str__(self) -> str:
+        if not self.clips:
+            return "no clip with words to hear"
         return f"{self.wer:.0%} of words and {self.cer:.0%} of characters wrong in {self.clips} real clips"
 
 

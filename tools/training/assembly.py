@@ -251,7 +251,7 @@ def _data_of(
             "GRPO is for a model that samples speech tokens and can speak, which may need its published "
             "folder as --pretrained. Leave --grpo out, or see docs/grpo.md."
         )
-    if added_tags(family.recipe, start.stored):
+    if added_tags(family, start.stored):
         raise UsageError(
             "GRPO cannot teach a tag. Fine-tune with model.new_tokens first, and leave it out here."
         )
@@ -307,7 +307,7 @@ def _read_data(
     compare_data(family, both, before, identity, source, start.settings["allow_changed"])
     if not start.continues:
         if (corpus := data.corpus_of(train if whole is None else whole)) is not None:
-            refuse_unused(added_tags(family.recipe, start.stored), corpus)
+            refuse_unused(added_tags(family, start.stored), corpus)
         data.learn(train if whole is None else whole)  # So --overfit tries the real run's model.
     if start.point.kind in ("init", "checkpoint") and "recipe" not in start.stored:
         refuse_relearning(family, source)

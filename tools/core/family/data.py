@@ -1,6 +1,6 @@
 """These members of a family say how a speech corpus becomes its batches, and what it learns from that."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from lockstep.frontend.corpus.corpus import Corpus
@@ -54,6 +54,10 @@ class Preprocessing(Model[M]):
         vocabulary = self.data.vocabulary
         ids = vocabulary.encode_normalized(vocabulary.normalized(text, language).strip(START + END))
         return [None if each == UNKNOWN else each for each in ids]
+
+    def published_tokens(self) -> Collection[str]:
+        """Return the added tokens of a published folder's tokenizer, among which are its tags."""
+        return ()
 
     def indexed(self, corpus: Corpus) -> None:
         """Take note of a corpus as soon as it is indexed. The first one is that of training."""

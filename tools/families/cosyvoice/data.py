@@ -29,7 +29,7 @@ from .extraction import find_onnx
 from .rows import Needs, PartRows
 from .speaking import Speaking
 from .stages import Pipeline
-from .tags import with_tags
+from .tags import added_tokens, with_tags
 from .texts import UNDETERMINED, TextRules
 
 
@@ -114,6 +114,9 @@ class PartPreprocessing(Speaking):
         return next(iter(stage([{"text": self._text_rules.spelt(text, language)}], mode="train")))[
             "text_token"
         ]
+
+    def published_tokens(self) -> list[str]:
+        return added_tokens(self._plain_config.yaml, self._plain_config.values)
 
     def batching(self, rows: Rows, train: bool) -> Batching:
         own = self._own(rows)

@@ -26,7 +26,7 @@ from .engine import CPU, Engine, speaker_table
 from .folder import NETWORKS, Folder
 from .recipe import resolved_recipe, speaking_recipe
 from .speaking import Speaking
-from .tags import copy_tags
+from .tags import added_tokens, copy_tags
 from .verification import finish
 
 log = logging.getLogger("lockstep.tools")
@@ -67,6 +67,9 @@ class WholeModel(Speaking):
 
     def check_speaking(self) -> None:
         _ = self.engine.frontend
+
+    def published_tokens(self) -> list[str]:
+        return added_tokens(self.engine.yaml, self.engine.values)
 
     def add_speakers(self, sources: Sequence[str]) -> None:
         config = CosyVoiceConfig.load(ModelOptions(), "flow", self._source)

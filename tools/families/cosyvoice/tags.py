@@ -57,6 +57,11 @@ def with_tags(yaml: Yaml, tags: Sequence[str]) -> Yaml:
     return tagged
 
 
+def added_tokens(yaml: Yaml, values: dict[str, Any]) -> list[str]:
+    """Return CosyVoice's own special tokens, and the tags of an export. Version 1 has none to list."""
+    return [] if yaml.text_model is None else list(_tokenizer_of(values).get_added_vocab())
+
+
 def copy_tags(yaml: Yaml, text_model: Path) -> None:
     """Give an export's folder of the text model the tags of a YAML from `with_tags`."""
     assert yaml.text_model is not None

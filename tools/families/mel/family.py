@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lockstep.frontend.speaker.voices import language_id
 from lockstep.frontend.text.speaking import pieces_of
 from lockstep.products import fast_products
 from lockstep.protocols import supports
@@ -95,12 +96,16 @@ class MelFamily(Family[M]):
         if self.takes_embedding:
             return {"embedding": self.data.embedding_of(request)}
         asked = {"speaker": request.speaker, "language": request.language, "emotion": request.emotion}
-        voice, listed = {}, ", ".join(self.speakers[:20])
+        voice, listed, usual = {}, ", ".join(self.speakers[:20]), self.data.state.get("languages", {})
         # The labels of a corpus's row may be new to the model.
         of_corpus = any(each and each.place for each in (request.prompt, request.recording))
         for label, name in asked.items():
             known = self.data.state["labels"].get(label, [])
-            if name and not of_corpus and (known or label != "language"):  # It also says how text is read.
+            is_language = label == "language" and (name or not of_corpus)
+            if is_language and (number := language_id(name, known, usual)) is not None:
+                voice[label] = number
+                continue
+            if name and not of_corpus:
                 check_name(label, name, self.speakers if label == "speaker" else known)
             voice[label] = known.index(name) + 1 if name in known else int(len(known) == 1 and not of_corpus)
         if request.prompt is not None and not request.speaker and not of_corpus:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from lockstep.frontend.speaker.voices import unpack_voice
+from lockstep.frontend.speaker.voices import language_id, unpack_voice
 from lockstep.frontend.text.normalization import Unreadable
 from lockstep.frontend.text.speaking import PAUSE_SECONDS, pieces_of
 from lockstep.frontend.text.vocabulary import Vocabulary
@@ -64,8 +64,8 @@ class OnnxVoice:
         The noise is NumPy's, so a seed differs from torch's.
         """
         chosen, languages = self._settings(settings), self._stored.get("languages", {})
-        voice = self._voice({"speaker": speaker, "language": language, "emotion": emotion})
         language = language or languages.get(speaker, languages.get("", ""))
+        voice = self._voice({"speaker": speaker, "language": language, "emotion": emotion})
         try:
             pieces = pieces_of(self._vocabulary, text, language, chosen["max_characters"])
         except Unreadable as error:
@@ -126,9 +126,12 @@ class OnnxVoice:
             )
         if self._flow:
             return unpack_voice(self._stored["voices"][speaker])
-        ids = []
+        ids, usual = [], self._stored.get("languages", {})
         for label, name in names.items():
             known = self._stored["labels"][label]
+            if label == "language" and (number := language_id(name, known, usual)) is not None:
+                ids.append(number)
+                continue
             if name and known and name not in known:
                 raise UsageError(f"The model has no {label} {name!r:.80}. It knows {', '.join(known[:20])}.")
             ids.append(known.index(name) + 1 if name in known else int(len(known) == 1))

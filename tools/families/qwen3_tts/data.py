@@ -15,7 +15,7 @@ from lockstep.frontend.cache import digest
 from lockstep.frontend.features import Feature
 from lockstep.frontend.loading.batching import Batching
 from lockstep.frontend.speaker.voices import pack_voices, unpack_voice
-from lockstep.frontend.text.languages import language_code, name_of
+from lockstep.frontend.text.languages import is_language, name_of
 from lockstep.tools.core.errors import UsageError
 from lockstep.tools.core.family_batches import cached
 from lockstep.tools.core.rows import Rows
@@ -200,13 +200,15 @@ class Qwen3Preprocessing(CodecFamily[Network]):
 
     def _learn_languages(self, labels: set[str]) -> None:
         """Give each language without an id a free row of the talker's table, and its name in English."""
-        codes = {language_code(label) for label in labels if self.layout.language_id(label) is None}
-        names = sorted(name_of(code).lower() for code in codes - {""})
+        labels = {label for label in labels - {""} if self.layout.language_id(label) is None}
+        names = sorted({name_of(label).lower() for label in labels if is_language(label)})
         self.new_languages = dict(zip(names, files.free_rows(self.config), strict=False))
         if self.new_languages:
             log.info("The model gets a new language id for %s.", ", ".join(self.new_languages))
             self.state["languages"] = self.state.get("languages", {}) | self.new_languages
             del self.config, self.layout
+        if others := sorted(label for label in labels if self.layout.language_id(label) is None):
+            log.warning("There is no language id for %.200s, so those rows train as Auto.", ", ".join(others))
 
     def _learn_encoders(self, rows: Rows, texts: list[str]) -> None:
         """Give a new model its tokenizer, and the statistics of its speaker encoder."""
