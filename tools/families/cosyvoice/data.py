@@ -116,7 +116,7 @@ class PartPreprocessing(Speaking):
         ]
 
     def published_tokens(self) -> list[str]:
-        return added_tokens(self._plain_config.yaml, self._plain_config.values)
+        return added_tokens(self._plain_config.values.get("get_tokenizer", object)())
 
     def batching(self, rows: Rows, train: bool) -> Batching:
         own = self._own(rows)

@@ -57,9 +57,9 @@ def with_tags(yaml: Yaml, tags: Sequence[str]) -> Yaml:
     return tagged
 
 
-def added_tokens(yaml: Yaml, values: dict[str, Any]) -> list[str]:
-    """Return CosyVoice's own special tokens, and the tags of an export. Version 1 has none to list."""
-    return [] if yaml.text_model is None else list(_tokenizer_of(values).get_added_vocab())
+def added_tokens(wrapper: object) -> list[str]:
+    """Return the special tokens and tags of what `get_tokenizer` makes, if it wraps one of transformers."""
+    return list(getattr(getattr(wrapper, "tokenizer", None), "added_tokens_encoder", ()))
 
 
 def copy_tags(yaml: Yaml, text_model: Path) -> None:
