@@ -11,6 +11,7 @@ from lockstep.executor.checkpoint.weights_files import read_info
 from lockstep.tools import average, export, score, synthesize
 from tests.checks import every
 from tests.cosyvoice import workshop
+from tests.cosyvoice.test_speaking import as_under_4_51
 from tests.cosyvoice.test_their_script import config_for, largest_difference, script, their_average
 from tests.tools import runs
 
@@ -239,10 +240,11 @@ def said(shop, run, texts):
     tokenizer, none = config.values["get_tokenizer"](), torch.zeros(1, 0).int()
     ids = [torch.tensor([tokenizer.encode(text)]) for text in texts]
     zero = torch.tensor([0])
-    return [
-        list(model.inference(each, torch.tensor([each.shape[1]]), none, zero, none, zero, none))
-        for each in ids
-    ]
+    with as_under_4_51(model):
+        return [
+            list(model.inference(each, torch.tensor([each.shape[1]]), none, zero, none, zero, none))
+            for each in ids
+        ]
 
 
 def placed_tokens(text):

@@ -69,7 +69,7 @@ class WholeModel(Speaking):
         _ = self.engine.frontend
 
     def published_tokens(self) -> list[str]:
-        return added_tokens(self.engine.frontend.tokenizer)
+        return added_tokens(self.engine.values["get_tokenizer"]())
 
     def add_speakers(self, sources: Sequence[str]) -> None:
         config = CosyVoiceConfig.load(ModelOptions(), "flow", self._source)
