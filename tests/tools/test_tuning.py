@@ -523,7 +523,8 @@ def test_a_recording_goes_to_prepare_with_the_settings_that_bear_on_it(tuned, tm
     words = ["--pretrained", tuned.source, "--data", tuned.data / "good.flac", "--out", tmp_path, *QUICK]
     more = ["--speaker=bo", "--language=de", "--track=2", "data.max_seconds=8", "data.encoding=gbk"]
     options = finetune.parse([*map(str, words), *more])
-    found = options_for_prepare(options, SourceModel(options), tmp_path)
+    found = options_for_prepare(options, SourceModel(options), ["[sob]"], tmp_path)
+    assert found.tags == ("[sob]",)
     assert (found.speaker, found.language, found.max_seconds, found.device) == ("bo", "de", 8, "cpu")
     assert (found.track, found.encoding, found.speaker_weights) == (2, "gbk", "untrained")
 
