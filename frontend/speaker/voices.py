@@ -28,15 +28,15 @@ def unpack_voice(packed: str) -> np.ndarray:
         raise DataError("a stored voice is damaged; copy the checkpoint's YAML again") from None
 
 
-def language_id(language: str | None, known: Sequence[str], usual: Mapping[str, str]) -> int | None:
-    """Return the id that training gave a language, or None if it had no such rows.
+def label_id(kind: str, name: str | None, known: Sequence[str], usual: Mapping[str, str]) -> int | None:
+    """Return the id that training gave a speaker, language or emotion, or None if it had no such rows.
 
     Rows without a label have id 0, and may be in any language. `usual` comes from `usual_languages`.
     """
-    had_unlabelled = not known or not {*usual.values()} <= {*known}
-    if not language:
+    had_unlabelled = kind == "language" and not (known and {*usual.values()} <= {*known})
+    if not name:
         return int(len(known) == 1 and not had_unlabelled)
-    if (label := label_among(known, language)) in known:
+    if (label := label_among(known, name) if kind == "language" else name) in known:
         return known.index(label) + 1
     return 0 if had_unlabelled else None
 

@@ -187,6 +187,7 @@ class SpeechData(Data[Selected]):
     def learn(self, data: Selected) -> None:
         family, corpus = self.family, self.corpus_of(data)
         if not family.own_frontend:
+            self._learn_languages(corpus)  # It reads the source's vocabulary, which the next call replaces.
             self._learn_symbols(corpus)
             self._learn_voices(corpus)
         if family.stores_prompts:
@@ -200,27 +201,28 @@ class SpeechData(Data[Selected]):
                 f"dicts: {error}. Convert a tensor with `tolist`."
             ) from None
 
+    def _learn_languages(self, corpus: Corpus) -> None:
+        """Learn each speaker's usual language. Voices of the source that the corpus lacks keep theirs."""
+        state, labels, setting = self.state, corpus.labels(), self.recipe.text.language
+        stored = state.get("vocabulary")
+        earlier = Vocabulary.from_dict(stored).normalizer.language if stored else setting
+        if not labels["language"] and "languages" not in state and earlier == setting:
+            return
+        before, unlabelled = state.get("languages", {}), "" if earlier == setting else earlier
+        old = {*state.get("labels", {}).get("speaker", ()), *state.get("voices", ())} - {*labels["speaker"]}
+        kept = {name: before.get(name, before.get("", "")) or unlabelled for name in sorted(old)}
+        columns = (corpus.table[name].to_pylist() for name in ("speaker", "language"))
+        state["languages"] = kept | usual_languages(*columns)
+
     def _learn_symbols(self, corpus: Corpus) -> None:
         state, vocabulary, labels = self.state, corpus.vocabulary(), corpus.labels()
-        earlier = ""  # This is the source's `text.language`, if the run has another. Its voices keep it.
         if "vocabulary" in state:
-            if (
-                own := Vocabulary.from_dict(state["vocabulary"]).normalizer.language
-            ) != self.recipe.text.language:
-                earlier = own
             known, vocabulary = len(self.vocabulary), self.vocabulary.extended(vocabulary)
             if len(vocabulary) > known:
                 log.info("New in the vocabulary: %s", " ".join(map(repr, vocabulary.symbols[known - 2 :])))
         state["vocabulary"] = vocabulary.to_dict()
         old = state.get("labels", {})
         state["labels"] = {kind: list(dict.fromkeys([*old.get(kind, []), *labels[kind]])) for kind in labels}
-        if labels["language"] or "languages" in state or earlier:
-            columns = (corpus.table[name].to_pylist() for name in ("speaker", "language"))
-            usual, before = usual_languages(*columns), state.get("languages", {})
-            others = sorted({*old.get("speaker", ()), *state.get("voices", ())} - {*labels["speaker"]})
-            state["languages"] = {
-                name: before.get(name, before.get("", "")) or earlier for name in others
-            } | usual
 
     def _learn_voices(self, corpus: Corpus) -> None:
         """Learn the statistics, and for each speaker a mean embedding or else the label of their rows."""

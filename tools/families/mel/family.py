@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lockstep.frontend.speaker.voices import language_id
+from lockstep.frontend.speaker.voices import label_id
 from lockstep.frontend.text.speaking import pieces_of
 from lockstep.products import fast_products
 from lockstep.protocols import supports
@@ -101,13 +101,10 @@ class MelFamily(Family[M]):
         of_corpus = any(each and each.place for each in (request.prompt, request.recording))
         for label, name in asked.items():
             known = self.data.state["labels"].get(label, [])
-            is_language = label == "language" and (name or not of_corpus)
-            if is_language and (number := language_id(name, known, usual)) is not None:
-                voice[label] = number
-                continue
-            if name and not of_corpus:
+            number = 0 if of_corpus and not name else label_id(label, name, known, usual)
+            if name and not of_corpus and (number is None or label == "speaker"):  # It may have been dropped.
                 check_name(label, name, self.speakers if label == "speaker" else known)
-            voice[label] = known.index(name) + 1 if name in known else int(len(known) == 1 and not of_corpus)
+            voice[label] = number or 0
         if request.prompt is not None and not request.speaker and not of_corpus:
             way_out = f", and name a speaker: {listed}" if listed else ""
             raise UsageError(f"This model cannot copy a voice. Leave the prompt out{way_out}.")

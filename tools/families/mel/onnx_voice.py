@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from lockstep.frontend.speaker.voices import language_id, unpack_voice
+from lockstep.frontend.speaker.voices import label_id, unpack_voice
 from lockstep.frontend.text.normalization import Unreadable
 from lockstep.frontend.text.speaking import PAUSE_SECONDS, pieces_of
 from lockstep.frontend.text.vocabulary import Vocabulary
@@ -129,10 +129,7 @@ class OnnxVoice:
         ids, usual = [], self._stored.get("languages", {})
         for label, name in names.items():
             known = self._stored["labels"][label]
-            if label == "language" and (number := language_id(name, known, usual)) is not None:
-                ids.append(number)
-                continue
-            if name and known and name not in known:
+            if (number := label_id(label, name, known, usual)) is None and known:
                 raise UsageError(f"The model has no {label} {name!r:.80}. It knows {', '.join(known[:20])}.")
-            ids.append(known.index(name) + 1 if name in known else int(len(known) == 1))
+            ids.append(number or 0)
         return np.array(ids, np.int64)
