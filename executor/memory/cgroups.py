@@ -19,6 +19,7 @@ def spare_bytes(
         (limit, used), own = _FILES[controller], Path(path.lstrip("/"))
         for group in (own, *own.parents):
             folder = root / controller / group
-            with suppress(OSError, ValueError):  # A container hides outer groups, and no limit reads "max".
+            # A container hides the outer groups, and a group without a limit has the word "max" in its file.
+            with suppress(OSError, ValueError):
                 stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 yield max(int((folder / limit).read_text()) - int(stat.get(used, 0)), 0)

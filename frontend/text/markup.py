@@ -16,7 +16,7 @@ MARKS = frozenset("*_`~#<>&[|+•\\")
 
 #: A model's own tag or a transcriber's note, such as [laughter], <laugh> or <|zh|>. It is no word.
 TAG = re.compile(r"\[[^\W\d][^\[\]\n]{0,40}\]|<[/|]?[^\W\d][\w|/-]{0,40}(?: [^\W\d][\w-]{1,20})?>")
-#: These blocks hold the accents and the vowel signs, as of Hindi and Thai, that `\w` lacks.
+#: `\w` lacks combining marks, such as the vowel signs of Hindi and Thai. These blocks hold the common ones.
 _SIGNS = "\u0300-\u036f\u0591-\u065f\u0900-\u109f\u1780-\u17ff"
 #: The tags that a model can be taught have one of these forms.
 MODEL_TAG = re.compile(rf"\[[^\W\d][\w{_SIGNS} -]{{0,30}}\]|" r"</?[a-z][a-z_-]{1,30}>|<\|[^\W\d]\w{0,29}\|>")

@@ -75,8 +75,9 @@ def two_fine_tunes(shop, folder):
     exported = lockstep.Voice.load(pretrained=folder / "out", device="cpu").speak(**asked)
     direct = lockstep.Voice.load(chosen[-1], pretrained=shop.pretrained, device="cpu").speak(**asked)
     assert len(exported.samples) and (exported.samples == direct.samples).all()
-    words = ["--pretrained", folder / "out", "--model=llm", 'model.new_tokens=["[laugh]", "<sigh>"]']
-    assert "[laugh] 6: the model knows it" in run(check_data, *words, folder / "first")
+    for listed in ([], ['model.new_tokens=["[laugh]", "<sigh>"]']):
+        words = ["--pretrained", folder / "out", "--model=llm", *listed]
+        assert "[laugh] 6: the model knows it" in run(check_data, *words, folder / "first")
     family = open_model(ModelOptions(pretrained=str(folder / "out")), torch.device("cpu")).family
     assert {"[laugh]", "<sigh>", "[breath]"} <= {*known_tags(family, family.data.state)}
     loaded = (

@@ -185,7 +185,7 @@ def _check_mixed(sources: Sequence[str], identity: object, config: DataConfig, o
 def options_for_prepare(
     options: FinetuneOptions, source: SourceModel, tags: Sequence[str], folder: Path
 ) -> PrepareOptions:
-    """`tags` are those that the source knows."""
+    """Return the options of `prepare`. It keeps the source's `tags` in the texts, beside the new ones."""
     config = source.data
     return PrepareOptions(
         sources=tuple(options.data),
