@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, cast
 from unittest.mock import patch
 
@@ -61,6 +61,13 @@ class Adapter(nn.Module):
         return torch.func.functional_call(self.base_layer, weights, (x, *args), kwargs)
 
 
+def _without_own_config(model: nn.Module) -> AbstractContextManager[object]:
+    """peft 0.17 takes any `model.config` for one of transformers, and fails on a model's own settings."""
+    if hasattr(getattr(model, "config", None), "to_dict"):
+        return nullcontext()
+    return patch("peft.tuners.tuners_utils.BaseTuner.get_model_config", return_value={"model_type": "custom"})
+
+
 def add_lora(
     model: nn.Module, config: LoraSection, also_trained: Collection[str] = (), layers: list[str] | None = None
 ) -> None:
@@ -80,7 +87,7 @@ def add_lora(
     alpha = cast(int, config.alpha or 2 * config.rank)  # peft declares an int, and takes a float.
     targets = "|".join(map(re.escape, layers))
     # No layer here is quantised, and peft's test for that fails unless torchao is of its own age.
-    with patch("peft.tuners.lora.torchao.is_torchao_available", bool):
+    with patch("peft.tuners.lora.torchao.is_torchao_available", bool), _without_own_config(model):
         inject_adapter_in_model(LoraConfig(r=config.rank, lora_alpha=alpha, target_modules=targets), model)
     for parameter in kept:
         parameter.requires_grad_(True)
